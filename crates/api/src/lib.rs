@@ -1,0 +1,1 @@
+//! Resource types, CRDs and validated values.

@@ -1,0 +1,1 @@
+//! Control planes and nodes on this machine.

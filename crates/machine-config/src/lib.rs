@@ -1,0 +1,1 @@
+//! MachineConfig to Ignition.

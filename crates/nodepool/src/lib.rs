@@ -1,0 +1,1 @@
+//! The NodePool controller and the Ignition server.

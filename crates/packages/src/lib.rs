@@ -1,0 +1,1 @@
+//! Finding and fetching the programs that hostel runs.

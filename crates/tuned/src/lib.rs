@@ -1,0 +1,1 @@
+//! The TuneD profile language.

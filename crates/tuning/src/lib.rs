@@ -1,0 +1,1 @@
+//! Node tuning, controller and node side.
