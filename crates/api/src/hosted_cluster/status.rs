@@ -1,0 +1,134 @@
+//! What a hosted cluster is.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    common::{LocalRef, conditions},
+    schema::rules,
+};
+
+/// What the cluster is.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct HostedClusterStatus {
+    /// The Secret whose key "kubeconfig" holds the administrator's credentials.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kubeconfig: Option<LocalRef>,
+    /// The same for kubeAPIServerDNSName.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub custom_kubeconfig: Option<LocalRef>,
+    /// Where the API server listens.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub control_plane_endpoint: Option<ApiEndpoint>,
+    /// The host and port from which machines fetch their configuration.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ignition_endpoint: Option<String>,
+    /// The release that the control plane runs, and those that it ran.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub version: Option<VersionStatus>,
+    /// The architectures that the release is built for, such as Multi or AMD64.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub payload_arch: Option<String>,
+    /// What was made on the platform.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub platform: Option<PlatformStatus>,
+    /// What is in order, and what the cluster waits for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(transform = conditions())]
+    pub conditions: Vec<Condition>,
+}
+
+/// A host and a port.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct ApiEndpoint {
+    /// A DNS name or an IP address.
+    pub host: String,
+    /// The TCP port.
+    pub port: i32,
+}
+
+/// The releases of a control plane.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct VersionStatus {
+    /// The release that is running or being installed.
+    pub desired: ResolvedRelease,
+    /// Every release that was installed, newest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub history: Vec<UpdateHistory>,
+    /// The generation of the spec that this describes.
+    #[serde(default)]
+    pub observed_generation: i64,
+    /// Empty: hostel asks no update service.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(transform = rules().max_items(100))]
+    pub available_updates: Option<Vec<ResolvedRelease>>,
+}
+
+impl VersionStatus {
+    /// The newest version that was installed completely, or else the one being installed.
+    pub fn current(&self) -> &str {
+        let completed = (self.history.iter()).find(|entry| entry.state == UpdateState::Completed);
+        completed.map_or(&self.desired.version, |entry| &entry.version)
+    }
+}
+
+/// A release and its version.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct ResolvedRelease {
+    /// The release as the spec names it.
+    pub image: String,
+    /// Its Kubernetes version.
+    pub version: String,
+}
+
+/// One installation of a release.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct UpdateHistory {
+    /// Completed once every component ran the release.
+    pub state: UpdateState,
+    /// When the installation began.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub started_time: Option<Time>,
+    /// When it ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub completion_time: Option<Time>,
+    /// The Kubernetes version.
+    #[serde(default)]
+    pub version: String,
+    /// The release as the spec named it.
+    pub image: String,
+    /// Whether the release's signature was checked.
+    #[serde(default)]
+    pub verified: bool,
+}
+
+/// How far an installation got.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum UpdateState {
+    #[default]
+    Partial,
+    Completed,
+}
+
+/// What was made on a platform.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct PlatformStatus {
+    /// What was made on AWS.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub aws: Option<AwsClusterStatus>,
+}
+
+/// What was made on AWS.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct AwsClusterStatus {
+    /// The security group that every machine is in.
+    #[serde(
+        rename = "defaultWorkerSecurityGroupID",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub default_worker_security_group_id: Option<String>,
+}

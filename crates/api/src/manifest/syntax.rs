@@ -1,0 +1,144 @@
+//! From bytes to values: encodings, YAML, JSON and their limits.
+
+use std::borrow::Cow;
+
+use serde_json::Value;
+use serde_saphyr::{Error as YamlError, budget::BudgetBreach};
+
+use super::{MAX_ALIAS_EXPANSION, MAX_BYTES, MAX_DEPTH, MAX_DOCUMENTS};
+
+/// Bounds the memory that a file of very short values can take.
+const MAX_VALUES: usize = 2_000_000;
+
+/// The documents that are not empty, or what is wrong.
+pub(super) fn values(bytes: &[u8]) -> Result<Vec<Value>, String> {
+    if bytes.len() > MAX_BYTES {
+        return Err(format!("larger than {} MiB; split it", MAX_BYTES >> 20));
+    }
+    let text = decode_text(bytes)?;
+    // Joining files that each begin with a byte order mark leaves marks at the start of lines.
+    let text = text
+        .trim_start_matches('\u{feff}')
+        .replace("\n\u{feff}", "\n");
+    let mut values = match json_stream(&text) {
+        Some(values) => values,
+        None => serde_saphyr::from_multiple_with_options(&text, yaml_options())
+            .map_err(|error| explain(&error))?,
+    };
+    values.retain(|value| !value.is_null());
+    if values.len() > MAX_DOCUMENTS {
+        return Err(too_many_documents());
+    }
+    if values.iter().any(|value| depth(value) > MAX_DEPTH) {
+        return Err(too_deep());
+    }
+    Ok(values)
+}
+
+fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
+    // Without a byte order mark, UTF-16 shows in the zero half of its first, ASCII, character.
+    let unit: fn([u8; 2]) -> u16 = match bytes {
+        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => u16::from_be_bytes,
+        _ => {
+            return str::from_utf8(bytes).map(Cow::from).map_err(|error| {
+                let before = bytes.iter().take(error.valid_up_to());
+                let line = 1 + before.filter(|byte| **byte == b'\n').count();
+                format!("line {line}: not UTF-8 or UTF-16 text; save the file as UTF-8")
+            });
+        }
+    };
+    let (pairs, rest) = bytes.as_chunks::<2>();
+    char::decode_utf16(pairs.iter().copied().map(unit))
+        .collect::<Result<String, _>>()
+        .ok()
+        .filter(|text| rest.is_empty() && !text.contains('\0'))
+        .map(Cow::from)
+        .ok_or_else(|| "not UTF-8 or UTF-16 text; save the file as UTF-8".to_owned())
+}
+
+/// YAML reads one JSON object, but not several in a row, which is what `jq` prints.
+fn json_stream(text: &str) -> Option<Vec<Value>> {
+    if !text.trim_start().starts_with('{') || text.matches(',').count() > MAX_VALUES {
+        return None;
+    }
+    let stream = serde_json::Deserializer::from_str(text).into_iter();
+    stream
+        .take(MAX_DOCUMENTS + 1)
+        .collect::<Result<_, _>>()
+        .ok()
+}
+
+fn yaml_options() -> serde_saphyr::Options {
+    serde_saphyr::options! {
+        budget: serde_saphyr::budget! {
+            max_depth: MAX_DEPTH,
+            max_documents: MAX_DOCUMENTS,
+            max_nodes: MAX_VALUES,
+            max_events: 2 * MAX_VALUES,
+            max_total_scalar_bytes: 2 * MAX_BYTES,
+            enforce_alias_anchor_ratio: false,
+        },
+        alias_limits: serde_saphyr::alias_limits! {
+            max_total_replayed_events: MAX_ALIAS_EXPANSION,
+        },
+        // As for kubectl, `mode: 0644` is octal.
+        legacy_octal_numbers: true,
+        // A snippet would show the lines around the error, which may be a Secret's.
+        with_snippet: false,
+    }
+}
+
+fn explain(error: &YamlError) -> String {
+    match error.location() {
+        Some(at) => format!(
+            "line {}, column {}: {}",
+            at.line(),
+            at.column(),
+            problem(error)
+        ),
+        None => problem(error),
+    }
+}
+
+/// The library's own messages may quote the input, so only the scanner's fixed ones are passed on.
+fn problem(error: &YamlError) -> String {
+    match error.without_snippet() {
+        YamlError::AliasError { error, .. } => problem(error),
+        YamlError::ExternalMessage { msg, .. } => {
+            format!("not valid YAML: {msg}; check the indentation and the quotes")
+        }
+        YamlError::DuplicateMappingKey { .. } => {
+            "this key appears twice; remove one, or put --- between two objects".to_owned()
+        }
+        YamlError::UnknownAnchor { .. } => {
+            "an alias has no anchor; if * begins a value, put the value in quotes".to_owned()
+        }
+        YamlError::Budget { breach, .. } => match breach {
+            BudgetBreach::Depth { .. } => too_deep(),
+            BudgetBreach::Documents { .. } => too_many_documents(),
+            _ => "too many values, or aliases that expand to too much; split the file".to_owned(),
+        },
+        YamlError::AliasReplayLimitExceeded { .. }
+        | YamlError::AliasReplayStackDepthExceeded { .. } => {
+            format!("aliases expand to more than {MAX_ALIAS_EXPANSION} values; use fewer")
+        }
+        _ => "this has no JSON equivalent; use plain keys and put odd values in quotes".to_owned(),
+    }
+}
+
+fn too_deep() -> String {
+    format!("nested more than {MAX_DEPTH} levels deep")
+}
+
+fn too_many_documents() -> String {
+    format!("more than {MAX_DOCUMENTS} documents; split the file")
+}
+
+fn depth(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
+        Value::Object(fields) => 1 + fields.values().map(depth).max().unwrap_or(0),
+        _ => 0,
+    }
+}
