@@ -1,1 +1,23 @@
 //! The NodePool controller and the Ignition server.
+//!
+//! Three parts know little of each other: [`config`] and [`revision`] say what nodes should run,
+//! [`tokens`] lets machines fetch it, and [`capi`] asks for the machines. A pure planner joins
+//! them, and [`run`] feeds it from caches and applies its writes.
+
+pub mod capi;
+pub mod changes;
+pub mod checks;
+pub mod condition;
+pub mod config;
+mod controller;
+mod mirror;
+mod owned;
+mod owner;
+mod planner;
+pub mod revision;
+pub mod tokens;
+mod tuning;
+mod write;
+
+pub use controller::run;
+pub use owner::PoolRef;

@@ -1,0 +1,325 @@
+//! Platform AWS: a pool's options as an AWSMachineTemplate.
+
+use std::collections::BTreeMap;
+
+use hostel_api::aws_machine::{
+    AWSMachineSpec, AWSMachineTemplate, CloudInit, Filter, MetadataOptions, Reference, SpotOptions,
+    Volume,
+};
+use hostel_api::capi::ObjectRef;
+use hostel_api::hosted_cluster::HostedCluster;
+use hostel_api::node_pool::{AwsPlatform, AwsResourceRef, NodePool, PlatformType};
+use serde_json::{Value, json};
+
+use super::platform::{Platform, template_ref};
+use super::{Scope, infra_id};
+use crate::checks::Finding;
+use crate::condition::{self, VALIDATION_FAILED};
+use crate::config::Config;
+use crate::owned::Owned;
+use crate::owner::annotation;
+use crate::write::{Change, Writes, named};
+
+/// Annotation on a pool; `required` allows only IMDSv2.
+pub(crate) const IMDS_TOKENS: &str = "hypershift.openshift.io/ec2-instance-metadata-http-tokens";
+/// Annotation on a pool that marks its machines as interruptible, whatever its value.
+pub(crate) const SPOT: &str = "hypershift.openshift.io/enable-spot";
+/// Annotation `true` on a cluster whose machines get public addresses.
+const PUBLIC_IPS: &str = "hypershift.openshift.io/aws-machine-public-ips";
+
+const DEFAULT_VOLUME_GIB: i64 = 16;
+
+pub(super) struct Aws<'a> {
+    cluster: &'a HostedCluster,
+    pool: &'a NodePool,
+    options: AwsPlatform,
+}
+
+impl<'a> Aws<'a> {
+    pub fn new(cluster: &'a HostedCluster, pool: &'a NodePool) -> Self {
+        Self {
+            cluster,
+            pool,
+            options: pool.spec.platform.aws.clone().unwrap_or_default(),
+        }
+    }
+
+    fn default_group(&self) -> Option<String> {
+        let aws = self
+            .cluster
+            .status
+            .as_ref()?
+            .platform
+            .as_ref()?
+            .aws
+            .as_ref()?;
+        given(&aws.default_worker_security_group_id)
+    }
+
+    fn is_spot(&self) -> bool {
+        self.options
+            .placement
+            .iter()
+            .any(|it| it.market_type.as_deref() == Some("Spot"))
+    }
+
+    /// The instances' tags, and the keys of the pool's tags that lost to the cluster's.
+    fn tags(&self) -> (BTreeMap<String, String>, Vec<&str>) {
+        let own = &self.options.resource_tags;
+        let mut tags: BTreeMap<_, _> = own
+            .iter()
+            .map(|tag| (tag.key.clone(), tag.value.clone()))
+            .collect();
+        let mut overruled = Vec::new();
+        for tag in self
+            .cluster
+            .spec
+            .platform
+            .aws
+            .iter()
+            .flat_map(|aws| &aws.resource_tags)
+        {
+            if let Some(value) = tags.get(&tag.key) {
+                if *value == tag.value || tag.override_policy.as_deref() == Some("Allow") {
+                    continue;
+                }
+                overruled.push(tag.key.as_str());
+            }
+            tags.insert(tag.key.clone(), tag.value.clone());
+        }
+        let ownership = format!("kubernetes.io/cluster/{}", infra_id(self.cluster));
+        tags.entry(ownership).or_insert_with(|| "owned".to_owned());
+        if self.is_interruptible() {
+            tags.insert(
+                "aws-node-termination-handler/managed".to_owned(),
+                String::new(),
+            );
+        }
+        (tags, overruled)
+    }
+
+    fn machine(&self) -> AWSMachineSpec {
+        let options = &self.options;
+        let text = |value: &str| Some(value.to_owned());
+        let by_id = |id| Reference {
+            id: Some(id),
+            filters: Vec::new(),
+        };
+        let placement = options.placement.clone().unwrap_or_default();
+        let reservation = placement.capacity_reservation.unwrap_or_default();
+        let market = placement.market_type.or(reservation.market_type);
+        let imdsv2 = annotation(&self.pool.metadata, IMDS_TOKENS) == Some("required");
+        let volume = options.root_volume.as_ref().map(|volume| Volume {
+            size: volume.size,
+            type_: text(&volume.type_),
+            iops: volume.iops.filter(|iops| *iops > 0),
+            encrypted: volume.encrypted,
+            encryption_key: given(&volume.encryption_key),
+        });
+        AWSMachineSpec {
+            instance_type: options.instance_type.clone(),
+            ami: given(&options.ami).map(by_id),
+            iam_instance_profile: given(&options.instance_profile)
+                .or_else(|| Some(format!("{}-worker-profile", infra_id(self.cluster)))),
+            subnet: Some(reference(&options.subnet)),
+            additional_security_groups: (options.security_groups.iter().map(reference))
+                .chain(self.default_group().map(by_id))
+                .collect(),
+            additional_tags: self.tags().0,
+            root_volume: volume.or(Some(Volume {
+                size: DEFAULT_VOLUME_GIB,
+                ..Volume::default()
+            })),
+            public_ip: (annotation(&self.cluster.metadata, PUBLIC_IPS) == Some("true"))
+                .then_some(true),
+            instance_metadata_options: Some(MetadataOptions {
+                http_endpoint: text("enabled"),
+                http_protocol_ipv6: text("disabled"),
+                // One more than the default, so that pods can reach the service.
+                http_put_response_hop_limit: Some(2),
+                http_tokens: text(if imdsv2 { "required" } else { "optional" }),
+                instance_metadata_tags: text("disabled"),
+            }),
+            tenancy: given(&placement.tenancy),
+            market_type: match market.as_deref() {
+                Some("CapacityBlocks") => text("CapacityBlock"),
+                Some("OnDemand") => text("OnDemand"),
+                _ => None,
+            },
+            spot_market_options: self.is_spot().then(|| SpotOptions {
+                max_price: placement.spot.and_then(|it| it.max_price),
+            }),
+            capacity_reservation_id: given(&reservation.id),
+            capacity_reservation_preference: given(&reservation.preference),
+            uncompressed_user_data: Some(true),
+            cloud_init: Some(CloudInit {
+                insecure_skip_secrets_manager: Some(true),
+                secure_secrets_backend: text("secrets-manager"),
+            }),
+            other: [("hostAffinity".to_owned(), json!("default"))].into(),
+        }
+    }
+
+    fn reference(&self, machine: &AWSMachineSpec) -> ObjectRef {
+        template_ref::<AWSMachineTemplate>(self.pool, &identity(machine))
+    }
+}
+
+impl Platform for Aws<'_> {
+    fn findings(&self) -> Vec<Finding> {
+        let options = if self.pool.spec.platform.aws.is_none() {
+            Err("platform AWS needs spec.platform.aws")
+        } else if self.cluster.spec.platform.type_ != PlatformType::Aws {
+            Err("a pool on AWS needs a HostedCluster on AWS")
+        } else if self.options.instance_type.len() < 2 {
+            Err("spec.platform.aws.instanceType must name an instance type, such as m5.large")
+        } else {
+            Ok(())
+        };
+        let kind = condition::VALID_PLATFORM_IMAGE;
+        let image = match given(&self.options.ami) {
+            _ if self.options.image_type.as_deref() == Some("Windows") => {
+                Finding::refuse(kind, VALIDATION_FAILED, "hostel has no Windows nodes")
+            }
+            Some(ami) => Finding::fine(kind, format!("machines boot from {ami}")),
+            None => Finding::refuse(kind, VALIDATION_FAILED, "set spec.platform.aws.ami"),
+        };
+        let kind = condition::AWS_SECURITY_GROUP_AVAILABLE;
+        let group = match self.default_group() {
+            Some(_) => Finding::fine(kind, ""),
+            None => Finding::wait(
+                kind,
+                "DefaultSGNotReady",
+                "the cluster has no security group yet",
+            ),
+        };
+        let kind = condition::AWS_RESOURCE_TAG_CONFLICT;
+        let tags = match self.tags().1.join(", ") {
+            keys if keys.is_empty() => Finding::new(kind, false, "NoTagConflict", ""),
+            keys => {
+                let message = format!("the cluster's values win for these tags: {keys}");
+                Finding::new(kind, true, "TagConflictDetected", message)
+            }
+        };
+        vec![
+            Finding::validated(condition::VALID_PLATFORM_CONFIG, &options),
+            image,
+            group,
+            tags,
+        ]
+    }
+
+    fn unsupported(&self, _: Option<&Config>) -> Vec<String> {
+        let tokens = annotation(&self.pool.metadata, IMDS_TOKENS);
+        let unknown = tokens.filter(|value| !["required", "optional"].contains(value));
+        Vec::from_iter(unknown.map(|_| format!("{IMDS_TOKENS} (must be required or optional)")))
+    }
+
+    fn template(&self) -> Option<ObjectRef> {
+        Some(self.reference(&self.machine()))
+    }
+
+    fn write_template(&self, scope: Scope, writes: &mut Writes) {
+        let machine = self.machine();
+        let name = self.reference(&machine).name;
+        let live = named(&scope.owned.aws_templates, &name);
+        let new = || scope.owner.child(scope.namespace, &name);
+        writes.push(Change::ensure(live, new, |template| {
+            let spec = &mut template.spec.template.spec;
+            if identity(spec) == identity(&machine) {
+                spec.additional_tags = machine.additional_tags;
+            } else {
+                *spec = machine;
+            }
+        }));
+    }
+
+    fn instance_type(&self) -> Option<&str> {
+        Some(&self.options.instance_type)
+    }
+
+    fn describes_nodes(&self, owned: &Owned) -> bool {
+        let template = named(&owned.aws_templates, &self.reference(&self.machine()).name);
+        template
+            .and_then(|it| it.status.as_ref())
+            .is_some_and(|it| !it.capacity.is_empty())
+    }
+
+    fn is_interruptible(&self) -> bool {
+        self.is_spot() || annotation(&self.pool.metadata, SPOT).is_some()
+    }
+}
+
+fn given(text: &Option<String>) -> Option<String> {
+    text.clone().filter(|text| !text.is_empty())
+}
+
+fn reference(resource: &AwsResourceRef) -> Reference {
+    let filters = resource.filters.iter();
+    Reference {
+        id: given(&resource.id),
+        filters: filters
+            .map(|it| Filter {
+                name: it.name.clone(),
+                values: it.values.clone(),
+            })
+            .collect(),
+    }
+}
+
+/// Leaves out tags, which change without a new machine, and the order of lists.
+fn identity(machine: &AWSMachineSpec) -> Vec<(&'static str, Value)> {
+    fn sorted<T: Ord>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+        Vec::from_iter(std::collections::BTreeSet::from_iter(items))
+    }
+    let resource = |it: &Reference| {
+        let filter = |it: &Filter| (it.name.clone(), sorted(it.values.clone()));
+        (it.id.clone(), sorted(it.filters.iter().map(filter)))
+    };
+    let volume = machine.root_volume.clone().unwrap_or_default();
+    let tokens = machine
+        .instance_metadata_options
+        .as_ref()
+        .map(|it| &it.http_tokens);
+    vec![
+        ("instanceType", json!(machine.instance_type)),
+        ("ami", json!(machine.ami.as_ref().map(resource))),
+        ("instanceProfile", json!(machine.iam_instance_profile)),
+        ("subnet", json!(machine.subnet.as_ref().map(resource))),
+        (
+            "groups",
+            json!(sorted(
+                machine.additional_security_groups.iter().map(resource)
+            )),
+        ),
+        ("volumeSize", json!(volume.size)),
+        ("volumeType", json!(volume.type_)),
+        ("volumeIops", json!(volume.iops)),
+        ("volumeEncrypted", json!(volume.encrypted)),
+        ("volumeKey", json!(volume.encryption_key)),
+        ("publicIP", json!(machine.public_ip)),
+        ("httpTokens", json!(tokens)),
+        (
+            "tenancy",
+            json!(machine.tenancy.as_ref().filter(|it| *it != "default")),
+        ),
+        (
+            "market",
+            json!(machine.market_type.as_ref().filter(|it| *it != "OnDemand")),
+        ),
+        (
+            "spot",
+            json!(
+                machine
+                    .spot_market_options
+                    .as_ref()
+                    .map(|it| [&it.max_price])
+            ),
+        ),
+        ("reservation", json!(machine.capacity_reservation_id)),
+        (
+            "reservationPreference",
+            json!(machine.capacity_reservation_preference),
+        ),
+    ]
+}

@@ -1,0 +1,318 @@
+//! The object that keeps a pool's Machines: a MachineDeployment, or for InPlace a MachineSet.
+
+use std::collections::BTreeSet;
+
+use hostel_api::capi::{
+    CLUSTER_NAME_LABEL, MachineDeployment, MachineSet, MachineTemplate, ObjectRef, OtherFields,
+    PAUSED_ANNOTATION, RollingUpdate, RolloutStrategy, StrategyType,
+};
+use hostel_api::keys;
+use hostel_api::node_pool::{UpgradeStrategy, UpgradeType};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::ResourceExt;
+
+use super::{INTERRUPTIBLE, RELEASE_VERSION, Scope, handshake, in_place_budget, marks, seconds};
+use crate::checks;
+use crate::owned::{Owned, boots_from};
+use crate::owner::{annotate, annotation, set_label};
+use crate::tokens::user_data_secret_name;
+use crate::write::{Change, Writes, named};
+
+/// What new machines are made from.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Blueprint {
+    pub revision: String,
+    pub version: String,
+    pub template: ObjectRef,
+}
+
+/// What a fleet's object says, whichever kind it is.
+pub(crate) struct State<'a> {
+    pub metadata: &'a ObjectMeta,
+    pub template: &'a MachineTemplate,
+    pub replicas: Option<i32>,
+    pub available: i32,
+    /// Whether its controller has reported on it at all.
+    pub observed: bool,
+    /// Whether every node runs what the object asks for.
+    pub finished: bool,
+    /// Cluster API's own `Ready`, where Cluster API itself is the controller.
+    pub ready: Option<bool>,
+}
+
+impl State<'_> {
+    /// `None` if the object boots from user data that is not this pool's.
+    pub fn blueprint(&self, pool: &str) -> Option<Blueprint> {
+        let spec = &self.template.spec;
+        let revision = boots_from(spec)?
+            .strip_prefix(&user_data_secret_name(pool, ""))?
+            .to_owned();
+        Some(Blueprint {
+            revision,
+            version: spec.version.as_deref()?.trim_start_matches('v').to_owned(),
+            template: spec.infrastructure_ref.clone(),
+        })
+    }
+}
+
+/// One way of bringing a new revision to a pool's nodes.
+pub(crate) trait Fleet {
+    fn state<'a>(&self, scope: Scope<'a>) -> Option<State<'a>>;
+
+    /// Makes the object ask for the pool's number of machines of `blueprint`.
+    fn write(&self, scope: Scope, blueprint: &Blueprint, writes: &mut Writes);
+
+    /// Notes the pool's labels and taints on Machines that the template does not reach.
+    fn write_marks(&self, scope: Scope, writes: &mut Writes);
+
+    /// The user data from which machines of an earlier revision may yet be made.
+    fn still_launching(&self, owned: &Owned) -> BTreeSet<String>;
+
+    /// Whether nodes change revision while their Machines stay.
+    fn updates_in_place(&self) -> bool;
+}
+
+pub(crate) fn of(upgrade_type: UpgradeType) -> &'static dyn Fleet {
+    match upgrade_type {
+        UpgradeType::Replace => &Replace,
+        UpgradeType::InPlace => &InPlace,
+    }
+}
+
+/// Pauses or resumes the objects named after the pool, and changes nothing else.
+pub(crate) fn set_paused(owned: &Owned, pool: &str, paused: bool, writes: &mut Writes) {
+    let mark = |meta: &mut ObjectMeta| {
+        annotate(meta, PAUSED_ANNOTATION, paused.then(|| "true".to_owned()));
+    };
+    let deployment = named(&owned.deployments, pool);
+    writes.push(deployment.and_then(|live| Change::edit(live, |it| mark(&mut it.metadata))));
+    let set = named(&owned.sets, pool);
+    writes.push(set.and_then(|live| Change::edit(live, |it| mark(&mut it.metadata))));
+}
+
+/// Deletes the templates that are not `wanted` and that no MachineSet refers to.
+pub(crate) fn prune_templates(owned: &Owned, wanted: &ObjectRef, writes: &mut Writes) {
+    // With no set in sight, the one for an earlier template may be just about to appear.
+    if owned.sets.is_empty() {
+        return;
+    }
+    let referred = owned
+        .sets
+        .iter()
+        .map(|set| &set.spec.template.spec.infrastructure_ref);
+    let used: BTreeSet<&String> = referred.chain([wanted]).map(|it| &it.name).collect();
+    writes.delete(
+        owned
+            .local_templates
+            .iter()
+            .filter(|it| !used.contains(&it.name_any())),
+    );
+    writes.delete(
+        owned
+            .aws_templates
+            .iter()
+            .filter(|it| !used.contains(&it.name_any())),
+    );
+}
+
+struct Replace;
+
+impl Fleet for Replace {
+    fn state<'a>(&self, scope: Scope<'a>) -> Option<State<'a>> {
+        let live = named(&scope.owned.deployments, &scope.owner.name)?;
+        let status = live.status.clone().unwrap_or_default();
+        let counts = [
+            status.replicas,
+            status.up_to_date_replicas,
+            status.available_replicas,
+        ];
+        Some(State {
+            metadata: &live.metadata,
+            template: &live.spec.template,
+            replicas: live.spec.replicas,
+            available: status.available_replicas.unwrap_or_default(),
+            observed: status.observed_generation.is_some(),
+            finished: status.observed_generation >= live.metadata.generation
+                && counts
+                    .iter()
+                    .all(|count| Some(count.unwrap_or_default()) == live.spec.replicas),
+            ready: legacy_ready(&status.other),
+        })
+    }
+
+    fn write(&self, scope: Scope, blueprint: &Blueprint, writes: &mut Writes) {
+        let name = &scope.owner.name;
+        let live = named(&scope.owned.deployments, name);
+        let new = || scope.owner.child(scope.namespace, name);
+        writes.push(Change::ensure(
+            live,
+            new,
+            |deployment: &mut MachineDeployment| {
+                let spec = &mut deployment.spec;
+                describe(
+                    scope,
+                    blueprint,
+                    &mut deployment.metadata,
+                    &mut spec.template,
+                );
+                let annotations = &mut spec.template.metadata.annotations;
+                annotations.insert(RELEASE_VERSION.to_owned(), blueprint.version.clone());
+                scope.cluster_name().clone_into(&mut spec.cluster_name);
+                spec.replicas = Some(scope.replicas(spec.replicas));
+                let selector = spec.selector.match_labels.get_or_insert_default();
+                selector.extend(scope.selector());
+                selector.insert(CLUSTER_NAME_LABEL.to_owned(), spec.cluster_name.clone());
+                if checks::management(scope.pool).is_ok() {
+                    spec.rollout.get_or_insert_default().strategy = Some(strategy(scope));
+                }
+            },
+        ));
+    }
+
+    fn write_marks(&self, scope: Scope, writes: &mut Writes) {
+        marks::note_on_machines(scope, writes);
+    }
+
+    fn still_launching(&self, owned: &Owned) -> BTreeSet<String> {
+        let wanting_machines = owned.sets.iter().filter(|set| set.spec.replicas != Some(0));
+        wanting_machines
+            .filter_map(|set| boots_from(&set.spec.template.spec))
+            .collect()
+    }
+
+    fn updates_in_place(&self) -> bool {
+        false
+    }
+}
+
+struct InPlace;
+
+impl Fleet for InPlace {
+    fn state<'a>(&self, scope: Scope<'a>) -> Option<State<'a>> {
+        let live = named(&scope.owned.sets, &scope.owner.name)?;
+        let status = live.status.clone().unwrap_or_default();
+        let noted = |key| annotation(&live.metadata, key);
+        Some(State {
+            metadata: &live.metadata,
+            template: &live.spec.template,
+            replicas: live.spec.replicas,
+            available: status.available_replicas.unwrap_or_default(),
+            observed: status.observed_generation.is_some(),
+            finished: noted(handshake::CURRENT) == noted(handshake::TARGET),
+            ready: legacy_ready(&status.other),
+        })
+    }
+
+    fn write(&self, scope: Scope, blueprint: &Blueprint, writes: &mut Writes) {
+        let name = &scope.owner.name;
+        let live = named(&scope.owned.sets, name);
+        let new = || scope.owner.child(scope.namespace, name);
+        writes.push(Change::ensure(live, new, |set: &mut MachineSet| {
+            let (meta, spec) = (&mut set.metadata, &mut set.spec);
+            describe(scope, blueprint, meta, &mut spec.template);
+            let template = &mut spec.template.metadata;
+            marks::note_labels(scope.pool, &mut template.labels);
+            template
+                .annotations
+                .insert(marks::TAINTS.to_owned(), marks::taints(scope.pool));
+            scope.cluster_name().clone_into(&mut spec.cluster_name);
+            let replicas = scope.replicas(spec.replicas);
+            spec.replicas = Some(replicas);
+            spec.selector
+                .match_labels
+                .get_or_insert_default()
+                .extend(scope.selector());
+
+            let budget = in_place_budget(scope.pool, replicas);
+            annotate(meta, handshake::MAX_UNAVAILABLE, budget.to_string());
+            annotate(meta, handshake::TARGET, blueprint.revision.clone());
+            if live.is_none() {
+                annotate(meta, handshake::CURRENT, blueprint.revision.clone());
+            }
+        }));
+    }
+
+    fn write_marks(&self, _: Scope, _: &mut Writes) {}
+
+    fn still_launching(&self, _: &Owned) -> BTreeSet<String> {
+        BTreeSet::new()
+    }
+
+    fn updates_in_place(&self) -> bool {
+        true
+    }
+}
+
+/// What both kinds say alike.
+fn describe(
+    scope: Scope,
+    blueprint: &Blueprint,
+    meta: &mut ObjectMeta,
+    template: &mut MachineTemplate,
+) {
+    set_label(meta, CLUSTER_NAME_LABEL, scope.cluster_name());
+    annotate(meta, PAUSED_ANNOTATION, None);
+    scope.tell_autoscaler(meta);
+
+    let labels = &mut template.metadata.labels;
+    labels.extend(scope.selector());
+    labels.insert(
+        CLUSTER_NAME_LABEL.to_owned(),
+        scope.cluster_name().to_owned(),
+    );
+    if scope.platform.is_interruptible() {
+        labels.insert(INTERRUPTIBLE.to_owned(), String::new());
+    } else {
+        labels.remove(INTERRUPTIBLE);
+    }
+    template
+        .metadata
+        .annotations
+        .insert(keys::NODE_POOL.to_owned(), scope.owner.to_string());
+
+    let spec = &mut template.spec;
+    scope.cluster_name().clone_into(&mut spec.cluster_name);
+    spec.bootstrap.data_secret_name = Some(user_data_secret_name(
+        &scope.owner.name,
+        &blueprint.revision,
+    ));
+    spec.infrastructure_ref = blueprint.template.clone();
+    // Cluster API's webhook puts a `v` in front, and undoing that would never end.
+    if spec.version.as_deref().map(|it| it.trim_start_matches('v')) != Some(&blueprint.version) {
+        spec.version = Some(blueprint.version.clone());
+    }
+    let mut deletion = spec.deletion.take().unwrap_or_default();
+    let pool = &scope.pool.spec;
+    deletion.node_drain_timeout_seconds = pool.node_drain_timeout.as_deref().and_then(seconds);
+    deletion.node_volume_detach_timeout_seconds =
+        pool.node_volume_detach_timeout.as_deref().and_then(seconds);
+    spec.deletion = Some(deletion).filter(|deletion| *deletion != Default::default());
+}
+
+fn strategy(scope: Scope) -> RolloutStrategy {
+    let management = &scope.pool.spec.management;
+    match management.strategy() {
+        UpgradeStrategy::OnDelete => RolloutStrategy {
+            type_: StrategyType::OnDelete,
+            rolling_update: None,
+        },
+        UpgradeStrategy::RollingUpdate => RolloutStrategy {
+            type_: StrategyType::RollingUpdate,
+            rolling_update: Some(RollingUpdate {
+                max_surge: Some(management.max_surge()),
+                max_unavailable: Some(management.max_unavailable()),
+            }),
+        },
+    }
+}
+
+fn legacy_ready(status: &OtherFields) -> Option<bool> {
+    let conditions = status
+        .get("deprecated")?
+        .pointer("/v1beta1/conditions")?
+        .as_array()?;
+    let ready = conditions
+        .iter()
+        .find(|condition| condition["type"] == "Ready")?;
+    Some(ready["status"] == "True")
+}

@@ -1,0 +1,89 @@
+//! Platform Local: real or simulated nodes on the management machine.
+
+use hostel_api::capi::ObjectRef;
+use hostel_api::infra::LocalMachineTemplate;
+use hostel_api::node_pool::{Arch, LocalPlatform, NodePool};
+use hostel_api::shapes;
+use serde_json::json;
+
+use super::Scope;
+use super::platform::{Platform, template_ref};
+use crate::checks::Finding;
+use crate::condition::VALID_PLATFORM_CONFIG;
+use crate::config::Config;
+use crate::write::{Change, Writes, named};
+
+pub(super) struct Local<'a> {
+    pool: &'a NodePool,
+    options: LocalPlatform,
+}
+
+impl<'a> Local<'a> {
+    pub fn new(pool: &'a NodePool) -> Self {
+        Self {
+            pool,
+            options: pool.spec.platform.local.clone().unwrap_or_default(),
+        }
+    }
+
+    /// A real node has the host's hardware, whatever the pool says.
+    fn simulated_type(&self) -> Option<&str> {
+        self.instance_type().filter(|_| self.options.simulated)
+    }
+
+    fn reference(&self) -> ObjectRef {
+        let identity = [
+            ("simulated", json!(self.options.simulated)),
+            ("instanceType", json!(self.simulated_type())),
+        ];
+        template_ref::<LocalMachineTemplate>(self.pool, &identity)
+    }
+}
+
+impl Platform for Local<'_> {
+    fn findings(&self) -> Vec<Finding> {
+        let known = match self.simulated_type() {
+            Some(name) if shapes::lookup(name).is_none() => {
+                let known: Vec<String> = shapes::all().map(|(name, _)| name).collect();
+                Err(format!(
+                    "spec.platform.local.instanceType: {name:?} cannot be simulated; use one of {}",
+                    known.join(", ")
+                ))
+            }
+            _ => Ok(()),
+        };
+        vec![Finding::validated(VALID_PLATFORM_CONFIG, &known)]
+    }
+
+    fn unsupported(&self, config: Option<&Config>) -> Vec<String> {
+        let mut fields = Vec::new();
+        if self.instance_type() != self.simulated_type() {
+            fields.push("spec.platform.local.instanceType (only simulated nodes have one)".into());
+        }
+        if self.pool.spec.arch != Arch::default() && !self.options.simulated {
+            fields.push("spec.arch (a local node has its host's)".into());
+        }
+        let skipped = config.iter().flat_map(|config| &config.not_applied_locally);
+        fields.extend(skipped.map(|what| format!("on local nodes, {what}")));
+        fields
+    }
+
+    fn template(&self) -> Option<ObjectRef> {
+        Some(self.reference())
+    }
+
+    fn write_template(&self, scope: Scope, writes: &mut Writes) {
+        let name = self.reference().name;
+        let live = named(&scope.owned.local_templates, &name);
+        let new = || scope.owner.child(scope.namespace, &name);
+        writes.push(Change::ensure(live, new, |template| {
+            let spec = &mut template.spec.template.spec;
+            spec.simulated = self.options.simulated;
+            spec.instance_type = self.simulated_type().map(str::to_owned);
+        }));
+    }
+
+    fn instance_type(&self) -> Option<&str> {
+        self.options.instance_type.as_deref()
+    }
+}

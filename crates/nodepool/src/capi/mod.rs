@@ -1,0 +1,88 @@
+//! A pool's Cluster API objects. To them a revision is a Secret's name and a version.
+
+pub(crate) mod aws;
+pub(crate) mod fleet;
+pub(crate) mod health;
+mod local;
+pub(crate) mod marks;
+pub(crate) mod platform;
+pub(crate) mod size;
+
+use std::collections::BTreeMap;
+
+use hostel_api::hosted_cluster::HostedCluster;
+use hostel_api::names;
+use hostel_api::node_pool::NodePool;
+pub(crate) use size::share;
+pub use size::{desired_replicas, in_place_budget};
+
+use crate::owned::Owned;
+use crate::owner::PoolRef;
+use platform::Platform;
+
+/// Annotations on an InPlace pool's MachineSet, through which the pool and the updater talk.
+pub mod handshake {
+    /// The revision that the nodes should run. The pool writes it.
+    pub const TARGET: &str = "hypershift.openshift.io/nodePoolTargetConfigVersion";
+    /// The revision that all nodes run. The pool writes it on creation, the updater afterwards.
+    pub const CURRENT: &str = "hypershift.openshift.io/nodePoolCurrentConfigVersion";
+    /// How many nodes may update at once. The pool writes it.
+    pub const MAX_UNAVAILABLE: &str = "hypershift.openshift.io/nodePoolMaxUnavailable";
+    /// How far the update has come. The updater writes it.
+    pub const IN_PROGRESS: &str = "hypershift.openshift.io/nodePoolUpgradeInProgressTrue";
+    /// Why the update has halted. The updater writes it.
+    pub const FAILED: &str = "hypershift.openshift.io/nodePoolUpgradeInProgressFalse";
+}
+
+/// Annotation on a Machine with the Kubernetes version that it was given.
+pub const RELEASE_VERSION: &str = "hypershift.openshift.io/release-version";
+/// Label on Machines that their platform may take away at any time.
+const INTERRUPTIBLE: &str = "hypershift.openshift.io/interruptible-instance";
+
+/// The name of the pool's machine template, which changes exactly when its machines would differ.
+/// `None` where hostel makes no machines.
+pub fn template(cluster: &HostedCluster, pool: &NodePool) -> Option<String> {
+    platform::of(cluster, pool)
+        .template()
+        .map(|template| template.name)
+}
+
+/// What the builders of Cluster API objects read.
+#[derive(Clone, Copy)]
+pub(crate) struct Scope<'a> {
+    pub cluster: &'a HostedCluster,
+    pub pool: &'a NodePool,
+    pub owner: &'a PoolRef,
+    /// The control plane namespace.
+    pub namespace: &'a str,
+    pub platform: &'a dyn Platform,
+    pub owned: &'a Owned,
+}
+
+impl Scope<'_> {
+    /// The name by which Cluster API knows the cluster.
+    fn cluster_name(&self) -> &str {
+        infra_id(self.cluster)
+    }
+
+    /// Selects this pool's Machines and no others.
+    fn selector(&self) -> BTreeMap<String, String> {
+        let cluster = format!("{}-{}", self.cluster_name(), self.pool.spec.cluster_name);
+        let label = names::shorten(&cluster, &self.owner.name, 43);
+        [(label.clone(), label)].into()
+    }
+}
+
+/// Empty until the control plane has chosen one.
+pub(crate) fn infra_id(cluster: &HostedCluster) -> &str {
+    cluster.spec.infra_id.as_deref().unwrap_or_default()
+}
+
+/// A duration in whole seconds, rounded up: 0 would mean "for ever".
+fn seconds(text: &str) -> Option<i32> {
+    let seconds = hostel_api::duration::parse(text)
+        .ok()?
+        .as_nanos()
+        .div_ceil(1_000_000_000);
+    Some(i32::try_from(seconds).unwrap_or(i32::MAX))
+}

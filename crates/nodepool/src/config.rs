@@ -1,0 +1,236 @@
+//! From the user's ConfigMaps and the cluster's settings to a pool's revision.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use hostel_api::hosted_cluster::HostedCluster;
+use hostel_api::node_pool::{LocalRef, NodePool};
+use hostel_api::version::{Release, ReleaseError};
+use hostel_machine_config::{ClusterSettings, Kind, Merged, Mirror, Proxy, Source, merge};
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use kube::ResourceExt;
+
+use crate::mirror::{ConfigCopy, Role};
+use crate::revision::{PackedRevision, Revision};
+use crate::write::named;
+
+/// Label `true` on a ConfigMap that a tuning controller generated for one pool.
+pub const GENERATED_LABEL: &str = "hypershift.openshift.io/nto-generated-machine-config";
+/// Label `true` on a ConfigMap that a control plane provides for all its pools.
+pub const CORE_LABEL: &str = "hypershift.openshift.io/core-ignition-config";
+
+const CONFIG_KEY: &str = "config";
+const SSH_KEY: &str = "id_rsa.pub";
+/// What fits in a Secret, less room for the token's other keys.
+const MAX_PACKED_BYTES: usize = 1000 * 1024;
+
+/// The objects that a pool's configuration is read from. Those that it does not name are skipped.
+#[derive(Clone, Default)]
+pub struct Sources {
+    /// From the pool's namespace.
+    pub config_maps: Vec<Arc<ConfigMap>>,
+    /// From the pool's namespace; only the cluster's SSH key is read.
+    pub secrets: Vec<Arc<Secret>>,
+    /// From the control plane namespace: the pool's generated and the cluster's core ConfigMaps.
+    pub generated: Vec<Arc<ConfigMap>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ConfigError {
+    #[error("spec.release.image: {0}")]
+    Release(#[from] ReleaseError),
+    #[error("{field} names ConfigMap {name}, which does not exist; create it or remove the entry")]
+    NoConfigMap { field: &'static str, name: String },
+    #[error("ConfigMap {name} has no key {key:?}; put the documents under that key")]
+    NoKey { name: String, key: &'static str },
+    #[error("the cluster's spec.sshKey names Secret {0}, which must exist and have key {SSH_KEY}")]
+    NoSshKey(String),
+    #[error(transparent)]
+    Document(#[from] hostel_machine_config::Error),
+    #[error(
+        "the merged configuration takes {0} bytes when compressed, and at most \
+         {MAX_PACKED_BYTES} can be stored; ship large files in a container image"
+    )]
+    TooLarge(usize),
+}
+
+/// The revision that `pool` asks for.
+pub fn revision(
+    cluster: &HostedCluster,
+    pool: &NodePool,
+    sources: &Sources,
+) -> Result<Revision, ConfigError> {
+    let release: Release = pool.spec.release.image.parse()?;
+    let config = merged(cluster, &documents(pool, sources)?, sources)?.config;
+    let revision = Revision {
+        kubernetes_version: release.version,
+        config,
+    };
+    pack(&revision)?;
+    Ok(revision)
+}
+
+/// All that the planner needs of a valid configuration.
+pub(crate) struct Config {
+    /// `None` if the release is not a version. The configuration is judged all the same.
+    pub revision: Option<PackedRevision>,
+    pub unsupported: Vec<String>,
+    pub not_applied_locally: Vec<String>,
+    pub copies: Vec<ConfigCopy>,
+}
+
+impl Config {
+    pub fn read(
+        cluster: &HostedCluster,
+        pool: &NodePool,
+        sources: &Sources,
+    ) -> Result<Self, ConfigError> {
+        let documents = documents(pool, sources)?;
+        let Merged {
+            config,
+            mut unsupported,
+        } = merged(cluster, &documents, sources)?;
+        let keyless = |map: &&Arc<ConfigMap>| text(map, CONFIG_KEY).is_err();
+        let listed = listed("spec.config", &pool.spec.config, sources)?;
+        unsupported.extend((listed.into_iter().filter(keyless)).map(|map| {
+            format!(
+                "ConfigMap {} (it has no key {CONFIG_KEY:?})",
+                map.name_any()
+            )
+        }));
+        let not_applied_locally = config.not_applied_locally();
+        let release = pool.spec.release.image.parse::<Release>().ok();
+        let revision = release.map(|it| {
+            pack(&Revision {
+                kubernetes_version: it.version,
+                config,
+            })
+        });
+        Ok(Self {
+            revision: revision.transpose()?,
+            unsupported,
+            not_applied_locally,
+            copies: copies(pool, documents)?,
+        })
+    }
+}
+
+fn pack(revision: &Revision) -> Result<PackedRevision, ConfigError> {
+    let packed = revision.pack();
+    match packed.config.len() {
+        ..=MAX_PACKED_BYTES => Ok(packed),
+        bytes => Err(ConfigError::TooLarge(bytes)),
+    }
+}
+
+/// The ConfigMaps that a list in the spec names, each once.
+pub(crate) fn listed<'a>(
+    field: &'static str,
+    references: &[LocalRef],
+    sources: &'a Sources,
+) -> Result<Vec<&'a Arc<ConfigMap>>, ConfigError> {
+    let names: BTreeSet<&str> = references.iter().map(|it| it.name.as_str()).collect();
+    let find = |name: &str| {
+        named(&sources.config_maps, name).ok_or_else(|| ConfigError::NoConfigMap {
+            field,
+            name: name.to_owned(),
+        })
+    };
+    names.into_iter().map(find).collect()
+}
+
+pub(crate) fn text<'a>(map: &'a ConfigMap, key: &'static str) -> Result<&'a str, ConfigError> {
+    let text = map.data.as_ref().and_then(|data| data.get(key));
+    text.map(String::as_str).ok_or_else(|| ConfigError::NoKey {
+        name: map.name_any(),
+        key,
+    })
+}
+
+fn documents(pool: &NodePool, sources: &Sources) -> Result<Vec<Source>, ConfigError> {
+    let own = listed("spec.config", &pool.spec.config, sources)?;
+    let own = own.into_iter().map(|map| (map, false));
+    let generated = sources.generated.iter().map(|map| (map, true));
+    let source = |(map, generated): (&Arc<ConfigMap>, bool)| {
+        let text = text(map, CONFIG_KEY).ok()?.to_owned();
+        Some(Source {
+            name: map.name_any(),
+            text,
+            generated,
+        })
+    };
+    Ok(own.chain(generated).filter_map(source).collect())
+}
+
+fn merged(
+    cluster: &HostedCluster,
+    documents: &[Source],
+    sources: &Sources,
+) -> Result<Merged, ConfigError> {
+    let spec = &cluster.spec;
+    let ssh_keys = |name: &str| {
+        let key = named(&sources.secrets, name).and_then(|it| it.data.as_ref()?.get(SSH_KEY));
+        key.map(|key| String::from_utf8_lossy(&key.0).into_owned())
+            .ok_or_else(|| ConfigError::NoSshKey(name.to_owned()))
+    };
+    let settings = ClusterSettings {
+        ssh_keys: spec
+            .ssh_key_name()
+            .map(ssh_keys)
+            .transpose()?
+            .unwrap_or_default(),
+        pull_secret_name: spec.pull_secret_name().map(str::to_owned),
+        trust_bundle_name: spec.trust_bundle_name().map(str::to_owned),
+        proxy: proxy(cluster),
+        image_content_sources: (spec.image_content_sources.iter())
+            .map(|it| Mirror {
+                source: it.source.clone(),
+                mirrors: it.mirrors.clone(),
+            })
+            .collect(),
+        fips: spec.fips.unwrap_or_default(),
+    };
+    Ok(merge(documents, &settings)?)
+}
+
+pub(crate) fn proxy(cluster: &HostedCluster) -> Proxy {
+    let Some(proxy) = cluster.spec.proxy() else {
+        return Proxy::default();
+    };
+    let set = |url: &Option<String>| url.clone().filter(|url| !url.is_empty());
+    let hosts = proxy
+        .no_proxy
+        .iter()
+        .flat_map(|list| list.split(','))
+        .map(str::trim);
+    Proxy {
+        http_proxy: set(&proxy.http_proxy),
+        https_proxy: set(&proxy.https_proxy),
+        no_proxy: hosts
+            .filter(|host| !host.is_empty())
+            .map(str::to_owned)
+            .collect(),
+    }
+}
+
+/// A tuning controller needs to see the user's kubelet and runtime settings.
+fn copies(pool: &NodePool, documents: Vec<Source>) -> Result<Vec<ConfigCopy>, ConfigError> {
+    let mut copies = Vec::new();
+    for source in documents.into_iter().filter(|source| !source.generated) {
+        let kinds = source.kinds()?;
+        let role = if kinds.contains(&Kind::KubeletConfig) {
+            Role::Kubelet
+        } else if kinds.contains(&Kind::ContainerRuntimeConfig) {
+            Role::ContainerRuntime
+        } else {
+            continue;
+        };
+        copies.push(ConfigCopy::new(
+            role,
+            &source.name,
+            &pool.name_any(),
+            source.text,
+        ));
+    }
+    Ok(copies)
+}

@@ -1,0 +1,388 @@
+//! A pool's status. Every condition is written here, from what the pass found and decided.
+
+use hostel_api::capi::{self, Machine};
+use hostel_api::conditions::{self, AS_EXPECTED, Conditions};
+use hostel_api::node_pool::{NodePool, NodePoolStatus};
+use hostel_api::tuning_status::{Gate, VALID_TUNING_CONFIG, comes_from_verdict};
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::ResourceExt;
+
+use super::{CURRENT_CONFIG, CURRENT_TEMPLATE, Pass, machines};
+use crate::capi::{handshake, health};
+use crate::condition::*;
+use crate::owned::boots_from;
+use crate::owner::annotation;
+use crate::tokens::{TokenError, lifecycle, user_data_secret_name};
+use crate::tuning;
+
+/// How long one machine may take to join or to drain before the rollout is called blocked.
+const PATIENCE: SignedDuration = SignedDuration::from_mins(10);
+
+/// The pool's last status, with one condition set to False.
+pub(super) fn with(
+    pool: &NodePool,
+    now: Timestamp,
+    kind: &str,
+    reason: &str,
+    message: &str,
+) -> NodePoolStatus {
+    let status = pool.status.clone().unwrap_or_default();
+    let mut conditions = Conditions::new(&status.conditions, pool.metadata.generation, now);
+    conditions.set(kind, false, reason, message);
+    NodePoolStatus {
+        conditions: conditions.into_vec(),
+        ..status
+    }
+}
+
+impl Pass<'_> {
+    /// The status that goes with `metadata`, and when time alone will change it.
+    pub(super) fn status(&self, metadata: &ObjectMeta) -> (NodePoolStatus, Option<Timestamp>) {
+        let (pool, owned) = (self.scope.pool, self.scope.owned);
+        let before = pool.status.clone().unwrap_or_default();
+        let version = self.finished().and_then(|target| target.revision.as_ref());
+        let version = version
+            .map(|it| it.kubernetes_version.to_string())
+            .or(before.version);
+
+        let mut conditions = Conditions::new(&before.conditions, metadata.generation, self.now);
+        for kind in before
+            .conditions
+            .iter()
+            .map(|condition| condition.type_.as_str())
+        {
+            if OCCASIONAL.contains(&kind) || comes_from_verdict(kind) {
+                conditions.remove(kind);
+            }
+        }
+        for it in self.findings.iter().chain([&self.pause.finding]) {
+            conditions.set(it.kind, it.status, it.reason, &it.message);
+        }
+        self.report_options(&mut conditions);
+        self.report_tuning(&mut conditions);
+        self.report_payload(&mut conditions);
+        let due = self.report_rollout(metadata, version.as_deref(), &mut conditions);
+        machines::report(&owned.machines, self.wanted_replicas(), &mut conditions);
+        if let Some(message) = machines::inside_pod_network(&owned.machines, self.scope.cluster) {
+            conditions.set(
+                CLUSTER_NETWORK_CIDR_CONFLICT,
+                true,
+                "InvalidConfiguration",
+                message,
+            );
+        }
+        self.report_ready(&mut conditions);
+
+        let mut conditions = conditions.into_vec();
+        conditions.sort_by(|a, b| a.type_.cmp(&b.type_));
+        let nodes_info = machines::nodes_info(&owned.machines);
+        (
+            NodePoolStatus {
+                replicas: self.available(),
+                version,
+                nodes_info,
+                conditions,
+            },
+            due,
+        )
+    }
+
+    fn wanted_replicas(&self) -> i32 {
+        let current = self.state.as_ref().and_then(|state| state.replicas);
+        current
+            .filter(|_| self.pause.active)
+            .unwrap_or_else(|| self.scope.replicas(current))
+    }
+
+    fn available(&self) -> i32 {
+        let ready = self
+            .scope
+            .owned
+            .machines
+            .iter()
+            .filter(|it| it.is(capi::condition::READY));
+        let counted = || i32::try_from(ready.count()).unwrap_or(i32::MAX);
+        self.state
+            .as_ref()
+            .map_or_else(counted, |state| state.available)
+    }
+
+    fn report_options(&self, conditions: &mut Conditions) {
+        let (scope, spec) = (self.scope, &self.scope.pool.spec);
+        match scope
+            .bounds()
+            .filter(|_| scope.platform.template().is_some())
+        {
+            None => conditions.set(AUTOSCALING_ENABLED, false, AS_EXPECTED, ""),
+            Some(bounds) => {
+                let mut message = format!("between {} and {} nodes", bounds.min, bounds.max);
+                if spec.auto_scaling.as_ref() != Some(&bounds) {
+                    message += "; not 0, because the capacity of the instance type is unknown";
+                }
+                conditions.set(AUTOSCALING_ENABLED, true, AS_EXPECTED, message);
+            }
+        }
+        let repairs = match self.pause.active || self.target.is_none() {
+            true => Some(health::repair_check(scope).is_some()),
+            false => self.repairs(),
+        };
+        if let Some(repairs) = repairs {
+            conditions.set(AUTOREPAIR_ENABLED, repairs, AS_EXPECTED, "");
+        }
+
+        let config = self.inputs.config.as_ref().ok();
+        let mut fields = spec.unsupported_fields();
+        if spec.replicas.is_some_and(|replicas| replicas < 0) {
+            fields.push("spec.replicas (it is negative, so the pool keeps its size)".to_owned());
+        }
+        fields.extend(health::unreadable_overrides(scope));
+        fields.extend(config.iter().flat_map(|config| config.unsupported.clone()));
+        fields.extend(scope.platform.unsupported(config));
+        if fields.is_empty() {
+            conditions.set(UNSUPPORTED_FIELDS, false, AS_EXPECTED, "");
+        } else {
+            let message = format!("these have no effect: {}", fields.join("; "));
+            conditions.set(UNSUPPORTED_FIELDS, true, "FieldsIgnored", message);
+        }
+    }
+
+    fn report_tuning(&self, conditions: &mut Conditions) {
+        for it in tuning::reported(&self.gate, &self.scope.owned.config_maps) {
+            let status = ["True", "False"]
+                .contains(&&*it.status)
+                .then(|| it.status == "True");
+            // The verdict is on the last good copies, so it cannot excuse a document that is broken.
+            let judges = it.kind == VALID_TUNING_CONFIG && self.inputs.tuning.is_ok();
+            if judges || comes_from_verdict(&it.kind) {
+                conditions.set(
+                    &it.kind,
+                    status,
+                    reason_or(&it.reason, "Unspecified"),
+                    it.message,
+                );
+            }
+        }
+        if self.gate == Gate::Waiting(None) && self.inputs.tuning.is_ok() {
+            let message = "waiting for the tuning controller";
+            conditions.set(VALID_TUNING_CONFIG, None, "WaitingForTuning", message);
+        }
+    }
+
+    fn report_payload(&self, conditions: &mut Conditions) {
+        let Some(target) = &self.target else { return };
+        let Some(revision) = &target.revision else {
+            let message = "the token Secret of the running revision is gone, so new machines \
+                           cannot join until the pool's configuration is valid again";
+            conditions.set(VALID_GENERATED_PAYLOAD, false, "NotFound", message);
+            return conditions.set(REACHED_IGNITION_ENDPOINT, false, "NotFound", message);
+        };
+        let token = self.token(&revision.id);
+        let mut unreadable = lifecycle::read(&self.scope.owned.secrets).filter_map(Result::err);
+        match token.map(|token| &token.report) {
+            Some(Some(report)) => {
+                let (valid, reason) = (report.reason == AS_EXPECTED, &report.reason);
+                let reason = reason_or(reason, "InvalidConfig");
+                conditions.set(VALID_GENERATED_PAYLOAD, valid, reason, &report.message);
+            }
+            None if let Some(newer) =
+                unreadable.find(|it| matches!(it, TokenError::Newer { .. })) =>
+            {
+                conditions.set(
+                    VALID_GENERATED_PAYLOAD,
+                    false,
+                    "FailedToGet",
+                    newer.to_string(),
+                );
+            }
+            _ => {
+                let message = "the Ignition server has not reported yet";
+                conditions.set(VALID_GENERATED_PAYLOAD, None, "NotReported", message);
+            }
+        }
+
+        let user_data = user_data_secret_name(&self.scope.owner.name, &revision.id);
+        let joined = self.scope.owned.machines.iter().any(|machine| {
+            machine.node_name().is_some()
+                && (self.fleet.updates_in_place()
+                    || boots_from(&machine.spec).as_ref() == Some(&user_data))
+        });
+        if joined || token.is_some_and(|token| token.reached) {
+            conditions.set(REACHED_IGNITION_ENDPOINT, true, AS_EXPECTED, "");
+        } else {
+            let message = "no machine has fetched this revision's payload yet";
+            conditions.set(
+                REACHED_IGNITION_ENDPOINT,
+                false,
+                "ignitionNotReached",
+                message,
+            );
+        }
+    }
+
+    /// Returns when a machine that is taking long will have taken too long.
+    fn report_rollout(
+        &self,
+        metadata: &ObjectMeta,
+        version: Option<&str>,
+        conditions: &mut Conditions,
+    ) -> Option<Timestamp> {
+        if let Some(hold) = &self.hold {
+            conditions.set(ROLLOUT_BLOCKED, true, hold.reason, &hold.message);
+        }
+        let target = self.target.as_ref()?;
+        let revision = target.revision.as_ref()?;
+        let differs =
+            |key, wanted: Option<&String>| annotation(metadata, key) != wanted.map(|it| &**it);
+        let template = target.blueprint.as_ref().map(|it| &it.template.name);
+        let new_template = differs(CURRENT_TEMPLATE, template) && !self.fleet.updates_in_place();
+        let new_version = version != Some(&revision.kubernetes_version.to_string());
+        let user_data = user_data_secret_name(&self.scope.owner.name, &revision.id);
+        // Undoing a change that never finished leaves nothing new, and yet machines to replace.
+        let undoing = !new_version && !new_template && self.has_machines_other_than(&user_data);
+        let new_config = differs(CURRENT_CONFIG, Some(&revision.config_id)) || undoing;
+
+        let noted = |key| annotation(self.state.as_ref()?.metadata, key);
+        let failure = noted(handshake::FAILED);
+        let progress = noted(handshake::IN_PROGRESS).map(|text| format!("; {text}"));
+        let progress = progress.unwrap_or_default();
+        for (kind, updating, to) in [
+            (
+                UPDATING_CONFIG,
+                new_config,
+                format!("revision {}", revision.id),
+            ),
+            (
+                UPDATING_VERSION,
+                new_version,
+                format!("Kubernetes {}", revision.kubernetes_version),
+            ),
+            (
+                UPDATING_TEMPLATE,
+                new_template,
+                format!("template {}", template.map_or("", |it| it)),
+            ),
+        ] {
+            match (updating, failure) {
+                (false, _) => conditions.set(kind, false, AS_EXPECTED, ""),
+                (true, Some(failure)) => {
+                    conditions.set(kind, false, "InplaceUpgradeFailed", failure)
+                }
+                (true, None) => {
+                    conditions.set(kind, true, AS_EXPECTED, format!("moving to {to}{progress}"));
+                }
+            }
+        }
+
+        if self.hold.is_some() || self.pause.active {
+            return None;
+        }
+        if let Some(failure) = failure {
+            conditions.set(ROLLOUT_BLOCKED, true, "InplaceUpgradeFailed", failure);
+            return None;
+        }
+        let replacing =
+            (new_config || new_version || new_template) && !self.fleet.updates_in_place();
+        replacing
+            .then(|| self.report_slow_machines(conditions))
+            .flatten()
+    }
+
+    fn has_machines_other_than(&self, user_data: &str) -> bool {
+        let ours = user_data_secret_name(&self.scope.owner.name, "");
+        let mut booted = self
+            .scope
+            .owned
+            .machines
+            .iter()
+            .filter_map(|it| boots_from(&it.spec));
+        self.state.is_some()
+            && !self.fleet.updates_in_place()
+            && booted.any(|name| name != user_data && name.starts_with(&ours))
+    }
+
+    fn report_slow_machines(&self, conditions: &mut Conditions) -> Option<Timestamp> {
+        // When it became too late for the Machine to still be doing what it is doing.
+        let deadline = |machine: &Machine| {
+            let joining = machine
+                .creation_timestamp()
+                .filter(|_| !machine.is(capi::condition::READY));
+            let since = machine.metadata.deletion_timestamp.clone().or(joining)?;
+            since.0.checked_add(PATIENCE).ok()
+        };
+        let all = &self.scope.owned.machines;
+        for (reason, deleting) in [("DeletionBlocked", true), ("MachineNotReady", false)] {
+            let slow = machines::summary(all, |machine| {
+                let late = deadline(machine).is_some_and(|deadline| deadline <= self.now);
+                (late && machine.metadata.deletion_timestamp.is_some() == deleting).then(|| {
+                    let draining = machine
+                        .condition(capi::condition::DELETING)
+                        .filter(|_| deleting);
+                    let why = draining.map(|it| it.message.clone());
+                    why.or_else(|| machines::unreadiness(machine))
+                        .unwrap_or_default()
+                })
+            });
+            if let Some(message) = slow {
+                conditions.set(ROLLOUT_BLOCKED, true, reason, message);
+            }
+        }
+        all.iter()
+            .filter_map(|it| deadline(it))
+            .filter(|deadline| *deadline > self.now)
+            .min()
+    }
+
+    fn report_ready(&self, conditions: &mut Conditions) {
+        if self.target.is_none() {
+            let pause = &self.pause.finding;
+            let (reason, message) = (self.hold.as_ref())
+                .map_or((pause.reason, &pause.message), |hold| {
+                    (hold.reason, &hold.message)
+                });
+            return conditions.set(READY, false, reason, message);
+        }
+        let check = health::repair_check(self.scope).and_then(|check| check.status.as_ref());
+        let allowed = check.and_then(|status| {
+            conditions::find(&status.conditions, capi::condition::REMEDIATION_ALLOWED)
+        });
+        if let Some(it) = allowed.filter(|it| it.status == "False") {
+            return conditions.set(
+                READY,
+                false,
+                reason_or(&it.reason, "TooManyUnhealthy"),
+                &it.message,
+            );
+        }
+        let unreported = self.scope.platform.template().is_some()
+            && !self.state.as_ref().is_some_and(|state| state.observed);
+        if unreported && conditions.get(READY).is_none() {
+            return;
+        }
+        let (available, wanted) = (self.available(), self.wanted_replicas());
+        if self
+            .state
+            .as_ref()
+            .and_then(|state| state.ready)
+            .unwrap_or(available >= wanted)
+        {
+            return conditions.set(READY, true, AS_EXPECTED, "");
+        }
+        let mut message = format!("{available} of {wanted} nodes are available");
+        if let Some(why) = machines::summary(&self.scope.owned.machines, machines::unreadiness) {
+            message = format!("{message}; {why}");
+        } else if self.scope.platform.template().is_none() {
+            message += "; add machines with `hostel node invite`";
+        }
+        conditions.set(READY, false, "WaitingForAvailableMachines", message);
+    }
+}
+
+/// A reason from another object, unless the API server would refuse it.
+fn reason_or<'a>(reason: &'a str, fallback: &'a str) -> &'a str {
+    let valid = reason.starts_with(|c: char| c.is_ascii_alphabetic())
+        && reason
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "_,:".contains(c));
+    if valid { reason } else { fallback }
+}
