@@ -1,0 +1,22 @@
+//! The agreement between a local node's sandbox and the agent inside it.
+
+/// The read-only directory through which the host tells a node about itself.
+pub const DRIVE: &str = "/run/machine";
+/// In [`DRIVE`]: what the node boots from.
+pub const USER_DATA: &str = "user-data";
+/// In [`DRIVE`]: the node's `MachineIdentity`.
+pub const IDENTITY: &str = "machine.json";
+/// In [`DRIVE`]: the `NodePrograms` for this boot. Absent until the node has its payload.
+pub const PROGRAMS: &str = "programs.json";
+
+/// Read-only: archives that the user loaded, to be imported in the order of their names.
+pub const IMAGES: &str = "/run/images";
+/// For each archive in [`IMAGES`] that the node has dealt with, a file of the same name. It is
+/// empty, or holds the reason why the import failed.
+pub const IMAGE_RECEIPTS: &str = "/var/lib/hostel/imported";
+
+/// The exit code with which a node asks to be started again (`EX_TEMPFAIL`).
+pub const REBOOT: u8 = 75;
+/// The exit code with which a first boot hands over, as an initramfs does: the payload is on the
+/// disk, so the kernel arguments and the Kubernetes version are now known.
+pub const PROVISIONED: u8 = 76;
