@@ -1,1 +1,37 @@
-//! Built-in Cluster API machine controllers.
+//! Built-in controllers for Cluster API's MachineDeployment, MachineSet, Machine and
+//! MachineHealthCheck, and the approver of kubelets' certificate requests.
+//!
+//! Each controller hands cached objects to a pure planner and writes what differs. Hosts come from
+//! a [`Provider`].
+
+mod csr;
+mod deployment;
+#[cfg(test)]
+mod fixtures;
+mod health;
+mod host;
+mod machine;
+mod objects;
+mod provider;
+mod set;
+mod summary;
+mod world;
+
+use hostel_reconcile::{Connection, Guests};
+pub use provider::{
+    Instance, InstanceState, MachineId, MachineRequest, Provider, ProviderError, Providers, Removal,
+};
+
+/// Runs all of the controllers until dropped.
+pub async fn run(management: Connection, guests: Guests, providers: Providers) {
+    let world = world::World::synced(management, guests).await;
+    let hosts = host::Hosts::new(&world, providers);
+    tokio::join!(
+        deployment::run(&world),
+        set::run(&world),
+        machine::run(&world, &hosts),
+        hosts.run(),
+        health::run(&world),
+        csr::run(&world),
+    );
+}

@@ -1,0 +1,88 @@
+//! The MachineDeployment controller.
+
+mod plan;
+#[cfg(test)]
+mod properties;
+mod rollout;
+
+use hostel_api::capi::{MachineDeployment, MachineSet};
+use hostel_reconcile::{Cache, Next, ObjectKey, Queue, Result, Severity};
+use kube::ResourceExt;
+
+use crate::objects::{controller_name, is_deleting};
+use crate::world::{FEW_WORKERS, World, children, exists, held, queue_changes, queue_parents};
+
+/// With it a deletion does not wait for the garbage collector, which learns of new kinds slowly.
+const FINALIZER: &str = "cluster.x-k8s.io/machinedeployment";
+
+pub async fn run(world: &World) {
+    let queue = Queue::new("machinedeployment");
+    let deployments = world.management.cache::<MachineDeployment>();
+    queue_changes(&deployments, &queue);
+    queue_parents::<MachineDeployment, _>(&world.sets, &queue);
+    let (on_machine, sets) = (queue.clone(), world.sets.clone());
+    world.machines.on_touch(move |machine| {
+        let namespace = machine.namespace().unwrap_or_default();
+        let set =
+            controller_name::<MachineSet>(machine).and_then(|name| sets.get(&namespace, name));
+        if let Some(name) = set
+            .as_deref()
+            .and_then(controller_name::<MachineDeployment>)
+        {
+            on_machine.push(ObjectKey::new(namespace, name));
+        }
+    });
+    deployments.ready().await;
+    queue
+        .run(FEW_WORKERS, |key| reconcile(world, &deployments, key))
+        .await;
+}
+
+async fn reconcile(
+    world: &World,
+    deployments: &Cache<MachineDeployment>,
+    key: ObjectKey,
+) -> Result<Next> {
+    let Some(deployment) = held(world, deployments.find(&key), FINALIZER).await? else {
+        return Ok(Next::Idle);
+    };
+    let (sets, machines) = (
+        world.sets.in_namespace(&key.namespace),
+        world.machines.in_namespace(&key.namespace),
+    );
+    let owned: Vec<_> = children(&deployment, &sets)
+        .into_iter()
+        .map(|set| plan::Owned {
+            set,
+            machines: children(set, &machines),
+        })
+        .collect();
+    if is_deleting(&deployment) && owned.is_empty() {
+        world
+            .management
+            .remove_finalizer(&deployment, FINALIZER)
+            .await?;
+        return Ok(Next::Idle);
+    }
+
+    let taken = |name: &str| exists(&world.sets, &key.namespace, name);
+    let plan = plan::plan(&deployment, &owned, taken, jiff::Timestamp::now());
+    for (old, new) in &plan.update {
+        world.update(*old, new).await?;
+    }
+    if let Some(set) = &plan.create {
+        world.management.create(set).await?;
+        let message = format!("created MachineSet {}", set.name_any());
+        world
+            .management
+            .event(&deployment, Severity::Normal, "SuccessfulCreate", message);
+    }
+    for set in plan.delete {
+        world.management.delete(set).await?;
+    }
+    world
+        .management
+        .patch_status(&deployment, &plan.status)
+        .await?;
+    Ok(Next::Idle)
+}

@@ -1,0 +1,137 @@
+//! A Machine's infrastructure object, whatever its kind.
+
+use hostel_api::capi::{CLUSTER_NAME_LABEL, Machine};
+use hostel_reconcile::{Connection, describe, merge_patch};
+use kube::api::{
+    ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams,
+};
+use kube::{Api, ResourceExt};
+use serde_json::json;
+
+use super::Problem;
+use crate::machine::CLONED_FROM_ANNOTATION;
+use crate::objects::child_of;
+use crate::provider::{Instance, InstanceState};
+
+pub struct Infrastructure<'a> {
+    machine: &'a Machine,
+    name: &'a str,
+    resource: &'a ApiResource,
+    management: &'a Connection,
+}
+
+impl From<kube::Error> for Problem {
+    fn from(error: kube::Error) -> Self {
+        match error {
+            kube::Error::Api(status) => Self::new("InternalError", status.message),
+            other => Self::new("InternalError", describe(&other)),
+        }
+    }
+}
+
+impl<'a> Infrastructure<'a> {
+    pub fn of(machine: &'a Machine, resource: &'a ApiResource, management: &'a Connection) -> Self {
+        Self {
+            machine,
+            name: &machine.spec.infrastructure_ref.name,
+            resource,
+            management,
+        }
+    }
+
+    fn api(&self, resource: &ApiResource) -> Api<DynamicObject> {
+        let namespace = self.machine.namespace().unwrap_or_default();
+        Api::namespaced_with(self.management.client().clone(), &namespace, resource)
+    }
+
+    async fn get(
+        &self,
+        resource: &ApiResource,
+        name: &str,
+    ) -> Result<Option<DynamicObject>, Problem> {
+        // The name comes from a spec and goes into a URL.
+        let plain = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '.');
+        if !name.starts_with(|c: char| c.is_ascii_alphanumeric()) || !name.chars().all(plain) {
+            return Ok(None);
+        }
+        Ok(self.api(resource).get_opt(name).await?)
+    }
+
+    /// The Machine comes first and its object is copied here, so a crash between the two leaks nothing.
+    pub async fn get_or_create(&self, provisioned: bool) -> Result<DynamicObject, Problem> {
+        let missing = |kind: &str, name: &str| {
+            Problem::new("DoesNotExist", format!("{kind} {name} does not exist"))
+        };
+        if let Some(object) = self.get(self.resource, self.name).await? {
+            return Ok(object);
+        }
+        let template = self
+            .machine
+            .annotations()
+            .get(CLONED_FROM_ANNOTATION)
+            .filter(|_| !provisioned);
+        let template = template.ok_or_else(|| missing(&self.resource.kind, self.name))?;
+        let kind = format!("{}Template", self.resource.kind);
+        let templates = ApiResource::from_gvk(&GroupVersionKind::gvk(
+            &self.resource.group,
+            &self.resource.version,
+            &kind,
+        ));
+        let template = self
+            .get(&templates, template)
+            .await?
+            .ok_or_else(|| missing(&kind, template))?;
+
+        let spec = template
+            .data
+            .pointer("/spec/template/spec")
+            .cloned()
+            .unwrap_or(json!({}));
+        let mut object = DynamicObject::new(self.name, self.resource).data(json!({"spec": spec}));
+        object.metadata = child_of(self.machine, self.name.to_owned());
+        object.labels_mut().insert(
+            CLUSTER_NAME_LABEL.to_owned(),
+            self.machine.spec.cluster_name.clone(),
+        );
+        Ok(self
+            .api(self.resource)
+            .create(&PostParams::default(), &object)
+            .await?)
+    }
+
+    /// Writes the fields that Cluster API's contract asks of a provider.
+    pub async fn record(&self, object: &DynamicObject, instance: &Instance) -> Result<(), Problem> {
+        let (api, params) = (self.api(self.resource), PatchParams::default());
+        if object.data.pointer("/spec/providerID").is_none() {
+            let patch = json!({"spec": {"providerID": instance.provider_id}});
+            api.patch(self.name, &params, &Patch::Merge(patch)).await?;
+        }
+        if instance.state != InstanceState::Running {
+            return Ok(());
+        }
+        let stored = |field: &str| object.data.pointer(&format!("/status/{field}"));
+        let old =
+            json!({"addresses": stored("addresses"), "initialization": stored("initialization")});
+        let new =
+            json!({"addresses": instance.all_addresses(), "initialization": {"provisioned": true}});
+        if let Some(status) = merge_patch(&old, &new) {
+            api.patch_status(self.name, &params, &Patch::Merge(json!({"status": status})))
+                .await?;
+        }
+        Ok(())
+    }
+
+    pub async fn delete(&self) -> Result<(), Problem> {
+        if self.get(self.resource, self.name).await?.is_none() {
+            return Ok(());
+        }
+        match self
+            .api(self.resource)
+            .delete(self.name, &DeleteParams::background())
+            .await
+        {
+            Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
+            other => Ok(other.map(drop)?),
+        }
+    }
+}

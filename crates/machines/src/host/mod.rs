@@ -1,0 +1,255 @@
+//! Makes every provider call, apart from the Machine controller so that a slow one holds up no status.
+
+mod brought;
+mod infrastructure;
+mod sweep;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hostel_api::capi::Machine;
+use hostel_api::infra::UserMachine;
+use hostel_reconcile::{Next, ObjectKey, Queue};
+use k8s_openapi::api::core::v1::Secret;
+use kube::ResourceExt;
+use parking_lot::Mutex;
+use tokio::task::JoinSet;
+
+use self::infrastructure::Infrastructure;
+use crate::machine::deletion::Stage;
+use crate::machine::status::{HostReport, is_provisioned};
+use crate::objects::{is_deleting, is_paused};
+use crate::provider::{
+    InstanceState, MachineId, MachineRequest, ProviderError, Providers, Registered, Removal,
+};
+use crate::world::{A_WORKER_EACH, World, has_finalizer};
+
+const WHILE_CHANGING: Duration = Duration::from_secs(1);
+const WHILE_STEADY: Duration = Duration::from_secs(30);
+/// Long enough for a first call that downloads a node's programs.
+const CALL_LIMIT: Duration = Duration::from_secs(30 * 60);
+
+/// Why a host could not be made or removed this time.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+struct Problem {
+    reason: &'static str,
+    message: String,
+}
+
+impl Problem {
+    fn new(reason: &'static str, message: impl ToString) -> Self {
+        Self {
+            reason,
+            message: message.to_string(),
+        }
+    }
+}
+
+impl From<ProviderError> for Problem {
+    fn from(error: ProviderError) -> Self {
+        let reason = match error {
+            ProviderError::Invalid(_) => "InvalidConfiguration",
+            ProviderError::NoCapacity(_) => "InsufficientCapacity",
+            ProviderError::Failed(_) => "ProviderError",
+        };
+        Self::new(reason, error)
+    }
+}
+
+pub struct Hosts<'a> {
+    world: &'a World,
+    providers: Providers,
+    /// With the UID of the Machine that each is about.
+    reports: Mutex<HashMap<ObjectKey, (Option<String>, HostReport)>>,
+    /// The Machine controller's queue, which gets each Machine whose report changes.
+    pub reported: Queue,
+}
+
+impl<'a> Hosts<'a> {
+    pub fn new(world: &'a World, providers: Providers) -> Self {
+        let providers = providers.register::<UserMachine>(Arc::new(brought::Brought), false);
+        Self {
+            world,
+            providers,
+            reports: Mutex::default(),
+            reported: Queue::new("machine"),
+        }
+    }
+
+    pub fn report(&self, machine: &Machine) -> Option<HostReport> {
+        let reports = self.reports.lock();
+        let (uid, report) = reports.get(&ObjectKey::of(machine))?;
+        (*uid == machine.metadata.uid).then(|| report.clone())
+    }
+
+    pub async fn run(&self) {
+        let queue = Queue::new("host");
+        let on_machine = queue.clone();
+        self.world.machines.on_change(move |old, new| {
+            let relevant = |machine: &Machine| (machine.uid(), task(machine));
+            if old.map(relevant) != new.map(relevant) {
+                new.or(old)
+                    .into_iter()
+                    .for_each(|machine| on_machine.push(ObjectKey::of(machine)));
+            }
+        });
+        tokio::join!(
+            queue.run(A_WORKER_EACH, |key| self.reconcile(key)),
+            sweep::run(self.world, &self.providers)
+        );
+    }
+
+    async fn reconcile(&self, key: ObjectKey) -> Result<Next, Problem> {
+        let Some(machine) = self.world.machines.find(&key) else {
+            self.reports.lock().remove(&key);
+            return Ok(Next::Idle);
+        };
+        let outcome = match task(&machine) {
+            None => return Ok(Next::Idle),
+            Some(Task::Ensure) => self.ensure(&machine).await,
+            Some(Task::Remove) => self.remove(&machine).await,
+        };
+        let report = match &outcome {
+            Ok(report) => report.clone(),
+            Err(Problem { reason, message }) => HostReport::Problem {
+                reason,
+                message: message.clone(),
+            },
+        };
+        let entry = (machine.uid(), report);
+        if self.reports.lock().insert(key.clone(), entry.clone()) != Some(entry) {
+            self.reported.push(key);
+        }
+        Ok(match outcome? {
+            HostReport::Gone => Next::Idle,
+            HostReport::Found(instance)
+                if !matches!(instance.state, InstanceState::Starting(_)) =>
+            {
+                Next::After(WHILE_STEADY)
+            }
+            _ => Next::After(WHILE_CHANGING),
+        })
+    }
+
+    fn provider_of(&self, machine: &Machine) -> Result<&Registered, Problem> {
+        let reference = &machine.spec.infrastructure_ref;
+        self.providers
+            .0
+            .get(&(reference.api_group.clone(), reference.kind.clone()))
+            .ok_or_else(|| {
+                let known: Vec<_> = self
+                    .providers
+                    .0
+                    .keys()
+                    .map(|(_, kind)| kind.as_str())
+                    .collect();
+                let message = format!(
+                    "this operator has no provider for {}.{}; it serves {}",
+                    reference.kind,
+                    reference.api_group,
+                    known.join(", ")
+                );
+                Problem::new("NoProvider", message)
+            })
+    }
+
+    async fn ensure(&self, machine: &Machine) -> Result<HostReport, Problem> {
+        let registered = self.provider_of(machine)?;
+        let provisioned =
+            is_provisioned(machine) || matches!(self.report(machine), Some(HostReport::Found(_)));
+        let infrastructure =
+            Infrastructure::of(machine, &registered.machine, &self.world.management);
+        let object = infrastructure.get_or_create(provisioned).await?;
+
+        let user_data = match self.user_data(machine).await? {
+            Ok(data) => data,
+            Err(_) if provisioned || !registered.managed => Vec::new(),
+            Err(why) => return Ok(HostReport::NoUserData(why)),
+        };
+        let spec = object.data.get("spec").cloned().unwrap_or_default();
+        let request = MachineRequest {
+            id: id_of(machine),
+            spec,
+            user_data,
+            provisioned,
+        };
+        let provider = Arc::clone(&registered.provider);
+        let instance = call(async move { provider.ensure(&request).await }).await?;
+        if registered.managed {
+            infrastructure.record(&object, &instance).await?;
+        }
+        Ok(HostReport::Found(instance))
+    }
+
+    /// The inner error says why there is none.
+    async fn user_data(&self, machine: &Machine) -> Result<Result<Vec<u8>, String>, Problem> {
+        let Some(name) = &machine.spec.bootstrap.data_secret_name else {
+            return Ok(Err("spec.bootstrap.dataSecretName is not set".to_owned()));
+        };
+        let namespace = machine.namespace().unwrap_or_default();
+        let secret = self.world.management.get::<Secret>(&namespace, name).await;
+        let secret = secret.map_err(|error| Problem::new("InternalError", error))?;
+        let data = secret.and_then(|secret| secret.data?.remove("value"));
+        Ok(data
+            .map(|data| data.0)
+            .ok_or_else(|| format!("waiting for Secret {name} with the key `value`")))
+    }
+
+    async fn remove(&self, machine: &Machine) -> Result<HostReport, Problem> {
+        let registered = match self.provider_of(machine) {
+            Err(_) if !is_provisioned(machine) => return Ok(HostReport::Gone),
+            other => other?,
+        };
+        let (provider, id) = (Arc::clone(&registered.provider), id_of(machine));
+        if call(async move { provider.delete(&id).await }).await? == Removal::InProgress {
+            return Ok(HostReport::Removing);
+        }
+        Infrastructure::of(machine, &registered.machine, &self.world.management)
+            .delete()
+            .await?;
+        Ok(HostReport::Gone)
+    }
+}
+
+#[derive(PartialEq)]
+enum Task {
+    Ensure,
+    Remove,
+}
+
+fn task(machine: &Machine) -> Option<Task> {
+    // A host is looked after while it drains: a simulated one must resume to see its pods off.
+    let wanted = is_provisioned(machine) || !(is_deleting(machine) || is_paused(machine));
+    if !has_finalizer(machine, crate::machine::FINALIZER) {
+        None
+    } else if Stage::reached(machine) >= Some(Stage::DeleteHost) {
+        Some(Task::Remove)
+    } else {
+        wanted.then_some(Task::Ensure)
+    }
+}
+
+fn id_of(machine: &Machine) -> MachineId {
+    let ObjectKey { namespace, name } = ObjectKey::of(machine);
+    MachineId {
+        namespace,
+        name,
+        uid: machine.uid().unwrap_or_default(),
+    }
+}
+
+/// Runs a provider call in a task of its own, so that one that blocks or panics stops no other.
+async fn call<T: Send + 'static>(
+    call: impl Future<Output = Result<T, ProviderError>> + Send + 'static,
+) -> Result<T, ProviderError> {
+    // Dropping the set cancels the call.
+    let mut task = JoinSet::new();
+    task.spawn(call);
+    match tokio::time::timeout(CALL_LIMIT, task.join_next()).await {
+        Ok(Some(Ok(result))) => result,
+        Ok(_) => Err(ProviderError::failed("the provider crashed")),
+        Err(_) => Err(ProviderError::failed("the provider did not answer")),
+    }
+}

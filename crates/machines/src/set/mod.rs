@@ -1,0 +1,53 @@
+//! The MachineSet controller.
+
+pub mod plan;
+
+use hostel_api::capi::MachineSet;
+use hostel_reconcile::{Next, ObjectKey, Queue, Result};
+
+use crate::objects::is_deleting;
+use crate::world::{FEW_WORKERS, World, children, exists, held, queue_changes, queue_parents};
+
+pub const FINALIZER: &str = "cluster.x-k8s.io/machineset";
+
+pub async fn run(world: &World) {
+    let queue = Queue::new("machineset");
+    queue_changes(&world.sets, &queue);
+    queue_parents::<MachineSet, _>(&world.machines, &queue);
+    queue.run(FEW_WORKERS, |key| reconcile(world, key)).await;
+}
+
+async fn reconcile(world: &World, key: ObjectKey) -> Result<Next> {
+    let Some(set) = held(world, world.sets.find(&key), FINALIZER).await? else {
+        return Ok(Next::Idle);
+    };
+    let machines = world.machines.in_namespace(&key.namespace);
+    let machines = children(&set, &machines);
+    if is_deleting(&set) && machines.is_empty() {
+        world.management.remove_finalizer(&set, FINALIZER).await?;
+        return Ok(Next::Idle);
+    }
+
+    let taken = |name: &str| exists(&world.machines, &key.namespace, name);
+    let mut plan = plan::plan(&set, &machines, taken, jiff::Timestamp::now());
+    for machine in &plan.create {
+        if let Err(error) = world.management.create(machine).await {
+            if !error.is_conflict() {
+                plan::report_refusal(&mut plan.status, &error.message);
+                world.management.patch_status(&set, &plan.status).await?;
+            }
+            return Err(error);
+        }
+    }
+    let stored = world
+        .update(&set, plan.set.as_ref().unwrap_or(&set))
+        .await?;
+    for machine in plan.delete {
+        world.management.delete(machine).await?;
+    }
+    for (old, new) in &plan.update {
+        world.update(*old, new).await?;
+    }
+    world.management.patch_status(&stored, &plan.status).await?;
+    Ok(Next::Idle)
+}

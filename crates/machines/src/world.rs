@@ -1,0 +1,196 @@
+//! The caches that the controllers share.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hostel_api::capi::{Machine, MachineSet};
+use hostel_api::hosted_cluster::HostedCluster;
+use hostel_api::names;
+use hostel_reconcile::{Cache, Connection, Guests, Object, ObjectKey, Queue, Result, merge_patch};
+use k8s_openapi::api::core::v1::Node;
+use kube::{Resource, ResourceExt};
+use parking_lot::Mutex;
+use serde_json::json;
+use tokio::time::Instant;
+
+use crate::machine::node::{belongs_to, expected_name};
+use crate::objects::{controller_name, controls, is_deleting};
+
+/// For queues whose passes wait on a provider or a hosted cluster: every key gets a worker, so
+/// none that hangs delays another.
+pub const A_WORKER_EACH: usize = usize::MAX;
+/// For queues whose passes talk to the management cluster alone.
+pub const FEW_WORKERS: usize = 8;
+/// How long a cluster may be silent before any status says so. A restart then changes none.
+const SILENCE_TOLERATED: Duration = Duration::from_secs(30);
+
+pub struct World {
+    pub management: Connection,
+    pub guests: Guests,
+    pub clusters: Cache<HostedCluster>,
+    pub sets: Cache<MachineSet>,
+    pub machines: Cache<Machine>,
+    /// By control plane namespace.
+    silent_since: Mutex<HashMap<String, Instant>>,
+}
+
+impl World {
+    /// Returns once an absence from the caches can be believed.
+    pub async fn synced(management: Connection, guests: Guests) -> Self {
+        let world = Self {
+            clusters: management.cache(),
+            sets: management.cache(),
+            machines: management.cache(),
+            management,
+            guests,
+            silent_since: Mutex::default(),
+        };
+        tokio::join!(
+            world.clusters.ready(),
+            world.sets.ready(),
+            world.machines.ready()
+        );
+        world
+    }
+
+    pub fn set_of(&self, machine: &Machine) -> Option<Arc<MachineSet>> {
+        let set = self.sets.get(
+            &machine.namespace()?,
+            controller_name::<MachineSet>(machine)?,
+        )?;
+        controls(&*set, machine).then_some(set)
+    }
+
+    /// The Nodes of the cluster whose Machines are in `namespace`, while they are up to date.
+    pub fn live_nodes(&self, namespace: &str) -> Option<Cache<Node>> {
+        let nodes =
+            Some(self.guests.in_namespace(namespace)?.connection.cache()).filter(Cache::is_live)?;
+        self.silent_since.lock().remove(namespace);
+        Some(nodes)
+    }
+
+    /// How much longer a cluster without [`Self::live_nodes`] is given the benefit of the doubt.
+    pub fn patience(&self, namespace: &str) -> Option<Duration> {
+        let mut silent_since = self.silent_since.lock();
+        if !silent_since.contains_key(namespace) {
+            silent_since.retain(|namespace, _| !self.machines.in_namespace(namespace).is_empty());
+        }
+        let since = silent_since
+            .entry(namespace.to_owned())
+            .or_insert_with(Instant::now);
+        SILENCE_TOLERATED.checked_sub(since.elapsed())
+    }
+
+    /// Whether the HostedCluster that `namespace` belongs to is gone or being deleted.
+    pub fn cluster_is_going(&self, namespace: &str) -> bool {
+        let owns = |key: &ObjectKey| {
+            names::control_plane_namespace(&key.namespace, &key.name) == namespace
+        };
+        let staying = |cluster: &Arc<HostedCluster>| {
+            !is_deleting(&**cluster) && owns(&ObjectKey::of(&**cluster))
+        };
+        // A HostedCluster that cannot be read is found only by its key.
+        let unreadable = namespace.match_indices('-').any(|(dash, _)| {
+            let key = ObjectKey::new(&namespace[..dash], &namespace[dash + 1..]);
+            self.clusters
+                .malformed(&key)
+                .is_some_and(|cluster| cluster.metadata.deletion_timestamp.is_none())
+        });
+        !unreadable && !self.clusters.all().iter().any(staying)
+    }
+
+    /// Calls `notify` with a control plane namespace and the name of a Node that changed there, or
+    /// with `None` when the cluster became reachable or ceased to be.
+    pub async fn follow_nodes(&self, notify: impl Fn(&str, Option<&str>) + Send + Sync + 'static) {
+        let notify = Arc::new(notify);
+        let follow = |guest: hostel_reconcile::Guest| {
+            let notify = Arc::clone(&notify);
+            async move {
+                let nodes = guest.connection.cache::<Node>();
+                let namespace = guest.control_plane_namespace;
+                let (on_node, of_node) = (Arc::clone(&notify), namespace.clone());
+                nodes.on_touch(move |node| on_node(&of_node, node.metadata.name.as_deref()));
+                let mut changes = nodes.changes();
+                loop {
+                    let since = nodes.live_since();
+                    notify(&namespace, None);
+                    while nodes.live_since() == since {
+                        changes.next().await;
+                    }
+                }
+            }
+        };
+        self.guests.for_each(follow).await;
+    }
+
+    /// Stores `new` in place of `old`, unless the object has changed since. Returns it as it now is.
+    pub async fn update<K: Object>(&self, old: &K, new: &K) -> Result<K> {
+        match merge_patch(&json!(old), &json!(new)) {
+            Some(patch) => self.management.patch_unchanged(old, patch).await,
+            None => Ok(old.clone()),
+        }
+    }
+}
+
+pub fn node_of(machine: &Machine, nodes: &Cache<Node>) -> Option<Arc<Node>> {
+    nodes
+        .get("", expected_name(machine)?)
+        .filter(|node| belongs_to(node, machine))
+}
+
+/// Those of `objects` that `parent` controls.
+pub fn children<'a, K: Resource>(parent: &impl Resource, objects: &'a [Arc<K>]) -> Vec<&'a K> {
+    objects
+        .iter()
+        .map(Arc::as_ref)
+        .filter(|object| controls(parent, *object))
+        .collect()
+}
+
+/// Whether an object of this name exists, readable or not.
+pub fn exists<K: Object>(cache: &Cache<K>, namespace: &str, name: &str) -> bool {
+    let key = ObjectKey::new(namespace, name);
+    cache.find(&key).is_some() || cache.malformed(&key).is_some()
+}
+
+/// Queues each object of `cache` when it changes.
+pub fn queue_changes<K: Object>(cache: &Cache<K>, queue: &Queue) {
+    let queue = queue.clone();
+    cache.on_touch(move |object| queue.push(ObjectKey::of(object)));
+}
+
+/// Queues the `Parent` that controls, or controlled, an object of `cache` when that changes.
+pub fn queue_parents<Parent: Object, K: Object>(cache: &Cache<K>, queue: &Queue) {
+    let queue = queue.clone();
+    cache.on_change(move |old, new| {
+        for child in old.into_iter().chain(new) {
+            if let Some(parent) = controller_name::<Parent>(child) {
+                queue.push(ObjectKey::new(
+                    child.namespace().unwrap_or_default(),
+                    parent,
+                ));
+            }
+        }
+    });
+}
+
+/// The object, with `finalizer` on it; `None` if it is gone, or is going and no longer held.
+pub async fn held<K: Object>(
+    world: &World,
+    object: Option<Arc<K>>,
+    finalizer: &str,
+) -> Result<Option<K>> {
+    match object {
+        Some(object) if !is_deleting(&*object) || has_finalizer(&*object, finalizer) => world
+            .management
+            .add_finalizer(&*object, finalizer)
+            .await
+            .map(Some),
+        _ => Ok(None),
+    }
+}
+
+pub fn has_finalizer(object: &impl Resource, finalizer: &str) -> bool {
+    object.finalizers().iter().any(|held| held == finalizer)
+}
