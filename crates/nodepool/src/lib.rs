@@ -10,6 +10,8 @@ pub mod checks;
 pub mod condition;
 pub mod config;
 mod controller;
+pub mod guest;
+pub mod ignition;
 mod mirror;
 mod owned;
 mod owner;

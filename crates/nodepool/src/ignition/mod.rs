@@ -1,0 +1,216 @@
+//! The Ignition server: gives a machine that presents a pool's token that revision's payload.
+//!
+//! Requests are answered from memory. They cause no request to the API server, except to mark a
+//! token as reached, once, and for events, which are rationed.
+
+mod builder;
+mod catalog;
+mod facts;
+mod listener;
+mod metrics;
+mod protocol;
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use hostel_api::{hosted_cluster::HostedCluster, names, node_pool::NodePool};
+use hostel_reconcile::{Cache, Connection, Filter, ObjectKey, Queue, Referenced, Severity};
+use http::{HeaderMap, Response, request::Parts};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use tokio::net::TcpListener;
+
+pub use self::listener::{Tls, TlsError};
+use self::{
+    catalog::{Catalog, Entry},
+    metrics::METRICS,
+    protocol::Refusal,
+};
+use crate::{
+    owner::PoolRef,
+    tokens::{self, Token},
+};
+
+const WORKERS: usize = 4;
+
+/// Serves the pools of all clusters, until dropped.
+pub async fn serve(management: Connection, listener: TcpListener, tls: Tls) {
+    let server = Arc::new(Server {
+        tokens: management.cache_where(Filter::labels(tokens::SELECTOR)),
+        pools: management.cache(),
+        clusters: management.cache(),
+        secrets: management.referenced(),
+        config_maps: management.referenced(),
+        management,
+        catalog: Arc::default(),
+        queue: Queue::new("ignition"),
+    });
+    server.subscribe();
+    let answering = Arc::clone(&server);
+    let listen = listener::listen(listener, tls, move |request| {
+        Arc::clone(&answering).answer(request.into_parts().0)
+    });
+    tokio::join!(
+        listen,
+        server.queue.run(WORKERS, |key| server.reconcile(key))
+    );
+}
+
+struct Server {
+    management: Connection,
+    tokens: Cache<Secret>,
+    pools: Cache<NodePool>,
+    clusters: Cache<HostedCluster>,
+    secrets: Referenced<Secret>,
+    config_maps: Referenced<ConfigMap>,
+    catalog: Arc<Catalog>,
+    queue: Queue,
+}
+
+impl Server {
+    fn subscribe(&self) {
+        // Not left to the queue, so that a backlog never delays a revocation.
+        let (secrets, catalog, queue) = (
+            self.tokens.clone(),
+            Arc::clone(&self.catalog),
+            self.queue.clone(),
+        );
+        self.tokens.on_touch(move |secret| {
+            let key = ObjectKey::of(secret);
+            catalog.update(&key, || Token::from_secret(&*secrets.find(&key)?).ok());
+            queue.push(key);
+        });
+
+        let (catalog, queue) = (Arc::clone(&self.catalog), self.queue.clone());
+        let wake = move |affected: &dyn Fn(&Token) -> bool| {
+            catalog
+                .keys_where(affected)
+                .into_iter()
+                .for_each(|key| queue.push(key));
+        };
+        let on_pool = wake.clone();
+        self.pools.on_change(move |old, new| {
+            if let (None, Some(pool)) = (old, new) {
+                let pool = PoolRef::of(&pool.metadata);
+                on_pool(&|token| token.pool == pool);
+            }
+        });
+        let on_cluster = wake.clone();
+        self.clusters.on_touch(move |cluster| {
+            let ObjectKey { namespace, name } = ObjectKey::of(cluster);
+            let namespace = names::control_plane_namespace(&namespace, &name);
+            on_cluster(&|token| token.namespace == namespace);
+        });
+        let on_input = move |key: &ObjectKey| {
+            wake(&|token| {
+                token.namespace == key.namespace || token.pool.namespace == key.namespace
+            });
+        };
+        self.secrets.on_change(on_input.clone());
+        self.config_maps.on_change(on_input);
+    }
+
+    fn owners(&self, token: &Token) -> Option<(Arc<NodePool>, Arc<HostedCluster>)> {
+        let (pool, home) = self.pool_and_namespace(&token.pool)?;
+        let cluster = self
+            .clusters
+            .get(&token.pool.namespace, &pool.spec.cluster_name)?;
+        // Whoever may write Secrets in some other namespace must not get this cluster's pull secret.
+        (home == token.namespace).then_some((pool, cluster))
+    }
+
+    /// A pool, and the control plane namespace that holds its tokens.
+    fn pool_and_namespace(&self, pool: &PoolRef) -> Option<(Arc<NodePool>, String)> {
+        let found = self.pools.get(&pool.namespace, &pool.name)?;
+        let namespace = names::control_plane_namespace(&pool.namespace, &found.spec.cluster_name);
+        Some((found, namespace))
+    }
+
+    async fn answer(self: Arc<Self>, request: Parts) -> Response<Bytes> {
+        if request.uri.path() == protocol::HEALTH_PATH {
+            return Response::default();
+        }
+        let opened = protocol::bearer(request.uri.path(), &request.headers)
+            .and_then(|bearer| self.catalog.open(&bearer).ok_or(Refusal::UnknownToken));
+        let (entry, outcome) = match opened {
+            Ok((entry, bootstrap_token)) => {
+                let outcome = self.payload(&entry, &bootstrap_token).await;
+                (Some(entry), outcome)
+            }
+            Err(Refusal::NoSuchPath) => (None, Err(Refusal::NoSuchPath)),
+            Err(refusal) => (self.claimed(&request.headers), Err(refusal)),
+        };
+        self.note(entry.as_ref(), outcome.as_ref().err().copied());
+        protocol::respond(outcome)
+    }
+
+    async fn payload(&self, entry: &Entry, bootstrap_token: &str) -> Result<Bytes, Refusal> {
+        if entry.token.is_expired(Timestamp::now()) {
+            return Err(Refusal::UnknownToken);
+        }
+        let (pool, cluster) = self.owners(&entry.token).ok_or(Refusal::UnknownToken)?;
+        let rendered = entry
+            .state
+            .lock()
+            .rendered
+            .clone()
+            .ok_or(Refusal::NotReady)?;
+        rendered
+            .body(facts::registration(&pool, &cluster, bootstrap_token))
+            .await
+            .ok_or(Refusal::NotReady)
+    }
+
+    fn claimed(&self, headers: &HeaderMap) -> Option<Entry> {
+        let (pool, revision) = protocol::claim(headers)?;
+        let (_, namespace) = self.pool_and_namespace(&pool)?;
+        self.catalog.get(&ObjectKey::new(
+            namespace,
+            tokens::token_secret_name(&pool.name, revision),
+        ))
+    }
+
+    /// Counts a request, and leaves its traces on the token Secret.
+    fn note(&self, entry: Option<&Entry>, refusal: Option<Refusal>) {
+        if let Some(refusal) = refusal {
+            METRICS
+                .refused
+                .get_or_create(&[("code", refusal.status().as_str().to_owned())])
+                .inc();
+            METRICS
+                .misses
+                .inc_by(refusal.status().is_server_error().into());
+        }
+        let Some(Entry { token, state }) = entry else {
+            return;
+        };
+        let key = ObjectKey::new(&token.namespace, &token.name);
+        let mut state = state.lock();
+        if refusal.is_none() {
+            METRICS
+                .served
+                .get_or_create(&[("nodePool", token.pool.to_string())])
+                .inc();
+            if !std::mem::replace(&mut state.fetched, true) {
+                self.queue.push(key.clone());
+            }
+        }
+        let due = state.event_is_due(refusal);
+        drop(state);
+        if due && let Some(secret) = self.tokens.find(&key) {
+            let (severity, reason, message) = match refusal {
+                None => (
+                    Severity::Normal,
+                    "GetPayload",
+                    "A machine fetched the payload".to_owned(),
+                ),
+                Some(refusal) => (
+                    Severity::Warning,
+                    "GetPayloadFailed",
+                    format!("A request was refused: {refusal}"),
+                ),
+            };
+            self.management.event(&*secret, severity, reason, message);
+        }
+    }
+}
