@@ -1,1 +1,3 @@
 //! Control planes and nodes on this machine.
+pub mod home;
+pub mod simulated;

@@ -1,0 +1,134 @@
+//! One simulated machine's life: fetch, join, run, and boot again when told to.
+
+use std::{future::pending, sync::Arc, time::Duration};
+
+use hostel_api::{node_spec::NodeSpec, shapes::Shape};
+use hostel_reconcile::{ConnectError, Connection, Filter};
+use jiff::Timestamp;
+use tokio::sync::Notify;
+
+use super::{Image, Software, disk::Disk, identity, node, pods, shape};
+use crate::home;
+
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const LONGEST_RETRY: Duration = Duration::from_secs(5);
+/// Keeps a signer that issues very short certificates from causing a busy loop.
+const SHORTEST_SESSION: Duration = Duration::from_secs(60);
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Error {
+    #[error("{0}")]
+    Fatal(String),
+    #[error(transparent)]
+    Disk(#[from] home::Error),
+    #[error(transparent)]
+    Request(#[from] hostel_reconcile::Error),
+    #[error("cannot make a client: {0}")]
+    Connect(#[from] ConnectError),
+    #[error("cannot make a key or certificate request: {0}")]
+    Key(#[from] rcgen::Error),
+    #[error("{0} cannot be read")]
+    Unreadable(&'static str),
+    #[error("CertificateSigningRequest {0} has not been approved and signed")]
+    NotSigned(String),
+}
+
+/// A connection whose watches end with it, whoever still holds a clone.
+pub(super) struct Session(pub Connection);
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+/// One boot of a simulated machine, as its software sees it.
+#[derive(Clone)]
+pub struct PaperMachine {
+    pub node_name: String,
+    pub shape: Shape,
+    /// What this boot runs.
+    pub spec: NodeSpec,
+    disk: Disk,
+    reboot: Arc<Notify>,
+}
+
+impl PaperMachine {
+    /// Makes `image` what the next boot runs.
+    pub async fn install(&self, image: Image) -> Result<(), home::Error> {
+        self.disk.update(|stored| stored.image = Some(image)).await
+    }
+
+    /// Returns at once; the software is dropped soon after.
+    pub fn reboot(&self) {
+        self.reboot.notify_one();
+    }
+}
+
+/// Returns only when the machine can never work, with the reason.
+pub(super) async fn run(disk: Disk, software: Arc<dyn Software>) -> String {
+    let (mut delay, mut logged) = (FIRST_RETRY, String::new());
+    loop {
+        match boot(&disk, &*software).await {
+            Ok(()) => delay = FIRST_RETRY,
+            Err(Error::Fatal(reason)) => return reason,
+            Err(error) => {
+                // The first failures are mostly an API server or a bootstrap token that is a moment late.
+                if delay == LONGEST_RETRY && logged != error.to_string() {
+                    logged = error.to_string();
+                    tracing::warn!("simulated machine {}: {logged}", disk.read().id);
+                }
+                tokio::time::sleep(delay).await;
+                delay = (delay * 2).min(LONGEST_RETRY);
+            }
+        }
+    }
+}
+
+/// Returns for a reboot, or to renew the certificate.
+async fn boot(disk: &Disk, software: &dyn Software) -> Result<(), Error> {
+    let stored = disk.read();
+    let shape = shape(&stored.instance_type).map_err(Error::Fatal)?;
+    let image = match &stored.image {
+        Some(image) => image.clone(),
+        None => {
+            let image = software
+                .fetch(stored.user_data.as_bytes())
+                .await
+                .map_err(Error::Fatal)?;
+            let kept = image.clone();
+            disk.update(|stored| (stored.image, stored.user_data) = (Some(kept), String::new()))
+                .await?;
+            image
+        }
+    };
+    let (session, renewal) = identity::sign_in(disk, &image).await?;
+    let (connection, name) = (&session.0, &stored.id.name);
+    node::register(connection, node::describe(&stored, shape, &image)).await?;
+
+    let own = connection.cache_where(Filter::name(name));
+    let reboot = Arc::new(Notify::new());
+    let machine = PaperMachine {
+        node_name: name.clone(),
+        shape,
+        spec: image.spec,
+        disk: disk.clone(),
+        reboot: Arc::clone(&reboot),
+    };
+    let software = async {
+        software.run(connection.clone(), machine).await;
+        pending::<()>().await;
+    };
+    let until_renewal: Duration = Timestamp::now()
+        .duration_until(renewal)
+        .try_into()
+        .unwrap_or_default();
+    tokio::select! {
+        () = node::keep_alive(connection, &own, name) => {}
+        () = pods::run(connection, &own, name) => {}
+        () = software => {}
+        () = reboot.notified() => {}
+        () = tokio::time::sleep(until_renewal.max(SHORTEST_SESSION)) => {}
+    }
+    Ok(())
+}

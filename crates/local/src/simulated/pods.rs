@@ -1,0 +1,112 @@
+//! Runs a simulated Node's pods on paper.
+
+use std::{collections::HashSet, time::Duration};
+
+use hostel_reconcile::{Cache, Connection, Filter, Next, ObjectKey, Queue};
+use ipnet::IpNet;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::{
+    Api, ResourceExt,
+    api::{DeleteParams, Preconditions},
+};
+
+use super::pod_plan::{self, is_finished};
+
+const REQUEST_TIME: Duration = Duration::from_secs(20);
+
+#[derive(Debug, thiserror::Error)]
+enum Error {
+    #[error(transparent)]
+    Status(#[from] hostel_reconcile::Error),
+    #[error("cannot finish deleting the pod: {0}")]
+    Delete(String),
+}
+
+pub(super) async fn run(connection: &Connection, own: &Cache<Node>, name: &str) {
+    let pods = connection.cache_where::<Pod>(Filter::fields(format!("spec.nodeName={name}")));
+    let queue = Queue::new("simulated-pods");
+    let on_pod = queue.clone();
+    pods.on_touch(move |pod| on_pod.push(ObjectKey::of(pod)));
+    let (on_node, all) = (queue.clone(), pods.clone());
+    own.on_change(move |old, new| {
+        if old.and_then(pod_network) != new.and_then(pod_network) {
+            all.all()
+                .iter()
+                .for_each(|pod| on_node.push(ObjectKey::of(&**pod)));
+        }
+    });
+    pods.ready().await;
+    own.ready().await;
+    // One worker, so that no address is given out twice.
+    queue
+        .run(1, |key| {
+            reconcile(
+                connection,
+                &pods,
+                own.get("", name).as_deref().and_then(pod_network),
+                key,
+            )
+        })
+        .await;
+}
+
+async fn reconcile(
+    connection: &Connection,
+    pods: &Cache<Pod>,
+    network: Option<IpNet>,
+    key: ObjectKey,
+) -> Result<Next, Error> {
+    let Some(pod) = pods.find(&key) else {
+        return Ok(Next::Idle);
+    };
+    let (status, wake) = pod_plan::status(&pod, || free_address(pods, network?), Timestamp::now());
+    connection.patch_status(&*pod, &status).await?;
+    // With no grace period left, only finalizers hold the pod.
+    if pod
+        .metadata
+        .deletion_grace_period_seconds
+        .is_some_and(|seconds| seconds > 0)
+    {
+        remove(connection, &pod).await?;
+    }
+    Ok(Next::at(wake))
+}
+
+async fn remove(connection: &Connection, pod: &Pod) -> Result<(), Error> {
+    let api = Api::<Pod>::namespaced(
+        connection.client().clone(),
+        &pod.namespace().unwrap_or_default(),
+    );
+    let same_pod = Preconditions {
+        uid: pod.uid(),
+        resource_version: None,
+    };
+    let params = DeleteParams::default()
+        .grace_period(0)
+        .preconditions(same_pod);
+    match tokio::time::timeout(REQUEST_TIME, api.delete(&pod.name_any(), &params)).await {
+        Ok(Ok(_)) => Ok(()),
+        Ok(Err(kube::Error::Api(status))) if matches!(status.code, 404 | 409) => Ok(()),
+        Ok(Err(error)) => Err(Error::Delete(error.to_string())),
+        Err(elapsed) => Err(Error::Delete(elapsed.to_string())),
+    }
+}
+
+fn pod_network(node: &Node) -> Option<IpNet> {
+    node.spec.as_ref()?.pod_cidr.as_ref()?.parse().ok()
+}
+
+fn free_address(pods: &Cache<Pod>, network: IpNet) -> Option<String> {
+    let statuses = pods.all().into_iter().filter_map(|pod| pod.status.clone());
+    let taken: HashSet<_> = statuses
+        .filter(|status| !is_finished(status))
+        .filter_map(|status| status.pod_ip)
+        .collect();
+    // A real node keeps the first for its bridge.
+    network
+        .hosts()
+        .skip(1)
+        .map(|address| address.to_string())
+        .find(|address| !taken.contains(address))
+}
