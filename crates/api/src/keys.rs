@@ -1,0 +1,31 @@
+//! Labels, annotations and well-known names that more than one controller uses.
+
+/// Finalizer on HostedClusters and NodePools.
+pub const FINALIZER: &str = "hypershift.openshift.io/finalizer";
+/// As an annotation, `namespace/pool`; as a label, the pool's bare name.
+pub const NODE_POOL: &str = "hypershift.openshift.io/nodePool";
+/// Annotation `namespace/name` on what belongs to a HostedCluster.
+pub const CLUSTER: &str = "hypershift.openshift.io/cluster";
+
+/// Label on the built-in kinds that hostel writes, so that its watches see nothing else.
+/// The value names the controller.
+pub const MANAGED_BY: &str = "hostel.dev/managed-by";
+/// Annotation with a digest of what was last applied.
+pub const APPLIED: &str = "hostel.dev/applied";
+/// Label `true` on simulated Nodes.
+pub const SIMULATED: &str = "hostel.dev/simulated";
+
+/// Annotation on a Node with the name of its Machine.
+pub const NODE_MACHINE: &str = "cluster.x-k8s.io/machine";
+/// Annotation on a Node with the namespace of its Machine.
+pub const NODE_MACHINE_NAMESPACE: &str = "cluster.x-k8s.io/cluster-namespace";
+
+/// Secret in a control plane namespace; key `tls.crt`.
+pub const IGNITION_CA_SECRET: &str = "ignition-server-ca-cert";
+/// ConfigMap in a control plane namespace; key `ca.crt`.
+pub const CLUSTER_CA_CONFIG_MAP: &str = "cluster-ca";
+
+/// hostel's namespace in a hosted cluster.
+pub const SYSTEM_NAMESPACE: &str = "hostel-system";
+/// Where a hosted cluster keeps Tuned and Profile objects.
+pub const TUNING_NAMESPACE: &str = "openshift-cluster-node-tuning-operator";
