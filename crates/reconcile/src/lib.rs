@@ -1,1 +1,31 @@
-//! What every controller needs.
+//! What every controller needs: shared watch caches, a work queue, and writes that happen only on change.
+//!
+//! A controller subscribes its [`Queue`] to some [`Cache`]s, waits until they are ready, and runs a
+//! pass for each key. Writes through a [`Connection`] reach its caches before they return, so a
+//! pass always sees what the one before it did.
+
+mod apply;
+mod cache;
+mod connection;
+pub mod drain;
+mod error;
+mod events;
+mod filter;
+mod guests;
+pub mod metrics;
+mod object;
+mod queue;
+mod referenced;
+mod request;
+mod watch;
+
+pub use apply::{is_applied, merge_patch};
+pub use cache::{Cache, Changes, Malformed};
+pub use connection::{ConnectError, Connection};
+pub use error::{Error, Result, describe};
+pub use events::Severity;
+pub use filter::Filter;
+pub use guests::{Guest, Guests};
+pub use object::{Object, ObjectKey};
+pub use queue::{Next, Queue};
+pub use referenced::Referenced;

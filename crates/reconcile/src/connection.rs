@@ -1,0 +1,235 @@
+//! One API server, and the watches that all controllers share on it.
+
+use std::{
+    any::{Any, TypeId},
+    collections::HashMap,
+    sync::Arc,
+};
+
+use kube::{
+    Api, Client, Config,
+    api::{ApiResource, DynamicObject},
+    config::{KubeConfigOptions, Kubeconfig},
+    core::PartialObjectMeta,
+    runtime::watcher::Event,
+};
+use parking_lot::Mutex;
+use tokio::task::AbortHandle;
+
+use crate::{
+    Cache, Filter, Object, Referenced,
+    cache::{Sink, Store},
+    describe,
+    object::Raw,
+    referenced::Slots,
+    watch::keep_watching,
+};
+
+#[derive(Debug, thiserror::Error)]
+pub enum ConnectError {
+    #[error("it is not a kubeconfig")]
+    Unreadable,
+    #[error(
+        "it runs a command or reads a file; only embedded certificates and tokens are accepted"
+    )]
+    NotSelfContained,
+    #[error("{0}")]
+    Unusable(String),
+}
+
+#[derive(Default)]
+struct Watches {
+    by_type: HashMap<(TypeId, Filter), Arc<dyn Any + Send + Sync>>,
+    sinks: Vec<(ApiResource, Arc<dyn Sink>)>,
+    tasks: Vec<AbortHandle>,
+    closed: bool,
+}
+
+impl Watches {
+    fn spawn(&mut self, watch: impl Future<Output = ()> + Send + 'static) {
+        if !self.closed {
+            self.tasks.push(tokio::spawn(watch).abort_handle());
+        }
+    }
+
+    fn shared<T: Send + Sync + 'static>(
+        &mut self,
+        filter: &Filter,
+        start: impl FnOnce(&mut Self) -> Arc<T>,
+    ) -> Arc<T> {
+        let key = (TypeId::of::<T>(), filter.clone());
+        if let Some(Ok(found)) = self.by_type.get(&key).cloned().map(Arc::downcast) {
+            return found;
+        }
+        let started = start(self);
+        self.by_type.insert(key, started.clone());
+        started
+    }
+}
+
+impl Drop for Watches {
+    fn drop(&mut self) {
+        self.tasks.iter().for_each(AbortHandle::abort);
+        self.sinks.iter().for_each(|(_, sink)| sink.close());
+    }
+}
+
+/// Cheap to clone. Its watches end when the last clone goes, or on [`Connection::close`].
+#[derive(Clone)]
+pub struct Connection {
+    client: Client,
+    pub(crate) manager: &'static str,
+    watches: Arc<Mutex<Watches>>,
+}
+
+impl Connection {
+    pub fn new(client: Client) -> Self {
+        Self {
+            client,
+            manager: "hostel",
+            watches: Arc::default(),
+        }
+    }
+
+    pub fn from_config(mut config: Config) -> Result<Self, ConnectError> {
+        // Queues retry with fresh state; and an eviction's 429 is an answer, not a fault.
+        config.default_retry = false;
+        let client =
+            Client::try_from(config).map_err(|error| ConnectError::Unusable(describe(&error)))?;
+        Ok(Self::new(client))
+    }
+
+    /// For a kubeconfig from a Secret, which must not make us run or read anything.
+    pub async fn from_kubeconfig(text: &str) -> Result<Self, ConnectError> {
+        let kubeconfig = Kubeconfig::from_yaml(text).map_err(|_| ConnectError::Unreadable)?;
+        let mut users = kubeconfig
+            .auth_infos
+            .iter()
+            .filter_map(|named| named.auth_info.as_ref());
+        let mut clusters = kubeconfig
+            .clusters
+            .iter()
+            .filter_map(|named| named.cluster.as_ref());
+        let reaches_out = users.any(|user| {
+            let files = [&user.token_file, &user.client_certificate, &user.client_key];
+            user.exec.is_some()
+                || user.auth_provider.is_some()
+                || files.iter().any(|file| file.is_some())
+        }) || clusters.any(|cluster| cluster.certificate_authority.is_some());
+        if reaches_out {
+            return Err(ConnectError::NotSelfContained);
+        }
+        let config =
+            Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await;
+        let mut config = config.map_err(|error| ConnectError::Unusable(describe(&error)))?;
+        // HTTPS_PROXY is meant for downloads; control planes are reached directly.
+        config.proxy_url = None;
+        Self::from_config(config)
+    }
+
+    /// The same connection and caches, applying as another field manager.
+    pub fn as_manager(&self, manager: &'static str) -> Self {
+        Self {
+            manager,
+            ..self.clone()
+        }
+    }
+
+    /// For what the methods here do not cover. Its requests have no time limit.
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
+    pub fn cache<K: Object>(&self) -> Cache<K> {
+        self.cache_where(Filter::default())
+    }
+
+    /// Starts a watch, or shares the one with the same kind and filter.
+    pub fn cache_where<K: Object>(&self, filter: Filter) -> Cache<K> {
+        Cache(self.watches.lock().shared(&filter, |watches| {
+            let store = Arc::new(Store::<K>::new(filter.clone()));
+            self.start(
+                watches,
+                ApiResource::erase::<K>(&()),
+                filter.clone(),
+                store.clone(),
+            );
+            store
+        }))
+    }
+
+    fn start(
+        &self,
+        watches: &mut Watches,
+        resource: ApiResource,
+        filter: Filter,
+        sink: Arc<dyn Sink>,
+    ) {
+        let api = self.raw_api(&resource, filter.namespace.as_deref());
+        watches.sinks.push((resource, Arc::clone(&sink)));
+        watches.spawn(keep_watching(api, filter, move |event| sink.watched(event)));
+    }
+
+    pub fn referenced<K: Object>(&self) -> Referenced<K> {
+        let shared = self.watches.lock().shared(&Filter::default(), |watches| {
+            let slots = Arc::new(Slots::<K>::new());
+            let sink = Arc::clone(&slots);
+            self.watch_metadata(
+                watches,
+                &ApiResource::erase::<K>(&()),
+                Box::new(move |event| sink.watched(event)),
+            );
+            slots
+        });
+        Referenced {
+            connection: self.clone(),
+            shared,
+        }
+    }
+
+    fn watch_metadata(
+        &self,
+        watches: &mut Watches,
+        resource: &ApiResource,
+        handle: Box<dyn Fn(Event<kube::api::ObjectMeta>) + Send>,
+    ) {
+        let api = Api::<PartialObjectMeta<DynamicObject>>::all_with(self.client.clone(), resource);
+        watches.spawn(keep_watching(
+            api,
+            Filter::default(),
+            move |event| match event {
+                Some(Event::Init) => handle(Event::Init),
+                Some(Event::InitApply(object)) => handle(Event::InitApply(object.metadata)),
+                Some(Event::InitDone) => handle(Event::InitDone),
+                Some(Event::Apply(object)) => handle(Event::Apply(object.metadata)),
+                Some(Event::Delete(object)) => handle(Event::Delete(object.metadata)),
+                None => {}
+            },
+        ));
+    }
+
+    /// Ends all watches, even if clones remain.
+    pub fn close(&self) {
+        let mut closed = Watches::default();
+        closed.closed = true;
+        let ended = std::mem::replace(&mut *self.watches.lock(), closed);
+        drop(ended);
+    }
+
+    pub(crate) fn raw_api(&self, resource: &ApiResource, namespace: Option<&str>) -> Api<Raw> {
+        match namespace {
+            Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, resource),
+            None => Api::all_with(self.client.clone(), resource),
+        }
+    }
+
+    pub(crate) fn sinks(&self, resource: &ApiResource) -> Vec<Arc<dyn Sink>> {
+        let watches = self.watches.lock();
+        watches
+            .sinks
+            .iter()
+            .filter(|(kind, _)| kind == resource)
+            .map(|(_, sink)| Arc::clone(sink))
+            .collect()
+    }
+}

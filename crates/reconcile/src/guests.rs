@@ -1,0 +1,179 @@
+//! A connection to every hosted cluster that has published a kubeconfig.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
+
+use hostel_api::{hosted_cluster::HostedCluster, names};
+use k8s_openapi::api::core::v1::Secret;
+use parking_lot::Mutex;
+use tokio::{sync::watch, task::JoinSet};
+
+use crate::{Cache, Connection, Next, ObjectKey, Queue, Referenced, Result};
+
+/// One hosted cluster. What comes from its `connection` is untrusted.
+#[derive(Clone)]
+pub struct Guest {
+    /// The HostedCluster.
+    pub key: ObjectKey,
+    pub control_plane_namespace: String,
+    pub connection: Connection,
+    /// Tells this connection from the one that replaces it.
+    kubeconfig_digest: String,
+}
+
+type Connected = BTreeMap<ObjectKey, Guest>;
+
+/// Cheap to clone. It follows the HostedClusters until the last clone is dropped.
+#[derive(Clone)]
+pub struct Guests {
+    connected: watch::Receiver<Connected>,
+    /// Dropping the set ends the task in it.
+    _task: Arc<JoinSet<()>>,
+}
+
+impl Guests {
+    pub fn new(management: &Connection) -> Self {
+        let (connected, receiver) = watch::channel(Connected::new());
+        let tracker = Tracker {
+            clusters: management.cache(),
+            secrets: management.referenced(),
+            readers: Arc::default(),
+            connected,
+        };
+        let mut task = JoinSet::new();
+        task.spawn(tracker.run());
+        Self {
+            connected: receiver,
+            _task: Arc::new(task),
+        }
+    }
+
+    /// `None` also just after start-up: only the HostedCluster's absence shows that a cluster is gone.
+    pub fn get(&self, cluster: &ObjectKey) -> Option<Guest> {
+        self.connected.borrow().get(cluster).cloned()
+    }
+
+    pub fn in_namespace(&self, control_plane_namespace: &str) -> Option<Guest> {
+        let connected = self.connected.borrow();
+        connected
+            .values()
+            .find(|guest| guest.control_plane_namespace == control_plane_namespace)
+            .cloned()
+    }
+
+    /// Runs `serve` for every guest, each in a task of its own so that none delays another. The
+    /// task is dropped when its cluster goes, and started anew when its kubeconfig changes.
+    pub async fn for_each<Task>(&self, serve: impl Fn(Guest) -> Task)
+    where
+        Task: Future<Output = ()> + Send + 'static,
+    {
+        let mut connected = self.connected.clone();
+        let mut tasks = JoinSet::new();
+        let mut serving = HashMap::<(ObjectKey, String), tokio::task::AbortHandle>::new();
+        loop {
+            let guests = connected.borrow_and_update().clone();
+            serving.retain(|(key, digest), task| {
+                let current = guests
+                    .get(key)
+                    .is_some_and(|guest| guest.kubeconfig_digest == *digest);
+                if !current {
+                    task.abort();
+                }
+                current
+            });
+            for (key, guest) in guests {
+                serving
+                    .entry((key, guest.kubeconfig_digest.clone()))
+                    .or_insert_with(|| tasks.spawn(serve(guest)));
+            }
+            while tasks.try_join_next().is_some() {}
+            if connected.changed().await.is_err() {
+                return;
+            }
+        }
+    }
+}
+
+struct Tracker {
+    clusters: Cache<HostedCluster>,
+    secrets: Referenced<Secret>,
+    /// The name of each cluster's kubeconfig Secret.
+    readers: Arc<Mutex<HashMap<ObjectKey, String>>>,
+    connected: watch::Sender<Connected>,
+}
+
+impl Tracker {
+    async fn run(self) {
+        let queue = Queue::new("guests");
+        let on_cluster = queue.clone();
+        self.clusters
+            .on_touch(move |cluster| on_cluster.push(ObjectKey::of(cluster)));
+        let (on_secret, readers) = (queue.clone(), Arc::clone(&self.readers));
+        self.secrets.on_change(move |secret| {
+            for (cluster, name) in readers.lock().iter() {
+                if cluster.namespace == secret.namespace && *name == secret.name {
+                    on_secret.push(cluster.clone());
+                }
+            }
+        });
+        queue.run(4, |key| self.connect(key)).await;
+    }
+
+    async fn kubeconfig(&self, key: &ObjectKey) -> Result<Option<Vec<u8>>> {
+        let cluster = self.clusters.find(key);
+        let Some(name) = cluster
+            .and_then(|cluster| Some(cluster.status.as_ref()?.kubeconfig.as_ref()?.name.clone()))
+        else {
+            self.readers.lock().remove(key);
+            return Ok(None);
+        };
+        self.readers.lock().insert(key.clone(), name.clone());
+        let secret = self.secrets.get(&key.namespace, &name).await?;
+        Ok(secret.and_then(|secret| Some(secret.data.as_ref()?.get("kubeconfig")?.0.clone())))
+    }
+
+    async fn connect(&self, key: ObjectKey) -> Result<Next> {
+        let kubeconfig = self.kubeconfig(&key).await?;
+        let digest = kubeconfig
+            .as_ref()
+            .map(|kubeconfig| names::digest(kubeconfig, 32));
+        if self
+            .connected
+            .borrow()
+            .get(&key)
+            .map(|guest| &guest.kubeconfig_digest)
+            == digest.as_ref()
+        {
+            return Ok(Next::Idle);
+        }
+        let mut guest = None;
+        if let Some((kubeconfig, kubeconfig_digest)) = kubeconfig.zip(digest) {
+            match Connection::from_kubeconfig(&String::from_utf8_lossy(&kubeconfig)).await {
+                Ok(connection) => {
+                    let control_plane_namespace =
+                        names::control_plane_namespace(&key.namespace, &key.name);
+                    guest = Some(Guest {
+                        key: key.clone(),
+                        control_plane_namespace,
+                        connection,
+                        kubeconfig_digest,
+                    });
+                }
+                Err(error) => {
+                    tracing::warn!("the kubeconfig of HostedCluster {key} cannot be used: {error}")
+                }
+            }
+        }
+        let mut replaced = None;
+        self.connected.send_modify(|connected| {
+            replaced = connected.remove(&key);
+            connected.extend(guest.map(|guest| (key, guest)));
+        });
+        if let Some(old) = replaced {
+            old.connection.close();
+        }
+        Ok(Next::Idle)
+    }
+}

@@ -1,0 +1,60 @@
+//! Keeps one watch going for ever.
+
+use std::{fmt::Debug, time::Duration};
+
+use futures::StreamExt;
+use kube::{
+    Api, Resource,
+    runtime::watcher::{self, Event},
+};
+use serde::de::DeserializeOwned;
+
+use crate::{Filter, describe};
+
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const LONGEST_RETRY: Duration = Duration::from_secs(3);
+/// Small pages bound the memory that a list takes.
+const PAGE_SIZE: u32 = 250;
+
+/// Hands each event to `handle`, and `None` when the watch breaks.
+pub(crate) async fn keep_watching<K>(
+    api: Api<K>,
+    filter: Filter,
+    mut handle: impl FnMut(Option<Event<K>>),
+) where
+    K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
+{
+    let config = watcher::Config {
+        label_selector: filter.labels,
+        field_selector: filter.fields,
+        ..watcher::Config::default().page_size(PAGE_SIZE)
+    };
+    let mut delay = FIRST_RETRY;
+    let mut reported = false;
+    loop {
+        // A resumed watch gives no sign that it works again, so each failure starts a new list.
+        let mut events = watcher::watcher(api.clone(), config.clone()).boxed();
+        let began = tokio::time::Instant::now();
+        let mut listed = false;
+        while let Some(event) = events.next().await {
+            match event {
+                Ok(event) => {
+                    listed |= matches!(event, Event::InitDone);
+                    handle(Some(event));
+                }
+                Err(error) => {
+                    if listed && began.elapsed() > LONGEST_RETRY {
+                        (delay, reported) = (FIRST_RETRY, false);
+                    } else if delay == LONGEST_RETRY && !reported {
+                        tracing::warn!("cannot watch {}: {}", api.resource_url(), describe(&error));
+                        reported = true;
+                    }
+                    break;
+                }
+            }
+        }
+        handle(None);
+        tokio::time::sleep(delay).await;
+        delay = (delay * 2).min(LONGEST_RETRY);
+    }
+}
