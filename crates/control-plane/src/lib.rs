@@ -1,1 +1,28 @@
 //! The HostedCluster controller.
+//!
+//! [`Settings`] and a runtime's [`Site`] give [`Keys`], and with them the [`components`] that a
+//! [`Runtime`] runs. The local management plane is built from the same pieces.
+
+mod add_ons;
+mod api_server;
+mod checks;
+mod components;
+mod controller;
+#[cfg(test)]
+mod fixtures;
+mod keys;
+mod kubeconfig;
+mod pki;
+mod runtime;
+mod settings;
+mod status;
+
+pub use api_server::{becomes_ready, install_crds};
+pub use components::components;
+pub use controller::{IgnitionEndpoint, run};
+pub use keys::Keys;
+pub use pki::{Credential, Identity, PkiError};
+pub use runtime::{Component, ComponentState, Role, Runtime, RuntimeError, Site};
+pub use settings::{PodNetwork, Settings};
+
+const CONTROLLER: &str = "control-plane";

@@ -1,0 +1,225 @@
+//! The HostedCluster controller: what it watches, and the frame of one pass.
+
+mod objects;
+mod provision;
+mod teardown;
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use hostel_api::{
+    conditions,
+    hosted_cluster::{HostedCluster, HostedClusterStatus},
+    keys, names,
+    node_pool::NodePool,
+};
+use hostel_reconcile::{
+    Cache, Connection, Filter, Next, Object, ObjectKey, Queue, Referenced, Result, Severity,
+};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret};
+use kube::ResourceExt;
+use parking_lot::Mutex;
+use serde_json::json;
+
+use crate::{CONTROLLER, Runtime, status};
+
+/// Most of a pass is spent waiting for one cluster, which must not hold up the others.
+const WORKERS: usize = 256;
+const HEALTH_INTERVAL: Duration = Duration::from_secs(5);
+const STARTING_INTERVAL: Duration = Duration::from_millis(20);
+
+/// Where machines fetch their payloads.
+#[derive(Clone, Debug)]
+pub struct IgnitionEndpoint {
+    /// `host:port`.
+    pub address: String,
+    pub ca_pem: String,
+}
+
+struct Controller {
+    management: Connection,
+    runtime: Arc<dyn Runtime>,
+    ignition: Option<IgnitionEndpoint>,
+    clusters: Cache<HostedCluster>,
+    pools: Cache<NodePool>,
+    namespaces: Cache<Namespace>,
+    secrets: Cache<Secret>,
+    config_maps: Cache<ConfigMap>,
+    user_secrets: Referenced<Secret>,
+    guests: Mutex<HashMap<ObjectKey, provision::Guest>>,
+}
+
+/// Runs the control planes of all HostedClusters, until dropped.
+pub async fn run(
+    management: Connection,
+    runtime: Arc<dyn Runtime>,
+    ignition: Option<IgnitionEndpoint>,
+) {
+    let ours = || Filter::labels(format!("{}={CONTROLLER}", keys::MANAGED_BY));
+    let controller = Controller {
+        runtime,
+        ignition,
+        clusters: management.cache(),
+        pools: management.cache(),
+        namespaces: management.cache_where(ours()),
+        secrets: management.cache_where(ours()),
+        config_maps: management.cache_where(ours()),
+        user_secrets: management.referenced(),
+        guests: Mutex::default(),
+        management,
+    };
+    let queue = Queue::new(CONTROLLER);
+    controller.subscribe(&queue);
+    let Controller {
+        clusters,
+        pools,
+        namespaces,
+        secrets,
+        config_maps,
+        ..
+    } = &controller;
+    tokio::join!(
+        clusters.ready(),
+        pools.ready(),
+        namespaces.ready(),
+        secrets.ready(),
+        config_maps.ready()
+    );
+    queue.run(WORKERS, |key| controller.reconcile(key)).await;
+}
+
+fn wake_owner<K: Object>(cache: &Cache<K>, queue: &Queue) {
+    let queue = queue.clone();
+    cache.on_touch(move |child| {
+        if let Some(owner) = ObjectKey::annotated(child, keys::CLUSTER) {
+            queue.push(owner);
+        }
+    });
+}
+
+impl Controller {
+    fn subscribe(&self, queue: &Queue) {
+        let on_cluster = queue.clone();
+        self.clusters
+            .on_touch(move |cluster| on_cluster.push(ObjectKey::of(cluster)));
+        let on_pool = queue.clone();
+        self.pools.on_change(move |old, new| {
+            if let (Some(pool), None) | (None, Some(pool)) = (old, new) {
+                on_pool.push(ObjectKey::new(
+                    pool.namespace().unwrap_or_default(),
+                    &pool.spec.cluster_name,
+                ));
+            }
+        });
+        wake_owner(&self.namespaces, queue);
+        wake_owner(&self.secrets, queue);
+        wake_owner(&self.config_maps, queue);
+    }
+
+    async fn reconcile(&self, key: ObjectKey) -> Result<Next> {
+        let Some(cluster) = self.clusters.find(&key) else {
+            self.guests.lock().remove(&key);
+            return Ok(Next::Idle);
+        };
+        if cluster.metadata.deletion_timestamp.is_some() {
+            return self.tear_down(&cluster).await;
+        }
+        let mut cluster = self.adopt(&cluster).await?;
+        let mut seen = self.check(&cluster);
+        if cluster
+            .status
+            .as_ref()
+            .is_none_or(|status| conditions::find(&status.conditions, "Available").is_none())
+        {
+            // The next step may be a download, which should not pass in silence.
+            cluster = self
+                .report(&cluster, |cluster| {
+                    status::status(cluster, &seen, Timestamp::now())
+                })
+                .await?;
+        }
+        let starting = self.provision(&cluster, &mut seen).await;
+        self.report(&cluster, |cluster| {
+            status::status(cluster, &seen, Timestamp::now())
+        })
+        .await?;
+        Ok(Next::After(if starting {
+            STARTING_INTERVAL
+        } else {
+            HEALTH_INTERVAL
+        }))
+    }
+
+    /// Adds the finalizer and the IDs in one write. The IDs are derived, so a repeat gives the same.
+    async fn adopt(&self, cluster: &HostedCluster) -> Result<HostedCluster> {
+        let mut finalizers = cluster.finalizers().to_vec();
+        let held = finalizers
+            .iter()
+            .any(|finalizer| finalizer == keys::FINALIZER);
+        if held && cluster.spec.infra_id.is_some() && cluster.spec.cluster_id.is_some() {
+            return Ok(cluster.clone());
+        }
+        finalizers.extend((!held).then(|| keys::FINALIZER.to_owned()));
+        let uid = cluster.uid().unwrap_or_default();
+        let stem: String = cluster.name_any().chars().take(21).collect();
+        let infra_id = cluster
+            .spec
+            .infra_id
+            .clone()
+            .unwrap_or_else(|| format!("{stem}-{}", names::digest(uid.as_bytes(), 5)));
+        let spec = json!({"infraID": infra_id, "clusterID": cluster.spec.cluster_id.as_ref().unwrap_or(&uid)});
+        self.management
+            .patch_unchanged(
+                cluster,
+                json!({"metadata": {"finalizers": finalizers}, "spec": spec}),
+            )
+            .await
+    }
+
+    /// Writes the status if it differs, over whatever other controllers added during the pass.
+    async fn report(
+        &self,
+        cluster: &HostedCluster,
+        plan: impl Fn(&HostedCluster) -> HostedClusterStatus,
+    ) -> Result<HostedCluster> {
+        let same_spec = |latest: &Arc<HostedCluster>| {
+            latest.uid() == cluster.uid()
+                && latest.metadata.generation == cluster.metadata.generation
+        };
+        let latest = self
+            .clusters
+            .find(&ObjectKey::of(cluster))
+            .filter(same_spec);
+        let before = latest.as_deref().unwrap_or(cluster);
+        let Some(after) = self.management.patch_status(before, &plan(before)).await? else {
+            return Ok(before.clone());
+        };
+        self.announce(before, &after);
+        Ok(after)
+    }
+
+    fn announce(&self, before: &HostedCluster, after: &HostedCluster) {
+        let condition = |cluster: &HostedCluster, kind: &str| {
+            conditions::find(&cluster.status.as_ref()?.conditions, kind).cloned()
+        };
+        let notable = [
+            ("Available", "True", Severity::Normal),
+            ("Degraded", "True", Severity::Warning),
+            ("ValidReleaseImage", "False", Severity::Warning),
+            ("ValidConfiguration", "False", Severity::Warning),
+        ];
+        for (kind, status, severity) in notable {
+            if let Some(new) = condition(after, kind).filter(|new| new.status == status)
+                && condition(before, kind).is_none_or(|old| old.status != status)
+            {
+                tracing::info!(
+                    "HostedCluster {}: {kind}={status}: {}",
+                    ObjectKey::of(after),
+                    new.message
+                );
+                let reason = if status == "True" { kind } else { &new.reason };
+                self.management.event(after, severity, reason, &new.message);
+            }
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! A cluster's objects in the management cluster.
+
+use std::collections::BTreeMap;
+
+use hostel_api::{hosted_cluster::HostedCluster, keys, names};
+use hostel_reconcile::ObjectKey;
+use k8s_openapi::{
+    ByteString,
+    api::core::v1::{ConfigMap, Namespace, Secret},
+};
+use kube::{Resource, api::ObjectMeta};
+
+use crate::{Keys, add_ons, keys::CLUSTER_CA, status};
+
+pub(super) const KEYS_SECRET: &str = "control-plane-keys";
+const FORMAT_ENTRY: &str = "format";
+const FORMAT: &str = "1";
+
+pub(super) fn plane_name(cluster: &HostedCluster) -> String {
+    let key = ObjectKey::of(cluster);
+    names::control_plane_namespace(&key.namespace, &key.name)
+}
+
+pub(super) fn belongs_to(object: &impl Resource, cluster: &HostedCluster) -> bool {
+    ObjectKey::annotated(object, keys::CLUSTER) == Some(ObjectKey::of(cluster))
+}
+
+fn metadata(cluster: &HostedCluster, namespace: Option<&str>, name: &str) -> ObjectMeta {
+    let owner = (keys::CLUSTER.to_owned(), ObjectKey::of(cluster).to_string());
+    ObjectMeta {
+        annotations: Some([owner].into()),
+        ..add_ons::metadata(namespace, name)
+    }
+}
+
+fn secret<'a>(
+    metadata: ObjectMeta,
+    entries: impl IntoIterator<Item = (&'a str, &'a str)>,
+) -> Secret {
+    let data = entries
+        .into_iter()
+        .map(|(name, text)| (name.to_owned(), ByteString(text.into())));
+    Secret {
+        metadata,
+        data: Some(data.collect()),
+        ..Secret::default()
+    }
+}
+
+pub(super) fn namespace(cluster: &HostedCluster) -> Namespace {
+    Namespace {
+        metadata: metadata(cluster, None, &plane_name(cluster)),
+        ..Namespace::default()
+    }
+}
+
+pub(super) fn keys_secret(cluster: &HostedCluster, keys: &Keys) -> Secret {
+    let entries = keys
+        .entries
+        .iter()
+        .map(|(name, text)| (name.as_str(), text.as_str()));
+    secret(
+        metadata(cluster, Some(&plane_name(cluster)), KEYS_SECRET),
+        entries.chain([(FORMAT_ENTRY, FORMAT)]),
+    )
+}
+
+/// `None` for a format that this release does not know.
+pub(super) fn stored_keys(secret: &Secret) -> Option<Keys> {
+    let texts = secret
+        .data
+        .iter()
+        .flatten()
+        .map(|(name, bytes)| (name.clone(), String::from_utf8_lossy(&bytes.0).into_owned()));
+    let mut entries: BTreeMap<_, _> = texts.collect();
+    (entries.remove(FORMAT_ENTRY)? == FORMAT).then_some(Keys { entries })
+}
+
+pub(super) fn admin_kubeconfig(cluster: &HostedCluster, kubeconfig: &str) -> Secret {
+    let mut metadata = metadata(
+        cluster,
+        cluster.metadata.namespace.as_deref(),
+        &status::kubeconfig_name(cluster),
+    );
+    metadata.owner_references = cluster.owner_ref(&()).map(|owner| vec![owner]);
+    secret(metadata, [("kubeconfig", kubeconfig)])
+}
+
+pub(super) fn ignition_ca(cluster: &HostedCluster, pem: &str) -> Secret {
+    secret(
+        metadata(
+            cluster,
+            Some(&plane_name(cluster)),
+            keys::IGNITION_CA_SECRET,
+        ),
+        [("tls.crt", pem)],
+    )
+}
+
+pub(super) fn cluster_ca(cluster: &HostedCluster, keys: &Keys) -> ConfigMap {
+    ConfigMap {
+        metadata: metadata(
+            cluster,
+            Some(&plane_name(cluster)),
+            keys::CLUSTER_CA_CONFIG_MAP,
+        ),
+        data: Some([("ca.crt".to_owned(), keys.credential(CLUSTER_CA).certificate)].into()),
+        ..ConfigMap::default()
+    }
+}

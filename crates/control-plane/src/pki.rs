@@ -1,0 +1,160 @@
+//! Certificate authorities and what they issue. Keys are P-256, which takes microseconds to make.
+
+use jiff::{SignedDuration, Timestamp};
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
+    Issuer, KeyPair, KeyUsagePurpose,
+};
+use time::OffsetDateTime;
+
+const AUTHORITY_LIFE: SignedDuration = SignedDuration::from_hours(24 * 3650);
+const LEAF_LIFE: SignedDuration = SignedDuration::from_hours(24 * 365);
+/// Room for machines whose clocks are behind.
+const BACKDATE: SignedDuration = SignedDuration::from_hours(1);
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot make a certificate for {subject}: {cause}")]
+pub struct PkiError {
+    subject: String,
+    cause: rcgen::Error,
+}
+
+/// A certificate and its private key, as PEM.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Credential {
+    pub certificate: String,
+    pub key: String,
+}
+
+/// Whom a certificate names, and for what.
+#[derive(Clone, Debug, Default)]
+pub struct Identity {
+    pub name: &'static str,
+    pub group: Option<&'static str>,
+    /// DNS names and addresses to serve under.
+    pub hosts: Vec<String>,
+    pub client: bool,
+}
+
+impl Identity {
+    pub fn client(name: &'static str) -> Self {
+        Self {
+            name,
+            client: true,
+            ..Self::default()
+        }
+    }
+
+    pub fn server(name: &'static str, hosts: Vec<String>) -> Self {
+        Self {
+            name,
+            hosts,
+            ..Self::default()
+        }
+    }
+}
+
+fn parameters(
+    identity: &Identity,
+    now: Timestamp,
+    life: SignedDuration,
+) -> Result<CertificateParams, rcgen::Error> {
+    let at = |offset: SignedDuration| {
+        OffsetDateTime::from_unix_timestamp(now.as_second() + offset.as_secs())
+            .map_err(|_| rcgen::Error::Time)
+    };
+    let mut parameters = CertificateParams::new(identity.hosts.clone())?;
+    parameters.distinguished_name = DistinguishedName::new();
+    if let Some(group) = identity.group {
+        parameters
+            .distinguished_name
+            .push(DnType::OrganizationName, group);
+    }
+    parameters
+        .distinguished_name
+        .push(DnType::CommonName, identity.name);
+    parameters.not_before = at(-BACKDATE)?;
+    parameters.not_after = at(life)?;
+    parameters.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+    Ok(parameters)
+}
+
+fn generate(
+    subject: &str,
+    sign: impl FnOnce(&KeyPair) -> Result<rcgen::Certificate, rcgen::Error>,
+) -> Result<Credential, PkiError> {
+    let made = KeyPair::generate().and_then(|key| {
+        Ok(Credential {
+            certificate: sign(&key)?.pem(),
+            key: key.serialize_pem(),
+        })
+    });
+    made.map_err(|cause| PkiError {
+        subject: subject.to_owned(),
+        cause,
+    })
+}
+
+impl Credential {
+    pub fn new_authority(name: &'static str, now: Timestamp) -> Result<Self, PkiError> {
+        generate(name, |key| {
+            let mut parameters = parameters(&Identity::client(name), now, AUTHORITY_LIFE)?;
+            parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+            parameters.key_usages.push(KeyUsagePurpose::KeyCertSign);
+            parameters.self_signed(key)
+        })
+    }
+
+    pub fn issue(&self, identity: &Identity, now: Timestamp) -> Result<Self, PkiError> {
+        generate(identity.name, |key| {
+            let issuer =
+                Issuer::from_ca_cert_pem(&self.certificate, KeyPair::from_pem(&self.key)?)?;
+            let mut parameters = parameters(identity, now, LEAF_LIFE)?;
+            parameters.is_ca = IsCa::ExplicitNoCa;
+            parameters.use_authority_key_identifier_extension = true;
+            if !identity.hosts.is_empty() {
+                parameters
+                    .extended_key_usages
+                    .push(ExtendedKeyUsagePurpose::ServerAuth);
+            }
+            if identity.client {
+                parameters
+                    .extended_key_usages
+                    .push(ExtendedKeyUsagePurpose::ClientAuth);
+            }
+            parameters.signed_by(key, &issuer)
+        })
+    }
+
+    /// Whether it names the hosts of `identity` and has a third of its life left.
+    pub(crate) fn still_serves(&self, identity: &Identity, now: Timestamp) -> bool {
+        use x509_parser::extensions::GeneralName;
+        let Ok((_, pem)) = x509_parser::pem::parse_x509_pem(self.certificate.as_bytes()) else {
+            return false;
+        };
+        let Ok(certificate) = pem.parse_x509() else {
+            return false;
+        };
+        let names = certificate.subject_alternative_name().ok().flatten();
+        let hosts = names
+            .iter()
+            .flat_map(|names| &names.value.general_names)
+            .filter_map(|name| match name {
+                GeneralName::DNSName(name) => Some((*name).to_owned()),
+                GeneralName::IPAddress(bytes) => {
+                    Some(std::net::Ipv4Addr::from(<[u8; 4]>::try_from(*bytes).ok()?).to_string())
+                }
+                _ => None,
+            });
+        let left = certificate.validity().not_after.timestamp() - now.as_second();
+        left > LEAF_LIFE.as_secs() / 3 && hosts.eq(identity.hosts.iter().cloned())
+    }
+}
+
+pub(crate) fn new_signing_key() -> Result<String, PkiError> {
+    let key = KeyPair::generate().map_err(|cause| PkiError {
+        subject: "service accounts".to_owned(),
+        cause,
+    })?;
+    Ok(key.serialize_pem())
+}

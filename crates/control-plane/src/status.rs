@@ -1,0 +1,318 @@
+//! Turns what a pass saw into the HostedCluster's status. Every condition of ours is set here.
+
+use std::net::SocketAddr;
+
+use hostel_api::{
+    conditions::{self, AS_EXPECTED, Conditions},
+    hosted_cluster::{
+        ApiEndpoint, HostedCluster, HostedClusterStatus, LocalRef, ResolvedRelease, UpdateHistory,
+        UpdateState, VersionStatus,
+    },
+    pause::Pause,
+    version::KubeVersion,
+};
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+
+use crate::{ComponentState, Role, checks};
+
+const MAX_HISTORY: usize = 50;
+
+/// What one pass found out. Fields stay empty when it did not get that far.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Observed {
+    pub release_problem: Option<String>,
+    pub configuration_problem: Option<String>,
+    /// A step that failed and will be tried again.
+    pub failure: Option<String>,
+    /// The version of the components that were started.
+    pub version: Option<KubeVersion>,
+    pub api_server: Option<SocketAddr>,
+    pub ignition_endpoint: Option<String>,
+    pub components: Vec<(Role, ComponentState)>,
+    pub api_ready: bool,
+    pub add_ons_installed: bool,
+}
+
+pub(crate) fn kubeconfig_name(cluster: &HostedCluster) -> String {
+    format!(
+        "{}-admin-kubeconfig",
+        cluster.metadata.name.as_deref().unwrap_or_default()
+    )
+}
+
+pub(crate) fn status(
+    cluster: &HostedCluster,
+    seen: &Observed,
+    now: Timestamp,
+) -> HostedClusterStatus {
+    let mut status = cluster.status.clone().unwrap_or_default();
+    // The kubeconfig is what other controllers wait for, so it appears only once the cluster can be used.
+    let available = seen.api_ready && (seen.add_ons_installed || status.kubeconfig.is_some());
+    if available {
+        status.kubeconfig = Some(LocalRef::new(kubeconfig_name(cluster)));
+    }
+    if let Some(address) = seen.api_server {
+        status.control_plane_endpoint = Some(ApiEndpoint {
+            host: address.ip().to_string(),
+            port: address.port().into(),
+        });
+        status.ignition_endpoint.clone_from(&seen.ignition_endpoint);
+        status.payload_arch = Some("Multi".to_owned());
+    }
+    let down: Vec<_> = (seen.components.iter())
+        .filter_map(|(role, state)| match state {
+            ComponentState::Running => None,
+            ComponentState::Down(why) => Some(format!("{role} {why}")),
+        })
+        .collect();
+    if let Some(version) = seen.version {
+        let complete = available && down.is_empty() && seen.components.len() == Role::ALL.len();
+        record_version(
+            status.version.get_or_insert_default(),
+            cluster,
+            version,
+            complete,
+            now,
+        );
+    }
+
+    let mut list = Conditions::new(&status.conditions, cluster.metadata.generation, now);
+    let mut check = |kind: &str, reason: &str, problem: Option<&String>| match problem {
+        Some(problem) => list.set(kind, false, reason, problem),
+        None => list.set(kind, true, AS_EXPECTED, ""),
+    };
+    let no_ignition =
+        "no Ignition server is running; add ignition to the operator's --controllers".to_owned();
+    let no_api = "the API server is not ready".to_owned();
+    check(
+        "ValidReleaseImage",
+        "InvalidImage",
+        seen.release_problem.as_ref(),
+    );
+    check(
+        "ValidConfiguration",
+        "InvalidConfiguration",
+        seen.configuration_problem.as_ref(),
+    );
+    check(
+        "ReconciliationSucceeded",
+        "ReconcileError",
+        seen.failure.as_ref(),
+    );
+    check(
+        "KubeAPIServerAvailable",
+        "WaitingForAvailable",
+        (!seen.api_ready).then_some(&no_api),
+    );
+    if seen.api_server.is_some() {
+        check(
+            "IgnitionEndpointAvailable",
+            "NotFound",
+            seen.ignition_endpoint.is_none().then_some(&no_ignition),
+        );
+    }
+
+    // The API server is ready only while etcd answers it.
+    match seen.components.iter().find(|(role, _)| *role == Role::Etcd) {
+        _ if seen.api_ready => list.set("EtcdAvailable", true, "QuorumAvailable", ""),
+        Some((_, ComponentState::Down(why))) => list.set(
+            "EtcdAvailable",
+            false,
+            "EtcdWaitingForQuorum",
+            format!("etcd {why}"),
+        ),
+        _ => list.set(
+            "EtcdAvailable",
+            None,
+            "StatusUnknown",
+            "no API server is ready to ask",
+        ),
+    }
+
+    let trouble = (!down.is_empty())
+        .then(|| down.join("; "))
+        .or_else(|| seen.failure.clone());
+    let pause = Pause::of(cluster.spec.paused_until.as_deref(), now);
+    let paused = pause
+        .is_active()
+        .then(|| "spec.pausedUntil holds the cluster back".to_owned());
+    let refused_release = seen
+        .release_problem
+        .clone()
+        .filter(|_| seen.version.is_none());
+    let blocked = refused_release
+        .or_else(|| seen.configuration_problem.clone())
+        .or(paused);
+    match (&blocked, &trouble) {
+        _ if available => list.set(
+            "Available",
+            true,
+            AS_EXPECTED,
+            "one replica of each component serves the cluster",
+        ),
+        (Some(why), _) => list.set("Available", false, "Blocked", why),
+        (None, Some(why)) => list.set("Available", false, "WaitingForAvailable", why),
+        _ if seen.components.is_empty() => list.set(
+            "Available",
+            false,
+            "WaitingForAvailable",
+            "getting the control plane's programs and keys",
+        ),
+        _ => list.set(
+            "Available",
+            false,
+            "WaitingForAvailable",
+            "waiting for the API server",
+        ),
+    }
+    match &trouble {
+        Some(why) => list.set("Degraded", true, "UnavailableComponents", why),
+        None => list.set("Degraded", false, AS_EXPECTED, ""),
+    }
+    let newest = status
+        .version
+        .as_ref()
+        .and_then(|version| version.history.first());
+    match (&blocked, newest) {
+        (Some(why), _) => list.set("Progressing", false, "Blocked", why),
+        (None, Some(entry)) if entry.state == UpdateState::Completed => {
+            list.set("Progressing", false, AS_EXPECTED, "")
+        }
+        (None, _) => list.set(
+            "Progressing",
+            true,
+            AS_EXPECTED,
+            format!("installing {}", cluster.spec.release.image),
+        ),
+    }
+    let (reason, message) = pause.explain("the cluster");
+    list.set("ReconciliationActive", !pause.is_active(), reason, message);
+    match checks::unsupported_fields(&cluster.spec).as_slice() {
+        [] => list.set("UnsupportedFields", false, AS_EXPECTED, ""),
+        fields => list.set(
+            "UnsupportedFields",
+            true,
+            "FieldsIgnored",
+            format!("kept, but not acted on: {}", fields.join(", ")),
+        ),
+    }
+    status.conditions = list.into_vec();
+    status
+}
+
+/// The status of a cluster that is being deleted and `waits` for something.
+pub(crate) fn deleting(
+    cluster: &HostedCluster,
+    waits: &str,
+    now: Timestamp,
+) -> HostedClusterStatus {
+    let mut status = cluster.status.clone().unwrap_or_default();
+    let mut list = Conditions::new(&status.conditions, cluster.metadata.generation, now);
+    list.set("Available", false, "Deleting", waits);
+    list.set("HostedClusterDestroyed", false, "Deleting", waits);
+    status.conditions = list.into_vec();
+    status
+}
+
+fn record_version(
+    status: &mut VersionStatus,
+    cluster: &HostedCluster,
+    running: KubeVersion,
+    complete: bool,
+    now: Timestamp,
+) {
+    let now = Some(Time(conditions::whole_seconds(now)));
+    let version = running.to_string();
+    if checks::release(cluster) == Ok(running) {
+        status.desired = ResolvedRelease {
+            image: cluster.spec.release.image.clone(),
+            version: version.clone(),
+        };
+    }
+    status.observed_generation = cluster.metadata.generation.unwrap_or_default();
+    if status
+        .history
+        .first()
+        .is_none_or(|entry| entry.version != version)
+    {
+        let image = status.desired.image.clone();
+        status.history.insert(
+            0,
+            UpdateHistory {
+                version,
+                image,
+                started_time: now.clone(),
+                ..UpdateHistory::default()
+            },
+        );
+        status.history.truncate(MAX_HISTORY);
+    }
+    if let Some(entry) = status
+        .history
+        .first_mut()
+        .filter(|entry| complete && entry.state == UpdateState::Partial)
+    {
+        (entry.state, entry.completion_time) = (UpdateState::Completed, now);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use jiff::SignedDuration;
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+    use crate::fixtures::{cluster, now, site};
+
+    fn observed(api_ready: bool, add_ons_installed: bool, down: Option<Role>) -> Observed {
+        let state = |role| {
+            if down == Some(role) {
+                ComponentState::Down("exited with 1".into())
+            } else {
+                ComponentState::Running
+            }
+        };
+        Observed {
+            version: Some(KubeVersion::new(1, 34, 3)),
+            api_server: Some(site().api_server),
+            ignition_endpoint: Some("10.0.0.1:9090".into()),
+            components: Role::ALL.map(|role| (role, state(role))).into(),
+            api_ready,
+            add_ons_installed,
+            ..Observed::default()
+        }
+    }
+
+    #[test]
+    fn an_available_cluster() {
+        insta::assert_json_snapshot!(status(
+            &cluster(json!({})),
+            &observed(true, true, None),
+            now()
+        ));
+    }
+
+    proptest! {
+        #![proptest_config(hostel_testkit::proptest_config(128))]
+
+        #[test]
+        fn success_follows_the_facts_and_a_second_pass_changes_nothing(
+            steps in prop::collection::vec((any::<bool>(), any::<bool>(), prop::option::of(0..4_usize)), 1..8),
+        ) {
+            let mut cluster = cluster(json!({}));
+            let mut was_usable = false;
+            for (ready, installed, down) in steps {
+                let seen = observed(ready, installed, down.map(|index| Role::ALL[index]));
+                let first = status(&cluster, &seen, now());
+                was_usable |= ready && installed;
+                prop_assert_eq!(first.kubeconfig.is_some(), was_usable);
+                prop_assert_eq!(conditions::is_true(&first.conditions, "Available"), ready && was_usable);
+                prop_assert_eq!(conditions::is_true(&first.conditions, "Degraded"), down.is_some());
+                cluster.status = Some(first.clone());
+                prop_assert_eq!(status(&cluster, &seen, now() + SignedDuration::from_mins(5)), first);
+            }
+        }
+    }
+}
