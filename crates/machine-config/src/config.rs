@@ -1,0 +1,76 @@
+//! The one configuration that all of a pool's inputs merge into.
+
+use hostel_api::node_spec::V1;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::{
+    error::{Error, Result},
+    fields::canonical_json,
+    mirrors::Registries,
+    proxy::Proxy,
+    system::{System, is_default},
+};
+
+/// What a pool's nodes are configured with. Inputs that mean the same give equal values.
+///
+/// Its encoding is hashed into pool revisions and pinned by golden values. A new field must be
+/// left out while it has its default, or upgrading hostel would roll every pool.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeConfig {
+    pub(crate) version: V1,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) system: System,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) kubelet: Map<String, Value>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) runtime_log_level: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) registries: Registries,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) proxy: Proxy,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) pull_secret_name: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) trust_bundle_name: Option<String>,
+}
+
+impl NodeConfig {
+    /// The canonical encoding: compact JSON with sorted keys and no defaults.
+    pub fn encode(&self) -> Vec<u8> {
+        canonical_json(self)
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        serde_json::from_slice(bytes).map_err(|error| Error::at("stored configuration", error))
+    }
+
+    pub fn kernel_arguments(&self) -> &[String] {
+        &self.system.kernel_arguments
+    }
+
+    pub fn proxy(&self) -> &Proxy {
+        &self.proxy
+    }
+
+    /// The Secret whose contents [`render`](crate::render) wants as the pull secret.
+    pub fn pull_secret_name(&self) -> Option<&str> {
+        self.pull_secret_name.as_deref()
+    }
+
+    /// The ConfigMap whose contents [`render`](crate::render) wants as the trust bundle.
+    pub fn trust_bundle_name(&self) -> Option<&str> {
+        self.trust_bundle_name.as_deref()
+    }
+
+    /// What has no effect on a local node, which has no systemd and no logins.
+    pub fn not_applied_locally(&self) -> Vec<String> {
+        let units = self.system.units.keys();
+        let units =
+            units.map(|name| format!("unit {name} (written, but local nodes run no systemd)"));
+        let users = self.system.users.keys();
+        let users = users.map(|name| format!("user {name} (local nodes have no logins)"));
+        units.chain(users).collect()
+    }
+}

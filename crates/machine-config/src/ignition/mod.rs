@@ -1,0 +1,9 @@
+//! Between Ignition configurations and hostel's own description of a system.
+
+mod contents;
+mod read;
+mod write;
+
+pub(crate) use contents::{Budget, decode, inline};
+pub(crate) use read::{Read, is_unit_name, read};
+pub(crate) use write::{to_json, write};

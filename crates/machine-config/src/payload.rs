@@ -1,0 +1,132 @@
+//! The payload: everything that a machine fetches when it boots.
+
+use std::collections::BTreeMap;
+
+use hostel_api::node_spec::{NODE_SPEC_PATH, NodeSpec, REGISTRATION_PATH, Registration};
+use serde::de::DeserializeOwned;
+
+use crate::{
+    config::NodeConfig,
+    error::{Error, Result},
+    fields::{canonical_json, typed},
+    ignition::{self, Budget},
+    limits::MAX_PAYLOAD_BYTES,
+    mirrors,
+    paths::{self, PULL_SECRET_PATH, TRUST_DIR},
+    system::{Entry, System},
+    units,
+};
+
+/// What goes into a payload without being part of the pool's configuration.
+#[derive(Clone)]
+pub struct ClusterFacts {
+    /// Its kernel arguments, kubelet and runtime settings and environment are filled in.
+    pub node: NodeSpec,
+    /// A `.dockerconfigjson`.
+    pub pull_secret: Option<Vec<u8>>,
+    /// PEM certificates.
+    pub trust_bundle: Option<Vec<u8>>,
+}
+
+/// A rendered configuration. Cloning it does not copy the files' contents.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Payload(System);
+
+pub fn render(config: &NodeConfig, facts: &ClusterFacts) -> Result<Payload> {
+    let mut node = facts.node.clone();
+    node.kernel_arguments = config.system.kernel_arguments.clone();
+    node.kubelet = config.kubelet.clone();
+    node.container_runtime.log_level = config.runtime_log_level.clone();
+    node.environment = config.proxy.environment(&node);
+
+    let mut system = config.system.clone();
+    let mut add = |path: &str, contents: &[u8], mode| {
+        system
+            .entries
+            .insert(path.to_owned(), Entry::file(contents, mode));
+    };
+    for (host, registry) in &config.registries {
+        add(
+            &mirrors::hosts_path(host),
+            registry.hosts_file()?.as_bytes(),
+            0o644,
+        );
+    }
+    if let Some(credentials) = &facts.pull_secret {
+        add(PULL_SECRET_PATH, credentials, 0o600);
+    }
+    if let Some(certificates) = &facts.trust_bundle {
+        add(&format!("{TRUST_DIR}/additional.crt"), certificates, 0o644);
+        // Go programs trust these directories on top of the system's bundle file.
+        node.environment
+            .insert("SSL_CERT_DIR".into(), format!("{TRUST_DIR}:/etc/ssl/certs"));
+    }
+    // Private, since a proxy's URL may hold a password.
+    add(NODE_SPEC_PATH, &canonical_json(&node), 0o600);
+    Ok(Payload(system))
+}
+
+impl Payload {
+    /// This payload with what one machine needs to join.
+    pub fn with_registration(&self, registration: &Registration) -> Self {
+        let mut system = self.0.clone();
+        let file = Entry::file(canonical_json(registration), 0o600);
+        system.entries.insert(REGISTRATION_PATH.to_owned(), file);
+        Self(system)
+    }
+
+    /// An Ignition 3.3 configuration.
+    pub fn to_json(&self) -> Vec<u8> {
+        ignition::to_json(&ignition::write(&self.0))
+    }
+
+    /// Reads what [`to_json`](Self::to_json) wrote, and refuses what it could not apply in full.
+    pub fn from_json(json: &[u8]) -> Result<Self> {
+        if json.len() > MAX_PAYLOAD_BYTES {
+            return Err(Error::at(
+                "payload",
+                format!("exceeds {} MiB", MAX_PAYLOAD_BYTES >> 20),
+            ));
+        }
+        let value = serde_json::from_slice(json).map_err(|error| Error::at("payload", error))?;
+        let read = ignition::read(value, "payload", &mut Budget::new(MAX_PAYLOAD_BYTES))?;
+        if let Some(field) = read.unused.first().or(read.appends.keys().next()) {
+            return Err(Error::at(
+                field,
+                "this release of hostel cannot apply it; upgrade hostel",
+            ));
+        }
+        let payload = Self(read.system);
+        paths::check_nesting(&payload.entries())?;
+        Ok(payload)
+    }
+
+    /// All that is written to disk, units included, by absolute path. Parents sort first.
+    pub fn entries(&self) -> BTreeMap<String, Entry> {
+        let mut entries = units::entries(&self.0.units);
+        entries.extend(self.0.entries.clone());
+        entries
+    }
+
+    pub fn file(&self, path: &str) -> Option<&[u8]> {
+        self.0.entries.get(path)?.contents()
+    }
+
+    pub fn node_spec(&self) -> Result<NodeSpec> {
+        self.json_file(NODE_SPEC_PATH)
+    }
+
+    pub fn registration(&self) -> Result<Registration> {
+        self.json_file(REGISTRATION_PATH)
+    }
+
+    fn json_file<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        let bytes = self
+            .file(path)
+            .ok_or_else(|| Error::at(path, "is not in the payload"))?;
+        typed(
+            serde_json::from_slice(bytes).map_err(|error| Error::at(path, error))?,
+            path,
+        )
+    }
+}
