@@ -1,1 +1,3 @@
 //! What every node runs.
+pub mod payload;
+pub mod node;

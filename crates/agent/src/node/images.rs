@@ -1,0 +1,99 @@
+//! Importing image archives: hostel's own, and those that the user loads.
+
+use std::{
+    convert::Infallible,
+    fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use hostel_api::names::digest;
+use hostel_linux::{Attempt, Result, boot, program};
+use tokio::sync::watch;
+
+use super::{Node, containerd, files};
+
+const POLL: Duration = Duration::from_millis(500);
+const RETRY: Duration = Duration::from_secs(2);
+/// More than one, since containerd may have been restarting.
+const ATTEMPTS_FOR_LOADED: u32 = 3;
+
+/// Whether the archives that were there at boot have been dealt with.
+pub(super) type Imported = watch::Sender<bool>;
+
+pub(super) async fn keep_imported(node: &Node, imported: &Imported) -> Infallible {
+    for archive in &node.programs.images {
+        import_own(node, archive).await;
+    }
+    loop {
+        for archive in loaded_archives() {
+            if let Err(error) = import_loaded(node, &archive).await {
+                tracing::warn!("{error}");
+            }
+        }
+        imported.send_if_modified(|done| !std::mem::replace(done, true));
+        tokio::time::sleep(POLL).await;
+    }
+}
+
+/// No pod can start without these, so it never gives up.
+async fn import_own(node: &Node, archive: &Path) {
+    let receipt =
+        Path::new(boot::IMAGE_RECEIPTS).join(digest(archive.as_os_str().as_encoded_bytes(), 16));
+    // Where the kubelet collects unused images, one may have gone since the last boot.
+    if receipt.exists() && node.identity.shares_kernel {
+        return;
+    }
+    while let Err(error) = import(node, archive)
+        .await
+        .and_then(|()| files::write(&receipt, b""))
+    {
+        tracing::warn!("{error}");
+        tokio::time::sleep(RETRY).await;
+    }
+}
+
+async fn import_loaded(node: &Node, archive: &Path) -> Result<()> {
+    let receipt = Path::new(boot::IMAGE_RECEIPTS).join(archive.file_name().unwrap_or_default());
+    if receipt.exists() {
+        return Ok(());
+    }
+    let mut outcome = import(node, archive).await;
+    for _ in 1..ATTEMPTS_FOR_LOADED {
+        if outcome.is_err() {
+            tokio::time::sleep(RETRY).await;
+            outcome = import(node, archive).await;
+        }
+    }
+    let reason = outcome.as_ref().err().map(|error| error.cause.to_string());
+    files::write(&receipt, reason.unwrap_or_default().as_bytes())?;
+    outcome
+}
+
+fn loaded_archives() -> Vec<PathBuf> {
+    let entries = fs::read_dir(boot::IMAGES).into_iter().flatten().flatten();
+    let mut archives: Vec<_> = entries
+        .map(|entry| entry.path())
+        .filter(|path| path.extension().is_some_and(|end| end == "tar"))
+        .collect();
+    archives.sort();
+    archives
+}
+
+async fn import(node: &Node, archive: &Path) -> Result<()> {
+    let mut ctr = node.command(&node.programs.ctr)?;
+    ctr.args([
+        "--address",
+        &containerd::socket(node),
+        "--namespace",
+        "k8s.io",
+    ])
+    .args([
+        "images",
+        "import",
+        "--snapshotter",
+        containerd::snapshotter(),
+    ])
+    .arg(archive);
+    program::run(ctr, "").await.map(drop).on("import", archive)
+}

@@ -1,0 +1,110 @@
+//! What a node does with its own identity, once the kubelet has been given one.
+
+use std::{
+    convert::Infallible,
+    fs,
+    future::pending,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use hostel_reconcile::{Connection, Filter, describe};
+use k8s_openapi::api::core::v1 as core;
+use kube::config::{Config, KubeConfigOptions, Kubeconfig};
+use tokio::sync::Notify;
+
+use super::{Node, daemon, images::Imported, kube_proxy, kubelet, pod_network::PodNetwork};
+
+const FIRST_CERTIFICATE_POLL: Duration = Duration::from_millis(50);
+const RENEWAL_POLL: Duration = Duration::from_secs(10);
+const RETRY: Duration = Duration::from_secs(2);
+
+type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+/// Starts over whenever the kubelet renews its certificate, since a client keeps the one it was made with.
+pub(super) async fn run(
+    node: &Node,
+    network: Option<&PodNetwork<'_>>,
+    has_images: &Imported,
+    reboot: &Arc<Notify>,
+) -> Infallible {
+    loop {
+        let Some(certificate) = current_certificate() else {
+            tokio::time::sleep(FIRST_CERTIFICATE_POLL).await;
+            continue;
+        };
+        let renewed = async {
+            while current_certificate().as_ref() == Some(&certificate) {
+                tokio::time::sleep(RENEWAL_POLL).await;
+            }
+        };
+        tokio::select! {
+            () = renewed => tracing::info!("the kubelet has a new certificate"),
+            Err(error) = serve(node, network, has_images, reboot) => {
+                tracing::warn!("cannot act as the node: {}", describe(&*error));
+                tokio::time::sleep(RETRY).await;
+            }
+        }
+    }
+}
+
+async fn serve(
+    node: &Node,
+    network: Option<&PodNetwork<'_>>,
+    has_images: &Imported,
+    reboot: &Arc<Notify>,
+) -> Result<Infallible, Failure> {
+    let session = Session(connect().await?);
+    let (connection, name) = (&session.0, &node.identity.node_name);
+    let proxy = kube_proxy::configure(node)?;
+
+    let pods = async {
+        // A node becomes Ready when it has a pod network, and should not before it has its images.
+        has_images.subscribe().wait_for(|done| *done).await.ok();
+        match network {
+            Some(network) => network.follow(connection).await,
+            None => pending().await,
+        }
+    };
+    let services = async {
+        // Started before its Node exists, kube-proxy would back off for seconds.
+        wait_until_registered(connection, name).await;
+        daemon::keep_running("kube-proxy", proxy).await
+    };
+    let _ = (reboot, Path::new("/"));
+    tokio::select! {
+        never = pods => Ok(never),
+        never = services => Ok(never),
+    }
+}
+
+/// Ends the connection's watches when it is dropped.
+struct Session(Connection);
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+fn current_certificate() -> Option<PathBuf> {
+    fs::canonicalize(kubelet::CERTIFICATE).ok()
+}
+
+async fn connect() -> Result<Connection, Failure> {
+    let kubeconfig = Kubeconfig::read_from(kubelet::KUBECONFIG)?;
+    let mut config =
+        Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
+    // A proxy in the agent's own environment is for downloads.
+    config.proxy_url = None;
+    Ok(Connection::from_config(config)?)
+}
+
+async fn wait_until_registered(connection: &Connection, name: &str) {
+    let own = connection.cache_where::<core::Node>(Filter::name(name));
+    let mut changes = own.changes();
+    while own.all().is_empty() {
+        changes.next().await;
+    }
+}

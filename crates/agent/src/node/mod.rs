@@ -1,0 +1,191 @@
+//! Turns a machine that has its payload into a Kubernetes node, and keeps it one.
+
+mod containerd;
+mod daemon;
+mod files;
+mod images;
+mod kube_proxy;
+mod kubelet;
+mod member;
+mod pod_network;
+
+use std::{
+    ffi::OsString,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use hostel_api::node_spec::{
+    MachineIdentity, NODE_SPEC_PATH, NodeSpec, REGISTRATION_PATH, Registration,
+};
+use hostel_linux::Attempt;
+use hostel_packages::NodePrograms;
+use tokio::{process::Command, sync::Notify};
+
+pub use self::files::{read_json, write_json};
+use crate::payload;
+
+#[derive(Debug, thiserror::Error)]
+pub enum NodeError {
+    #[error(transparent)]
+    System(#[from] hostel_linux::Error),
+    #[error(transparent)]
+    Fetch(#[from] payload::FetchError),
+    #[error(transparent)]
+    Apply(#[from] payload::ApplyError),
+    #[error("the cluster's {field} is {value:?}, but hostel's pod network needs an IPv4 CIDR")]
+    Network { field: &'static str, value: String },
+}
+
+/// Whether this machine has been given a payload.
+pub fn is_provisioned() -> bool {
+    Path::new(NODE_SPEC_PATH).exists()
+}
+
+/// Whether a kubelet on this machine has credentials, from hostel or from another installer.
+pub fn has_kubelet_credentials() -> bool {
+    [kubelet::CERTIFICATE, "/etc/kubernetes/kubelet.conf"]
+        .iter()
+        .any(|path| Path::new(path).exists())
+}
+
+/// The first boot: fetches the payload that the user data points to, and writes it to `/`.
+pub async fn provision(user_data: &[u8]) -> Result<(), NodeError> {
+    let payload = payload::fetch(user_data).await?;
+    Ok(payload::apply(&payload, Path::new("/"))?)
+}
+
+/// What the payload on this machine says about it.
+pub fn spec() -> Result<NodeSpec, NodeError> {
+    Ok(read_json(NODE_SPEC_PATH)?)
+}
+
+/// Runs the node's programs until an update asks for a reboot, which is the caller's to do.
+/// Dropping the future stops them; pods go on running.
+pub async fn run_until_reboot(
+    identity: MachineIdentity,
+    programs: NodePrograms,
+) -> Result<(), NodeError> {
+    let node = Node {
+        spec: spec()?,
+        registration: read_json(REGISTRATION_PATH)?,
+        host: Host::detect(),
+        identity,
+        programs,
+    };
+    tracing::info!(node = node.identity.node_name, version = %node.spec.kubernetes_version, revision = node.spec.revision, "booting");
+    let runtime = containerd::configure(&node)?;
+    let kubelet = kubelet::configure(&node)?;
+    let network = pod_network::PodNetwork::prepare(&node).await?;
+    let reboot = Arc::new(Notify::new());
+    let has_images = images::Imported::new(false);
+
+    let with_runtime = async {
+        containerd::wait_until_listening(&node).await;
+        tokio::select! {
+            never = daemon::keep_running("kubelet", kubelet) => never,
+            never = images::keep_imported(&node, &has_images) => never,
+        }
+    };
+    tokio::select! {
+        () = reboot.notified() => Ok(()),
+        never = daemon::keep_running("containerd", runtime) => match never {},
+        never = with_runtime => match never {},
+        never = member::run(&node, network.as_ref(), &has_images, &reboot) => match never {},
+    }
+}
+
+/// All that a boot is made from.
+struct Node {
+    spec: NodeSpec,
+    registration: Registration,
+    identity: MachineIdentity,
+    programs: NodePrograms,
+    host: Host,
+}
+
+/// What differs between the machines that nodes run on.
+#[derive(Clone, Copy, Debug, Default)]
+struct Host {
+    /// hostel made the machine, so nothing else is installed on it.
+    is_sandbox: bool,
+    /// Control groups must then be made through it.
+    has_systemd: bool,
+    /// Whether `/var/lib` is on a file system that cAdvisor can measure without seeing its device.
+    has_plain_disk: bool,
+    /// Whether the packet filter sees what a bridge switches.
+    filters_bridges: bool,
+}
+
+impl Host {
+    fn detect() -> Self {
+        use nix::sys::statfs::{EXT4_SUPER_MAGIC, TMPFS_MAGIC, XFS_SUPER_MAGIC, statfs};
+        let plain = [EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, TMPFS_MAGIC];
+        Self {
+            is_sandbox: Path::new(hostel_linux::boot::DRIVE).is_dir(),
+            has_systemd: Path::new("/run/systemd/system").is_dir(),
+            has_plain_disk: statfs("/var/lib")
+                .is_ok_and(|found| plain.contains(&found.filesystem_type())),
+            filters_bridges: Path::new(pod_network::BRIDGE_FILTERING).exists(),
+        }
+    }
+}
+
+impl Node {
+    /// One of the node's programs, able to find the others, and with the cluster's proxy settings.
+    fn command(&self, program: &Path) -> hostel_linux::Result<Command> {
+        let system = [
+            "/usr/local/sbin",
+            "/usr/local/bin",
+            "/usr/sbin",
+            "/usr/bin",
+            "/sbin",
+            "/bin",
+        ]
+        .map(PathBuf::from);
+        let mut command = Command::new(program);
+        command.env_clear().envs(&self.spec.environment).env(
+            "PATH",
+            join(self.programs.search_dirs().iter().chain(&system))?,
+        );
+        if !self.programs.library_dirs.is_empty() {
+            command.env("LD_LIBRARY_PATH", join(&self.programs.library_dirs)?);
+        }
+        Ok(command)
+    }
+}
+
+fn join<'a>(directories: impl IntoIterator<Item = &'a PathBuf>) -> hostel_linux::Result<OsString> {
+    std::env::join_paths(directories)
+        .map_err(std::io::Error::other)
+        .to("put the programs' directories on a search path")
+}
+
+#[cfg(test)]
+impl Node {
+    fn example() -> Self {
+        use serde_json::{from_value, json};
+        let spec = json!({
+            "version": 1, "pool": "clusters/demo", "revision": "0123abcd", "kubernetesVersion": "1.34.3",
+            "apiServer": "https://192.0.2.1:6443", "clusterCa": "PEM", "clusterDns": "172.31.0.10", "clusterDomain": "cluster.local",
+            "podCidr": "10.132.0.0/14", "serviceCidr": "172.31.0.0/16", "managePodNetwork": true,
+        });
+        let identity = json!({"version": 1, "nodeName": "one", "address": "192.0.2.2", "providerId": "local://demo/one", "sharesKernel": true});
+        Self {
+            spec: from_value(spec).unwrap(),
+            registration: Registration::default(),
+            identity: from_value(identity).unwrap(),
+            programs: NodePrograms {
+                runc: "/programs/runc".into(),
+                cni_dir: "/programs/cni".into(),
+                ..NodePrograms::default()
+            },
+            host: Host {
+                is_sandbox: true,
+                has_systemd: false,
+                has_plain_disk: true,
+                filters_bridges: true,
+            },
+        }
+    }
+}

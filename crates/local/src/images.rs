@@ -1,0 +1,221 @@
+//! Images that the user puts on a cluster's nodes. The archives are kept for nodes that come later.
+
+use std::{
+    fs::{self, File},
+    io::{self, BufRead, BufReader, Read},
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
+
+use flate2::bufread::MultiGzDecoder;
+use hostel_linux::{Attempt, Error, boot};
+use sha2::{Digest, Sha256};
+
+use crate::{
+    home::{self, Home},
+    node_error::NodeError,
+    provider::machines_in,
+    sandbox::Sandbox,
+    supervisor::Supervisor,
+};
+
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+const IMPORT_TIMEOUT: Duration = Duration::from_secs(600);
+const RECEIPT_POLL: Duration = Duration::from_millis(200);
+
+/// Imports an OCI or Docker archive, gzipped or not, on the cluster's running nodes, and returns
+/// their number. Nodes that start later import it too.
+pub async fn load_image(
+    home: &Home,
+    control_plane_namespace: &str,
+    archive: &Path,
+) -> Result<usize, NodeError> {
+    let (source, shelf) = (archive.to_owned(), directory(home, control_plane_namespace));
+    let stored = tokio::task::spawn_blocking(move || store(&source, &shelf))
+        .await
+        .to("store the archive")??;
+    let Some(supervisor) = Supervisor::connect(home).await? else {
+        return Ok(0);
+    };
+    let mut imported = 0;
+    for (id, sandbox) in machines_in(home, control_plane_namespace)? {
+        let receipt = tokio::time::timeout(
+            IMPORT_TIMEOUT,
+            wait_for_receipt(&supervisor, &sandbox, &stored),
+        )
+        .await;
+        let reason = match receipt.ok().transpose()? {
+            Some(None) => continue,
+            Some(Some(reason)) => reason,
+            None => format!("it did not answer within {} s", IMPORT_TIMEOUT.as_secs()),
+        };
+        if !reason.is_empty() {
+            fs::remove_file(&stored).on("remove", &stored)?;
+            return Err(NodeError::ImportFailed {
+                node: id.name,
+                reason,
+            });
+        }
+        imported += 1;
+    }
+    Ok(imported)
+}
+
+/// Removes the archives of a cluster that is being deleted.
+pub fn forget_images(home: &Home, control_plane_namespace: &str) -> Result<(), NodeError> {
+    let shelf = directory(home, control_plane_namespace);
+    Error::unless_missing(fs::remove_dir_all(&shelf).on("remove", &shelf))?;
+    Ok(())
+}
+
+pub(crate) fn directory(home: &Home, control_plane_namespace: &str) -> PathBuf {
+    home.path().join("images").join(control_plane_namespace)
+}
+
+/// `None` if the node is not running.
+async fn wait_for_receipt(
+    supervisor: &Supervisor,
+    sandbox: &Sandbox,
+    archive: &Path,
+) -> Result<Option<String>, NodeError> {
+    let receipt = sandbox
+        .on_disk(boot::IMAGE_RECEIPTS)
+        .join(archive.file_name().unwrap_or_default());
+    while supervisor
+        .state(&sandbox.unit_name())
+        .await?
+        .is_some_and(|unit| unit.running)
+    {
+        if let Ok(text) = fs::read_to_string(&receipt) {
+            return Ok(Some(text));
+        }
+        tokio::time::sleep(RECEIPT_POLL).await;
+    }
+    Ok(None)
+}
+
+/// Keeps the archive as `<time>-<digest>.tar`: where two give an image the same name, the later wins.
+fn store(archive: &Path, shelf: &Path) -> Result<PathBuf, NodeError> {
+    let mut source = BufReader::new(File::open(archive).on("open", archive)?);
+    let is_gzipped = source
+        .fill_buf()
+        .on("read", archive)?
+        .starts_with(&GZIP_MAGIC);
+    let mut source: Box<dyn Read> = if is_gzipped {
+        Box::new(MultiGzDecoder::new(source))
+    } else {
+        Box::new(source)
+    };
+    home::create_private_dir(shelf)?;
+    let mut copy = tempfile::NamedTempFile::new_in(shelf).on("write to", shelf)?;
+    io::copy(&mut source, &mut copy).on("copy", archive)?;
+    copy.as_file().sync_all().on("copy", archive)?;
+
+    let digest = copy.reopen().and_then(manifest_digest);
+    let digest = digest.map_err(|error| NodeError::NotAnImage {
+        path: archive.to_owned(),
+        reason: error.to_string(),
+    })?;
+    let suffix = format!("-{digest}.tar");
+    let earlier_copies: Vec<_> = fs::read_dir(shelf)
+        .on("list", shelf)?
+        .flatten()
+        .filter(|entry| entry.file_name().to_string_lossy().ends_with(&suffix))
+        .collect();
+    let time = SystemTime::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default()
+        .as_nanos();
+    let path = shelf.join(format!("{time:020}{suffix}"));
+    copy.persist(&path).on("write", &path)?;
+    for entry in earlier_copies {
+        Error::unless_missing(fs::remove_file(entry.path()).on("remove", entry.path()))?;
+    }
+    Ok(path)
+}
+
+/// The manifests name every blob by its digest, so theirs identifies the archive.
+fn manifest_digest(archive: File) -> io::Result<String> {
+    const MAX_MANIFEST_BYTES: u64 = 4 << 20;
+    // The tar crate's own complaints quote the bytes that it could not read.
+    let not_tar = |_| io::Error::other("it is not a tar file");
+    let mut manifests = Vec::new();
+    for entry in tar::Archive::new(archive)
+        .entries_with_seek()
+        .map_err(not_tar)?
+    {
+        let entry = entry.map_err(not_tar)?;
+        let path = entry.path_bytes();
+        if matches!(
+            path.strip_prefix(b"./").unwrap_or(&path),
+            b"index.json" | b"manifest.json"
+        ) {
+            entry.take(MAX_MANIFEST_BYTES).read_to_end(&mut manifests)?;
+        }
+    }
+    if manifests.is_empty() {
+        return Err(io::Error::other(
+            "it has neither index.json nor manifest.json",
+        ));
+    }
+    Ok(hex::encode(Sha256::digest(manifests)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    fn tar_with(name: &str, contents: &str) -> Vec<u8> {
+        let mut header = tar::Header::new_gnu();
+        header.set_size(contents.len() as u64);
+        let mut builder = tar::Builder::new(Vec::new());
+        builder
+            .append_data(&mut header, name, contents.as_bytes())
+            .unwrap();
+        builder.into_inner().unwrap()
+    }
+
+    fn store_bytes(directory: &Path, bytes: &[u8]) -> Result<PathBuf, NodeError> {
+        fs::write(directory.join("given"), bytes).unwrap();
+        store(&directory.join("given"), &directory.join("shelf"))
+    }
+
+    #[test]
+    fn an_archive_that_is_loaded_again_is_kept_once_and_comes_last() {
+        let directory = tempfile::tempdir().unwrap();
+        let plain = tar_with("index.json", "one");
+        let mut gzipped = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+        gzipped.write_all(&plain).unwrap();
+
+        let first = store_bytes(directory.path(), &plain).unwrap();
+        let other = store_bytes(directory.path(), &tar_with("manifest.json", "two")).unwrap();
+        let again = store_bytes(directory.path(), &gzipped.finish().unwrap()).unwrap();
+        assert!(!first.exists() && other.exists() && other < again);
+        assert_eq!(fs::read(again).unwrap(), plain);
+    }
+
+    #[test]
+    fn what_is_no_image_is_refused_and_not_kept() {
+        let directory = tempfile::tempdir().unwrap();
+        for (bytes, reason) in [
+            (vec![b'x'; 2000], "not a tar file"),
+            (tar_with("notes", "x"), "neither index.json"),
+        ] {
+            let message = store_bytes(directory.path(), &bytes)
+                .unwrap_err()
+                .to_string();
+            assert!(
+                message.contains("given") && message.contains(reason),
+                "{message}"
+            );
+        }
+        assert_eq!(
+            fs::read_dir(directory.path().join("shelf"))
+                .unwrap()
+                .count(),
+            0
+        );
+    }
+}

@@ -1,0 +1,196 @@
+//! A machine made of namespaces: its disk in the home, its place on the bridge, its life.
+//!
+//! The supervisor runs [`Sandbox::run`], which stays on the host and plays the hardware. Its child
+//! runs [`Sandbox::init`], which is process 1 of the node.
+
+mod cgroups;
+mod disk;
+mod init;
+mod mounts;
+mod power;
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    net::Ipv4Addr,
+    path::{Path, PathBuf},
+};
+
+use hostel_linux::{Attempt, Error, boot, netlink::Netlink};
+use hostel_packages::Toolchain;
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::cgroups::check as check_cgroups;
+use crate::{
+    home::{self, Home},
+    network::Network,
+    node_error::NodeError,
+    supervisor::{Restart, Unit},
+};
+
+const STATE_VERSION: u32 = 1;
+const TOOLCHAIN_SETTINGS: [&str; 5] = [
+    "HOSTEL_PROGRAMS",
+    "HOSTEL_CONDA_CHANNEL",
+    "CONDARC",
+    "CONDA_CHANNEL_ALIAS",
+    "CONDA_SSL_VERIFY",
+];
+
+/// What a sandbox runs, and what it may see of the host.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Spec {
+    pub hostname: String,
+    /// The arguments of the hostel command that it runs.
+    pub command: Vec<String>,
+    pub environment: BTreeMap<String, String>,
+    /// Host paths to show at the same place, besides `/usr` and the node's programs.
+    pub read_only: Vec<PathBuf>,
+    /// The host directory of archives to import.
+    pub images: Option<PathBuf>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct State {
+    address: Ipv4Addr,
+    spec: Spec,
+}
+
+/// A handle on a sandbox, which need not exist.
+#[derive(Clone)]
+pub struct Sandbox {
+    home: Home,
+    name: String,
+}
+
+impl Sandbox {
+    /// `name` is made of lower-case letters, digits, dashes and dots.
+    pub fn named(home: &Home, name: &str) -> Self {
+        Self {
+            home: home.clone(),
+            name: name.to_owned(),
+        }
+    }
+
+    pub(crate) fn all(home: &Home) -> Result<Vec<Self>, NodeError> {
+        let parent = home.path().join("nodes");
+        let entries = Error::unless_missing(fs::read_dir(&parent).on("list", &parent))?;
+        let directories = entries
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter(|entry| entry.path().is_dir());
+        Ok(directories
+            .map(|entry| Self::named(home, &entry.file_name().to_string_lossy()))
+            .collect())
+    }
+
+    /// Gives the sandbox a disk and an address unless it has them, and returns the address.
+    pub async fn create(&self, spec: Spec) -> Result<Ipv4Addr, NodeError> {
+        let _lock = self.home.lock("addresses").await?;
+        if let Some(address) = self.address()? {
+            return Ok(address);
+        }
+        let network = Network::load(&self.home)?.ok_or(NodeError::NoNetwork)?;
+        let used: Vec<_> = Self::all(&self.home)?
+            .iter()
+            .filter_map(|other| other.address().ok().flatten())
+            .collect();
+        let address = network.free_address(&self.name, &used)?;
+        disk::format(&self.root(), &spec.hostname, address)?;
+        home::write_state(&self.state_path(), STATE_VERSION, &State { address, spec })?;
+        Ok(address)
+    }
+
+    /// How to run the sandbox with the hostel binary at `hostel`. It looks for the node's programs
+    /// itself, at each boot, since an update in place may have changed their version.
+    pub fn unit(&self, hostel: &Path, toolchain: &Toolchain) -> Unit {
+        let mut unit = Unit::new(self.unit_name(), hostel);
+        unit.args = self.arguments("sandbox");
+        unit.env.insert(
+            "HOSTEL_CACHE".to_owned(),
+            toolchain.cache().to_string_lossy().into_owned(),
+        );
+        unit.env.extend(
+            TOOLCHAIN_SETTINGS
+                .iter()
+                .filter_map(|name| Some(((*name).to_owned(), std::env::var(name).ok()?))),
+        );
+        unit.restart = Restart::OnExitCode(boot::REBOOT.into());
+        // Before the API servers, which would wait for the nodes' watches to end.
+        unit.stop_order = -10;
+        unit
+    }
+
+    pub fn unit_name(&self) -> String {
+        format!("node.{}", self.name)
+    }
+
+    /// The host directory that is the node's `/`.
+    pub fn root(&self) -> PathBuf {
+        self.directory().join("root")
+    }
+
+    pub(crate) fn directory(&self) -> PathBuf {
+        self.home.path().join("nodes").join(&self.name)
+    }
+
+    /// The host directory that the node sees as [`boot::DRIVE`].
+    pub(crate) fn drive(&self) -> PathBuf {
+        self.directory().join("drive")
+    }
+
+    /// Where a path of the node is on the host. It is for reading: the node controls every link on
+    /// the way, so a write could land anywhere.
+    pub(crate) fn on_disk(&self, path: &str) -> PathBuf {
+        self.root().join(path.trim_start_matches('/'))
+    }
+
+    pub(crate) fn address(&self) -> Result<Option<Ipv4Addr>, NodeError> {
+        let state: Option<State> = home::read_state(&self.state_path(), STATE_VERSION)?;
+        Ok(state.map(|state| state.address))
+    }
+
+    /// Ends the node's processes, and removes its control groups and its link. Its mounts and
+    /// namespaces go with its last process.
+    pub(crate) async fn power_off(&self) -> Result<(), NodeError> {
+        let groups = cgroups::remove(&self.cgroup_record()).await;
+        if let Some(address) = self.address()? {
+            Netlink::open()?
+                .delete_link(&self.link_name(address))
+                .await?;
+        }
+        groups
+    }
+
+    fn state(&self) -> Result<State, NodeError> {
+        home::read_state(&self.state_path(), STATE_VERSION)?
+            .ok_or_else(|| NodeError::NoSuchNode(self.directory()))
+    }
+
+    fn state_path(&self) -> PathBuf {
+        self.directory().join("sandbox.json")
+    }
+
+    fn cgroup_record(&self) -> PathBuf {
+        self.directory().join("cgroups.json")
+    }
+
+    /// At most 15 characters, which is all that a link's name may have.
+    fn link_name(&self, address: Ipv4Addr) -> String {
+        let [.., host] = address.octets();
+        format!("hn{}-{host}", self.home.id())
+    }
+
+    fn arguments(&self, stage: &str) -> Vec<String> {
+        [
+            "node",
+            stage,
+            &self.home.path().to_string_lossy(),
+            &self.name,
+        ]
+        .map(str::to_owned)
+        .into()
+    }
+}
