@@ -1,1 +1,38 @@
-//! Finding and fetching the programs that hostel runs.
+//! Finds the programs that hostel runs: the user's own, else pinned conda-forge packages, else the distribution's.
+//!
+//! Whatever is fetched or built lands in one cache. With a warm cache a lookup is a few `stat` calls.
+
+mod cache;
+mod channel;
+mod debian;
+mod download;
+mod error;
+mod image;
+mod pins;
+mod programs;
+mod progress;
+mod relocate;
+mod toolchain;
+
+use std::path::PathBuf;
+
+pub use error::{Error, io_remedy};
+pub use image::{BUSYBOX_IMAGE, COREDNS_IMAGE, PAUSE_IMAGE};
+pub use pins::{DEFAULT_VERSION, known_versions};
+pub use programs::{NetworkPrograms, NodePrograms, ServerPrograms};
+pub use toolchain::Toolchain;
+
+/// The directory that `variable` names, else `hostel` in the XDG directory `xdg_variable`, whose default is `under_home`.
+pub fn user_directory(variable: &str, xdg_variable: &str, under_home: &str) -> Option<PathBuf> {
+    path_variable(variable).or_else(|| {
+        let xdg = path_variable(xdg_variable).filter(|path| path.is_absolute());
+        let base = xdg.or_else(|| Some(std::env::home_dir()?.join(under_home)))?;
+        Some(base.join("hostel"))
+    })
+}
+
+fn path_variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name)
+        .filter(|value| !value.is_empty())
+        .map(PathBuf::from)
+}

@@ -1,1 +1,96 @@
-//! Real API servers for tests.
+//! Real API servers for tests, and the other things that several crates' tests need.
+
+// Here a panic is how a test fails.
+#![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
+
+mod clients;
+mod objects;
+mod pki;
+mod processes;
+mod server;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+pub use clients::Writes;
+use hostel_packages::Toolchain;
+use proptest::test_runner::{Config, RngSeed};
+pub use server::{ApiServer, Options};
+
+/// Generous, because it is only ever waited out by a test that fails.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Asks `probe` until it has an answer, and fails the test if it never does.
+pub async fn eventually<T, F: Future<Output = Option<T>>>(
+    what: &str,
+    mut probe: impl FnMut() -> F,
+) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    let mut pause = Duration::from_millis(10);
+    loop {
+        if let Some(answer) = probe().await {
+            return answer;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for: {what}");
+        tokio::time::sleep(pause).await;
+        pause = (pause * 2).min(Duration::from_millis(150));
+    }
+}
+
+/// Says that the calling test is about to return without testing. With `CI=true` that is a failure.
+pub fn skip(reason: impl std::fmt::Display) {
+    let thread = std::thread::current();
+    let message = format!("SKIPPED {}: {reason}\n", thread.name().unwrap_or("a test"));
+    assert!(
+        !std::env::var("CI").is_ok_and(|ci| ci == "true"),
+        "{message}"
+    );
+    // Written past the harness, which hides what a passing test prints.
+    let _ = std::io::stderr().write_all(message.as_bytes());
+}
+
+/// Other projects' files for conformance tests: `HOSTEL_TEST_UPSTREAM`, else `../shared/upstream`. Skips without them.
+pub fn upstream() -> Option<PathBuf> {
+    let beside_checkout = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/upstream");
+    let found = std::env::var_os("HOSTEL_TEST_UPSTREAM")
+        .map_or_else(beside_checkout, PathBuf::from)
+        .canonicalize()
+        .ok();
+    if found.is_none() {
+        skip(
+            "the upstream projects' files are not here; HOSTEL_TEST_UPSTREAM names their directory",
+        );
+    }
+    found
+}
+
+/// Skips unless the test runs as root.
+pub fn require_root() -> bool {
+    let is_root = nix::unistd::geteuid().is_root();
+    if !is_root {
+        skip("it needs root");
+    }
+    is_root
+}
+
+/// The root directory of a privately unpacked Debian package. Skips if it cannot be had.
+pub async fn debian_package(name: &str) -> Option<PathBuf> {
+    toolchain().debian_package(name).await.map_err(skip).ok()
+}
+
+/// The same cases on every run, and no files left behind.
+pub fn proptest_config(cases: u32) -> Config {
+    Config {
+        cases,
+        failure_persistence: None,
+        rng_seed: RngSeed::Fixed(1),
+        ..Config::default()
+    }
+}
+
+fn toolchain() -> Toolchain {
+    Toolchain::from_env()
+        .unwrap_or_else(|error| panic!("{error}"))
+        .with_progress(true)
+}

@@ -1,0 +1,359 @@
+//! Decides where each program comes from.
+
+use std::collections::HashMap;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use hostel_api::version::KubeVersion;
+use parking_lot::Mutex;
+use tokio::try_join;
+
+use crate::cache::Cache;
+use crate::channel::Channel;
+use crate::image::Image;
+use crate::pins::{self, CLIENT, NODE, SERVER};
+use crate::progress::Progress;
+use crate::{Error, NetworkPrograms, NodePrograms, ServerPrograms, debian, download, relocate};
+
+const SHIM: &str = "containerd-shim-runc-v2";
+
+#[derive(Clone, Debug)]
+pub struct Toolchain {
+    cache: Cache,
+    /// From `HOSTEL_PROGRAMS`.
+    user_dirs: Vec<PathBuf>,
+    /// What the user's Kubernetes programs said their versions are.
+    reported_versions: Arc<Mutex<HashMap<PathBuf, KubeVersion>>>,
+    progress: Progress,
+}
+
+impl Toolchain {
+    /// Follows `HOSTEL_CACHE` and `HOSTEL_PROGRAMS`.
+    pub fn from_env() -> Result<Self, Error> {
+        let cache = crate::user_directory("HOSTEL_CACHE", "XDG_CACHE_HOME", ".cache");
+        let mut toolchain = Self::new(cache.ok_or(Error::NoCache)?);
+        toolchain.user_dirs = directories_in("HOSTEL_PROGRAMS");
+        match toolchain
+            .user_dirs
+            .iter()
+            .find(|directory| !directory.is_absolute() || !directory.is_dir())
+        {
+            Some(wrong) => Err(Error::Settings {
+                origin: "HOSTEL_PROGRAMS".to_owned(),
+                reason: format!(
+                    "{} is not the absolute path of a directory",
+                    wrong.display()
+                ),
+            }),
+            None => Ok(toolchain),
+        }
+    }
+
+    pub fn new(cache: impl Into<PathBuf>) -> Self {
+        let cache = cache.into();
+        Self {
+            cache: Cache {
+                root: std::path::absolute(&cache).unwrap_or(cache),
+            },
+            user_dirs: Vec::new(),
+            reported_versions: Arc::default(),
+            progress: Progress::default(),
+        }
+    }
+
+    /// Shows downloads on standard error, not in the log.
+    pub fn with_progress(mut self, shown: bool) -> Self {
+        self.progress = if shown {
+            Progress::on_stderr()
+        } else {
+            Progress::default()
+        };
+        self
+    }
+
+    pub fn cache(&self) -> &Path {
+        &self.cache.root
+    }
+
+    /// Refuses, without any I/O, a version whose control plane certainly cannot be had.
+    pub fn check_version(&self, version: KubeVersion) -> Result<(), Error> {
+        if self.user_dirs.is_empty() {
+            pins::find(SERVER, Some(version))?;
+        }
+        Ok(())
+    }
+
+    pub async fn server_programs(&self, version: KubeVersion) -> Result<ServerPrograms, Error> {
+        self.check_version(version)?;
+        let server = |name| self.kubernetes(SERVER, name, version);
+        let (kube_apiserver, etcd) =
+            try_join!(server("kube-apiserver"), self.pinned("etcd", "bin", "etcd"))?;
+        Ok(ServerPrograms {
+            etcd,
+            kube_apiserver,
+            kube_controller_manager: server("kube-controller-manager").await?,
+            kube_scheduler: server("kube-scheduler").await?,
+        })
+    }
+
+    pub async fn kubectl(&self, version: KubeVersion) -> Result<PathBuf, Error> {
+        self.kubernetes(CLIENT, "kubectl", version).await
+    }
+
+    pub async fn node_programs(&self, version: KubeVersion) -> Result<NodePrograms, Error> {
+        // Boxed because the joined futures are too large for every caller's stack frame.
+        Box::pin(self.gather_node_programs(version)).await
+    }
+
+    async fn gather_node_programs(&self, version: KubeVersion) -> Result<NodePrograms, Error> {
+        let (kubelet, runc, host_local, containerd, network, images) = try_join!(
+            self.kubernetes(NODE, "kubelet", version),
+            self.runc(),
+            // Not `bridge`, which is also a program of iproute2.
+            self.pinned("cni-plugins", "lib/cni", "host-local"),
+            self.distributed("containerd", "containerd"),
+            self.network_programs(),
+            self.images(),
+        )?;
+        let mut programs = NodePrograms {
+            kubelet,
+            kube_proxy: self.kubernetes(NODE, "kube-proxy", version).await?,
+            containerd: containerd.0,
+            ctr: self.distributed("containerd", "ctr").await?.0,
+            shim: self.distributed("containerd", SHIM).await?.0,
+            runc,
+            cni_dir: host_local.parent().unwrap_or(&host_local).to_owned(),
+            nft: network.nft,
+            library_dirs: [containerd.1, network.library_dirs].concat(),
+            images,
+            roots: Vec::new(),
+        };
+        programs.roots = programs.find_roots(self.cache.entries());
+        Ok(programs)
+    }
+
+    pub async fn network_programs(&self) -> Result<NetworkPrograms, Error> {
+        let (nft, library_dirs) = self.distributed("nftables", "nft").await?;
+        Ok(NetworkPrograms { nft, library_dirs })
+    }
+
+    /// On Debian and Ubuntu, a private root directory with the package and the dependencies that the system lacks.
+    pub async fn debian_package(&self, name: &str) -> Result<PathBuf, Error> {
+        debian::unpacked(&self.cache, name, &self.progress).await
+    }
+
+    /// conda-forge's runc needs a newer libseccomp than most systems have.
+    async fn runc(&self) -> Result<PathBuf, Error> {
+        if let Some(program) = executables(&self.user_dirs, "runc").first() {
+            return Ok(program.clone());
+        }
+        let (runc, libseccomp) = try_join!(
+            self.conda_package("runc", None),
+            self.conda_package("libseccomp", None)
+        )?;
+        relocate::with_libraries(
+            &self.cache,
+            "runc",
+            program_in(runc, &["bin"], "runc")?,
+            libseccomp.join("lib"),
+        )
+        .await
+    }
+
+    async fn images(&self) -> Result<Vec<PathBuf>, Error> {
+        let ((busybox, _), coredns) = try_join!(
+            self.distributed("busybox-static", "busybox"),
+            self.pinned("coredns", "bin", "coredns")
+        )?;
+        Ok(vec![
+            Image::Pause.archive(&self.cache, &busybox).await?,
+            Image::Busybox.archive(&self.cache, &busybox).await?,
+            Image::CoreDns.archive(&self.cache, &coredns).await?,
+        ])
+    }
+
+    /// The user's program counts only if it is of this version: a cluster must run what it says it runs.
+    async fn kubernetes(
+        &self,
+        package: &'static str,
+        name: &str,
+        version: KubeVersion,
+    ) -> Result<PathBuf, Error> {
+        for program in executables(&self.user_dirs, name) {
+            if self.version_of(&program).await == Some(version) {
+                return Ok(program);
+            }
+        }
+        program_in(
+            self.conda_package(package, Some(version)).await?,
+            &["bin"],
+            name,
+        )
+    }
+
+    async fn pinned(
+        &self,
+        package: &'static str,
+        directory: &str,
+        name: &str,
+    ) -> Result<PathBuf, Error> {
+        match executables(&self.user_dirs, name).first() {
+            Some(program) => Ok(program.clone()),
+            None => program_in(self.conda_package(package, None).await?, &[directory], name),
+        }
+    }
+
+    /// A program that conda-forge lacks, and the directories of the libraries that came with it.
+    async fn distributed(
+        &self,
+        package: &str,
+        name: &str,
+    ) -> Result<(PathBuf, Vec<PathBuf>), Error> {
+        let on_path = directories_in("PATH")
+            .into_iter()
+            .filter(|directory| directory.is_absolute());
+        let usual = ["/usr/sbin", "/usr/bin", "/sbin"].map(PathBuf::from);
+        let directories: Vec<PathBuf> = self
+            .user_dirs
+            .iter()
+            .cloned()
+            .chain(on_path)
+            .chain(usual)
+            .collect();
+        if let Some(program) = executables(&directories, name).first() {
+            return Ok((program.clone(), Vec::new()));
+        }
+        if !debian::is_this_system() {
+            let package = package.trim_end_matches("-static").to_owned();
+            return Err(Error::NotInstalled {
+                program: name.to_owned(),
+                package,
+            });
+        }
+        let root = self.debian_package(package).await?;
+        let libraries = debian::library_dirs(&root);
+        Ok((
+            program_in(root, &["usr/bin", "usr/sbin", "bin", "sbin"], name)?,
+            libraries,
+        ))
+    }
+
+    async fn conda_package(
+        &self,
+        package: &'static str,
+        version: Option<KubeVersion>,
+    ) -> Result<PathBuf, Error> {
+        let pin = pins::find(package, version)?;
+        Box::pin(download::package(
+            &self.cache,
+            pin,
+            Channel::from_env,
+            &self.progress,
+        ))
+        .await
+    }
+
+    async fn version_of(&self, program: &Path) -> Option<KubeVersion> {
+        if let Some(known) = self.reported_versions.lock().get(program) {
+            return Some(*known);
+        }
+        let arguments: &[&str] = if program.ends_with("kubectl") {
+            &["version", "--client"]
+        } else {
+            &["--version"]
+        };
+        let asked = tokio::process::Command::new(program)
+            .args(arguments)
+            .kill_on_drop(true)
+            .output();
+        let output = tokio::time::timeout(Duration::from_secs(30), asked)
+            .await
+            .ok()?
+            .ok()?;
+        let text = String::from_utf8_lossy(&output.stdout);
+        let version = text
+            .split_whitespace()
+            .find_map(|word| word.split(['-', '+']).next()?.parse().ok())?;
+        self.reported_versions
+            .lock()
+            .insert(program.to_owned(), version);
+        Some(version)
+    }
+}
+
+fn directories_in(variable: &str) -> Vec<PathBuf> {
+    let list = std::env::var_os(variable).unwrap_or_default();
+    std::env::split_paths(&list)
+        .filter(|directory| *directory != Path::new(""))
+        .collect()
+}
+
+fn executables(directories: &[PathBuf], name: &str) -> Vec<PathBuf> {
+    let is_executable = |path: &PathBuf| {
+        path.metadata()
+            .is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0)
+    };
+    directories
+        .iter()
+        .map(|directory| directory.join(name))
+        .filter(is_executable)
+        .collect()
+}
+
+fn program_in(directory: PathBuf, subdirectories: &[&str], name: &str) -> Result<PathBuf, Error> {
+    let candidates: Vec<PathBuf> = subdirectories
+        .iter()
+        .map(|sub| directory.join(sub))
+        .collect();
+    let found = executables(&candidates, name).into_iter().next();
+    found.ok_or_else(|| Error::Incomplete {
+        program: name.to_owned(),
+        directory,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn the_users_programs_serve_the_version_that_they_report_and_no_other() {
+        let directory = tempfile::tempdir().unwrap();
+        let mut toolchain = Toolchain::new(directory.path().join("cache"));
+        for minor in [98, 99] {
+            let programs = directory.path().join(minor.to_string());
+            std::fs::create_dir(&programs).unwrap();
+            // Written by a child: a file that this process had open for writing could be busy when it is run.
+            let script = format!(
+                "for p in etcd kube-apiserver kube-controller-manager kube-scheduler; do printf '#!/bin/sh\\necho Kubernetes v1.{minor}.0+own\\n' >$p; chmod +x $p; done"
+            );
+            assert!(
+                std::process::Command::new("sh")
+                    .args(["-c", &script])
+                    .current_dir(&programs)
+                    .status()
+                    .unwrap()
+                    .success()
+            );
+            toolchain.user_dirs.push(programs);
+        }
+
+        let found = toolchain
+            .server_programs(KubeVersion::new(1, 99, 0))
+            .await
+            .unwrap();
+        assert_eq!(
+            found.kube_scheduler,
+            directory.path().join("99/kube-scheduler")
+        );
+        assert_eq!(found.etcd, directory.path().join("98/etcd"));
+        let error = toolchain
+            .server_programs(KubeVersion::new(1, 97, 0))
+            .await
+            .unwrap_err();
+        assert!(error.to_string().contains("HOSTEL_PROGRAMS"), "{error}");
+        assert!(!toolchain.cache().exists());
+    }
+}

@@ -1,0 +1,60 @@
+//! One throwaway CA for everything that a test server needs.
+
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, IsCa, KeyPair,
+};
+
+pub(crate) struct Authority(CertifiedIssuer<'static, KeyPair>);
+
+pub(crate) struct Credentials {
+    pub certificate: String,
+    pub key: String,
+}
+
+impl Authority {
+    pub fn new() -> Self {
+        let mut params = subject("test-ca", &[]);
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+    }
+
+    pub fn credentials(&self) -> Credentials {
+        Credentials {
+            certificate: self.0.pem(),
+            key: self.0.key().serialize_pem(),
+        }
+    }
+
+    /// Good for a client, and for a server on loopback.
+    pub fn issue(&self, user: &str, groups: &[&str]) -> Credentials {
+        let key = KeyPair::generate().unwrap();
+        let certificate = subject(user, groups)
+            .signed_by(&key, &self.0)
+            .unwrap()
+            .pem();
+        Credentials {
+            certificate,
+            key: key.serialize_pem(),
+        }
+    }
+}
+
+fn subject(user: &str, groups: &[&str]) -> CertificateParams {
+    let mut params =
+        CertificateParams::new(["127.0.0.1".to_owned(), "localhost".to_owned()]).unwrap();
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, user);
+    // rcgen keeps one value for each type, so a second group needs another name for the same type.
+    let organization = [
+        DnType::OrganizationName,
+        DnType::CustomDnType(vec![2, 5, 4, 10]),
+    ];
+    assert!(
+        groups.len() <= organization.len(),
+        "a test certificate holds at most two groups"
+    );
+    for (kind, group) in organization.into_iter().zip(groups) {
+        params.distinguished_name.push(kind, *group);
+    }
+    params
+}
