@@ -15,6 +15,7 @@ mod objects;
 mod provider;
 mod set;
 mod summary;
+mod unsupported;
 mod world;
 
 use hostel_reconcile::{Connection, Guests};

@@ -1,13 +1,15 @@
 //! What MachineSets and MachineDeployments both say about their Machines.
 
 use hostel_api::capi::{Machine, condition};
-use hostel_api::conditions::Conditions;
+use hostel_api::conditions::{Condition, Conditions};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::ResourceExt;
 use kube::core::Selector;
 
 use crate::objects::{flag, is_deleting};
 
+/// Reason of `ScalingUp` while the API server refuses a Machine or a MachineSet.
+pub const WRITE_REFUSED: &str = "WriteRefused";
 const MACHINES_NAMED: usize = 3;
 
 pub fn is_available(machine: &Machine) -> bool {
@@ -92,4 +94,15 @@ pub fn set_conditions(
         condition::DELETING,
         deleting.then(|| progress(all)),
     );
+}
+
+/// Adds to a pass's planned conditions why the API server did not take one of its writes.
+pub fn note_refusal(planned: &mut [Condition], error: &hostel_reconcile::Error) {
+    let scaling_up = planned
+        .iter_mut()
+        .find(|planned| planned.type_ == condition::SCALING_UP);
+    if let Some(scaling_up) = scaling_up {
+        scaling_up.reason = WRITE_REFUSED.to_owned();
+        scaling_up.message = crate::machine::node::bounded(&error.to_string()).to_owned();
+    }
 }

@@ -10,6 +10,7 @@ use hostel_reconcile::{Cache, Next, ObjectKey, Queue, Result, Severity};
 use kube::ResourceExt;
 
 use crate::objects::{controller_name, is_deleting};
+use crate::summary::note_refusal;
 use crate::world::{FEW_WORKERS, World, children, exists, held, queue_changes, queue_parents};
 
 /// With it a deletion does not wait for the garbage collector, which learns of new kinds slowly.
@@ -66,7 +67,25 @@ async fn reconcile(
     }
 
     let taken = |name: &str| exists(&world.sets, &key.namespace, name);
-    let plan = plan::plan(&deployment, &owned, taken, jiff::Timestamp::now());
+    let mut plan = plan::plan(&deployment, &owned, taken, jiff::Timestamp::now());
+    let written = carry_out(world, &deployment, &plan).await;
+    match &written {
+        Err(error) if error.is_conflict() || error.is_not_found() => return Err(error.clone()),
+        Err(error) => note_refusal(&mut plan.status.conditions, error),
+        Ok(()) => {}
+    }
+    world
+        .management
+        .patch_status(&deployment, &plan.status)
+        .await?;
+    written.map(|()| Next::Idle)
+}
+
+async fn carry_out(
+    world: &World,
+    deployment: &MachineDeployment,
+    plan: &plan::Plan<'_>,
+) -> Result<()> {
     for (old, new) in &plan.update {
         world.update(*old, new).await?;
     }
@@ -75,14 +94,10 @@ async fn reconcile(
         let message = format!("created MachineSet {}", set.name_any());
         world
             .management
-            .event(&deployment, Severity::Normal, "SuccessfulCreate", message);
+            .event(deployment, Severity::Normal, "SuccessfulCreate", message);
     }
-    for set in plan.delete {
-        world.management.delete(set).await?;
+    for set in &plan.delete {
+        world.management.delete(*set).await?;
     }
-    world
-        .management
-        .patch_status(&deployment, &plan.status)
-        .await?;
-    Ok(Next::Idle)
+    Ok(())
 }

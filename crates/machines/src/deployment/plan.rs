@@ -14,8 +14,9 @@ use crate::objects::{
     child_name, child_of, count, counter, created, flag, flag_paused, is_deleting, is_paused,
     label_value, leaves_orphans, propagate,
 };
-use crate::set::plan::{CREATE_FAILED, NO_CREATE_ANNOTATION, SUPERSEDED_ANNOTATION, members};
-use crate::summary::{self, how_many, is_available, is_ready};
+use crate::set::plan::{NO_CREATE_ANNOTATION, SUPERSEDED_ANNOTATION, members};
+use crate::summary::{self, WRITE_REFUSED, how_many, is_available, is_ready};
+use crate::unsupported;
 
 /// A MachineSet with its Machines.
 pub struct Owned<'a> {
@@ -247,6 +248,16 @@ fn status(
     let mut conditions = Conditions::new(&before.conditions, deployment.metadata.generation, now);
     summary::set_conditions(&mut conditions, desired, &all, is_deleting(deployment));
     flag_paused(&mut conditions, paused(deployment));
+    let spec = &deployment.spec;
+    let ignored = [
+        unsupported::under("spec", &spec.other),
+        spec.rollout
+            .iter()
+            .flat_map(|rollout| unsupported::under("spec.rollout", &rollout.other))
+            .collect(),
+        unsupported::in_machine("spec.template.spec", &spec.template.spec),
+    ];
+    unsupported::report(&mut conditions, &ignored);
 
     let scaling_up = current.and_then(|owned| {
         find(
@@ -254,8 +265,8 @@ fn status(
             condition::SCALING_UP,
         )
     });
-    if let Some(refusal) = scaling_up.filter(|scaling_up| scaling_up.reason == CREATE_FAILED) {
-        conditions.set(condition::SCALING_UP, true, CREATE_FAILED, &refusal.message);
+    if let Some(refusal) = scaling_up.filter(|scaling_up| scaling_up.reason == WRITE_REFUSED) {
+        conditions.set(condition::SCALING_UP, true, WRITE_REFUSED, &refusal.message);
     }
 
     let floor = strategy

@@ -14,6 +14,7 @@ use crate::machine::node::node_condition;
 use crate::objects::{
     Rounding, after, counter, created, deadline, flag_paused, is_deleting, is_paused, scaled,
 };
+use crate::unsupported;
 
 const DEFAULT_STARTUP_SECONDS: i32 = 600;
 /// The longest `status.targets` that Cluster API's schema takes.
@@ -55,6 +56,18 @@ pub fn plan<'a>(
     };
     let mut conditions = Conditions::new(&plan.status.conditions, check.metadata.generation, now);
     flag_paused(&mut conditions, is_paused(check));
+    let checks = check
+        .spec
+        .checks
+        .iter()
+        .flat_map(|checks| unsupported::under("spec.checks", &checks.other));
+    unsupported::report(
+        &mut conditions,
+        &[
+            unsupported::under("spec", &check.spec.other),
+            checks.collect(),
+        ],
+    );
     let verdict = reachable_since
         .ok_or((
             "ClusterUnreachable",
@@ -109,12 +122,16 @@ fn judge<'a>(
         .map(|target| target.machine.name_any())
         .collect();
 
-    let trigger = check
-        .spec
-        .remediation
-        .as_ref()
-        .and_then(|remediation| remediation.trigger_if.as_ref());
-    let limit = match trigger.and_then(|trigger| trigger.unhealthy_less_than_or_equal_to.as_ref()) {
+    let remediation = check.spec.remediation.clone().unwrap_or_default();
+    let trigger = remediation.trigger_if.unwrap_or_default();
+    // Ignoring a field here could delete a Machine that its author meant to keep.
+    if let Some(field) = remediation.other.keys().chain(trigger.other.keys()).next() {
+        return Err(invalid(
+            "remediation",
+            format!("hostel does not support {field}"),
+        ));
+    }
+    let limit = match &trigger.unhealthy_less_than_or_equal_to {
         Some(limit) => scaled(limit, targets.len(), Rounding::Down)
             .map_err(|why| invalid("remediation.triggerIf.unhealthyLessThanOrEqualTo", why))?,
         None => targets.len(),

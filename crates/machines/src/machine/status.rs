@@ -11,6 +11,7 @@ use super::deletion::Stage;
 use super::node::{Sighting, bounded, expected_name, node_condition, readiness, system_info};
 use crate::objects::{after, flag, flag_paused, is_paused};
 use crate::provider::{Instance, InstanceState};
+use crate::unsupported;
 
 const PRESSURES: [&str; 3] = ["MemoryPressure", "DiskPressure", "PIDPressure"];
 
@@ -67,6 +68,10 @@ pub fn status(
     }
     describe_node(observed, &mut status, &mut conditions);
     flag_paused(&mut conditions, is_paused(machine));
+    unsupported::report(
+        &mut conditions,
+        &[unsupported::in_machine("spec", &machine.spec)],
+    );
     if observed.superseded {
         conditions.set(
             condition::UP_TO_DATE,

@@ -6,6 +6,7 @@ use hostel_api::capi::MachineSet;
 use hostel_reconcile::{Next, ObjectKey, Queue, Result};
 
 use crate::objects::is_deleting;
+use crate::summary::note_refusal;
 use crate::world::{FEW_WORKERS, World, children, exists, held, queue_changes, queue_parents};
 
 pub const FINALIZER: &str = "cluster.x-k8s.io/machineset";
@@ -30,24 +31,35 @@ async fn reconcile(world: &World, key: ObjectKey) -> Result<Next> {
 
     let taken = |name: &str| exists(&world.machines, &key.namespace, name);
     let mut plan = plan::plan(&set, &machines, taken, jiff::Timestamp::now());
-    for machine in &plan.create {
-        if let Err(error) = world.management.create(machine).await {
-            if !error.is_conflict() {
-                plan::report_refusal(&mut plan.status, &error.message);
-                world.management.patch_status(&set, &plan.status).await?;
-            }
-            return Err(error);
+    match carry_out(world, &set, &plan).await {
+        Ok(stored) => world
+            .management
+            .patch_status(&stored, &plan.status)
+            .await
+            .map(|_| Next::Idle),
+        Err(error) if error.is_conflict() || error.is_not_found() => Err(error),
+        Err(error) => {
+            note_refusal(&mut plan.status.conditions, &error);
+            world
+                .management
+                .patch_status(&set, &plan.status)
+                .await
+                .and(Err(error))
         }
     }
-    let stored = world
-        .update(&set, plan.set.as_ref().unwrap_or(&set))
-        .await?;
-    for machine in plan.delete {
-        world.management.delete(machine).await?;
+}
+
+/// Returns the set as it now is.
+async fn carry_out(world: &World, set: &MachineSet, plan: &plan::Plan<'_>) -> Result<MachineSet> {
+    for machine in &plan.create {
+        world.management.create(machine).await?;
+    }
+    let stored = world.update(set, plan.set.as_ref().unwrap_or(set)).await?;
+    for machine in &plan.delete {
+        world.management.delete(*machine).await?;
     }
     for (old, new) in &plan.update {
         world.update(*old, new).await?;
     }
-    world.management.patch_status(&stored, &plan.status).await?;
-    Ok(Next::Idle)
+    Ok(stored)
 }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use hostel_api::capi::{
     CLUSTER_NAME_LABEL, DELETE_MACHINE_ANNOTATION, DeletionOrder, Machine, MachineSet,
-    MachineSetStatus, SET_NAME_LABEL, condition,
+    MachineSetStatus, SET_NAME_LABEL,
 };
 use hostel_api::conditions::Conditions;
 use jiff::Timestamp;
@@ -16,6 +16,7 @@ use crate::objects::{
     label_value, leaves_orphans, propagate,
 };
 use crate::summary::{self, how_many, is_available, is_ready};
+use crate::unsupported;
 
 /// Annotation on a set that must not replace the Machines it loses.
 pub const NO_CREATE_ANNOTATION: &str = "cluster.x-k8s.io/disable-machine-create";
@@ -26,8 +27,6 @@ pub const SUPERSEDED_ANNOTATION: &str = "hostel.dev/superseded";
 const SERIAL_ANNOTATION: &str = "hostel.dev/next-serial";
 /// Says what a host runs, which a new template does not change.
 const RELEASE_ANNOTATION: &str = "hypershift.openshift.io/release-version";
-/// Reason of `ScalingUp` while the API server refuses new Machines.
-pub const CREATE_FAILED: &str = "CreateFailed";
 /// Machines created in one pass, so that a huge set delays no other.
 const BATCH: usize = 50;
 
@@ -97,22 +96,6 @@ pub fn plan<'a>(
         .collect();
     plan.delete = members(set, machines).into_iter().skip(desired).collect();
     plan
-}
-
-/// Adds to a planned status why the API server did not take a new Machine.
-pub fn report_refusal(status: &mut MachineSetStatus, why: &str) {
-    let mut conditions = Conditions::new(
-        &status.conditions,
-        status.observed_generation,
-        Timestamp::UNIX_EPOCH,
-    );
-    conditions.set(
-        condition::SCALING_UP,
-        true,
-        CREATE_FAILED,
-        format!("cannot create a Machine: {why}"),
-    );
-    status.conditions = conditions.into_vec();
 }
 
 /// The Machines that are not being deleted, those that the set would give up first coming last.
@@ -196,6 +179,11 @@ fn status(
     let mut conditions = Conditions::new(&old.conditions, set.metadata.generation, now);
     summary::set_conditions(&mut conditions, desired, machines, is_deleting(set));
     flag_paused(&mut conditions, is_paused(set));
+    let template = unsupported::in_machine("spec.template.spec", &set.spec.template.spec);
+    unsupported::report(
+        &mut conditions,
+        &[unsupported::under("spec", &set.spec.other), template],
+    );
     let superseded = set.annotations().contains_key(SUPERSEDED_ANNOTATION);
     MachineSetStatus {
         conditions: conditions.into_vec(),
@@ -213,6 +201,7 @@ fn status(
 
 #[cfg(test)]
 mod tests {
+    use hostel_api::capi::condition;
     use serde_json::json;
 
     use super::*;
