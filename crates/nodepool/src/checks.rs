@@ -4,7 +4,7 @@ use hostel_api::conditions::AS_EXPECTED;
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::node_pool::{IntOrString, NodePool, UpgradeStrategy, UpgradeType};
 use hostel_api::version::{KubeVersion, Release};
-use hostel_api::{duration, shapes};
+use hostel_api::{duration, pause, shapes};
 use jiff::Timestamp;
 
 use crate::capi::{self, platform};
@@ -79,7 +79,7 @@ impl Finding {
 
 /// Why the operator would refuse to roll `pool` out, its ConfigMaps aside.
 pub fn problems(cluster: &HostedCluster, pool: &NodePool) -> Vec<String> {
-    let findings = of_spec(cluster, pool)
+    let findings = of_spec(cluster, pool, None)
         .into_iter()
         .chain(platform::of(cluster, pool).findings());
     findings
@@ -88,10 +88,30 @@ pub fn problems(cluster: &HostedCluster, pool: &NodePool) -> Vec<String> {
         .collect()
 }
 
-pub(crate) fn of_spec(cluster: &HostedCluster, pool: &NodePool) -> Vec<Finding> {
+/// `just_finished` is the version of a rollout that the pool's status may not show yet.
+/// Why `spec.tuningConfig` would not even be handed to a tuning controller.
+pub fn tuning_problem(pool: &NodePool, sources: &crate::config::Sources) -> Option<String> {
+    let error = crate::tuning::copies(pool, sources).err()?;
+    Some(error.to_string())
+}
+
+/// Whether the pool or its cluster is paused.
+pub fn is_paused(cluster: &HostedCluster, pool: &NodePool, now: Timestamp) -> bool {
+    Pause::of(cluster, pool, now).active
+}
+
+pub(crate) fn of_spec(
+    cluster: &HostedCluster,
+    pool: &NodePool,
+    just_finished: Option<&str>,
+) -> Vec<Finding> {
+    let finished = just_finished.or_else(|| pool.status.as_ref()?.version.as_deref());
     vec![
         Finding::validated(condition::UPDATE_MANAGEMENT_ENABLED, &management(pool)),
-        Finding::validated(condition::VALID_RELEASE_IMAGE, &release(cluster, pool)),
+        Finding::validated(
+            condition::VALID_RELEASE_IMAGE,
+            &release(cluster, pool, finished),
+        ),
         arch(cluster, pool),
         skew(cluster, pool),
     ]
@@ -150,7 +170,7 @@ fn control_plane_version(cluster: &HostedCluster) -> Option<KubeVersion> {
     reported.or_else(|| Some(cluster.spec.release.image.parse::<Release>().ok()?.version))
 }
 
-fn release(cluster: &HostedCluster, pool: &NodePool) -> Result<(), String> {
+fn release(cluster: &HostedCluster, pool: &NodePool, finished: Option<&str>) -> Result<(), String> {
     let release = pool.spec.release.image.parse::<Release>();
     let version = release
         .map_err(|error| format!("spec.release.image: {error}"))?
@@ -166,10 +186,6 @@ fn release(cluster: &HostedCluster, pool: &NodePool) -> Result<(), String> {
              upgrade the HostedCluster first"
         ));
     }
-    let finished = pool
-        .status
-        .as_ref()
-        .and_then(|status| status.version.as_deref());
     match finished.and_then(|version| version.parse::<KubeVersion>().ok()) {
         Some(finished) if version.minor < finished.minor => Err(format!(
             "nodes cannot go back a minor version, from {finished} to {version}; make a new pool"
@@ -242,38 +258,21 @@ pub(crate) struct Pause {
 impl Pause {
     /// A paused cluster pauses its pools.
     pub fn of(cluster: &HostedCluster, pool: &NodePool, now: Timestamp) -> Self {
-        let own = Self::read("the pool", pool.spec.paused_until.as_deref(), now);
-        let inherited = Self::read("its cluster", cluster.spec.paused_until.as_deref(), now);
-        if inherited.active && !own.active {
-            inherited
+        let own = pause::Pause::of(pool.spec.paused_until.as_deref(), now);
+        let inherited = pause::Pause::of(cluster.spec.paused_until.as_deref(), now);
+        let (pause, whose) = if inherited.is_active() && !own.is_active() {
+            (inherited, "its cluster")
         } else {
-            own
-        }
-    }
-
-    fn read(whose: &str, value: Option<&str>, now: Timestamp) -> Self {
-        let pause = |active: bool, ends, reason, message: &str| Self {
+            (own, "the pool")
+        };
+        let (active, (reason, message)) = (pause.is_active(), pause.explain(whose));
+        Self {
             active,
-            ends,
+            ends: match pause {
+                pause::Pause::On(end) => end,
+                pause::Pause::Off | pause::Pause::Invalid => None,
+            },
             finding: Finding::new(condition::RECONCILIATION_ACTIVE, !active, reason, message),
-        };
-        let paused = |ends, until: &str| {
-            let message = format!("paused by spec.pausedUntil of {whose}{until}");
-            pause(true, ends, "ReconciliationPaused", &message)
-        };
-        match (
-            value.unwrap_or("false"),
-            value.and_then(|it| it.parse::<Timestamp>().ok()),
-        ) {
-            ("true" | "True", _) => paused(None, ""),
-            (_, Some(end)) if end > now => paused(Some(end), &format!(", until {end}")),
-            ("false" | "False", _) | (_, Some(_)) => pause(false, None, "ReconciliationActive", ""),
-            (_, None) => pause(
-                false,
-                None,
-                "InvalidPausedUntilValue",
-                "spec.pausedUntil must be true, false or a time such as 2030-01-02T15:04:05Z",
-            ),
         }
     }
 }

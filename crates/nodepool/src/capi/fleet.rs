@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use hostel_api::capi::condition::SCALING_UP;
 use hostel_api::capi::{
     CLUSTER_NAME_LABEL, MachineDeployment, MachineSet, MachineTemplate, ObjectRef, OtherFields,
     PAUSED_ANNOTATION, RollingUpdate, RolloutStrategy, StrategyType,
 };
+use hostel_api::conditions::{Condition, find};
 use hostel_api::keys;
 use hostel_api::node_pool::{UpgradeStrategy, UpgradeType};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -38,6 +40,8 @@ pub(crate) struct State<'a> {
     pub finished: bool,
     /// Cluster API's own `Ready`, where Cluster API itself is the controller.
     pub ready: Option<bool>,
+    /// What its controller says about Machines that it has yet to make.
+    pub scaling_up: Option<String>,
 }
 
 impl State<'_> {
@@ -137,6 +141,7 @@ impl Fleet for Replace {
                     .iter()
                     .all(|count| Some(count.unwrap_or_default()) == live.spec.replicas),
             ready: legacy_ready(&status.other),
+            scaling_up: scaling_up(&status.conditions),
         })
     }
 
@@ -200,6 +205,7 @@ impl Fleet for InPlace {
             observed: status.observed_generation.is_some(),
             finished: noted(handshake::CURRENT) == noted(handshake::TARGET),
             ready: legacy_ready(&status.other),
+            scaling_up: scaling_up(&status.conditions),
         })
     }
 
@@ -304,6 +310,11 @@ fn strategy(scope: Scope) -> RolloutStrategy {
             }),
         },
     }
+}
+
+fn scaling_up(conditions: &[Condition]) -> Option<String> {
+    let condition = find(conditions, SCALING_UP).filter(|it| it.status == "True")?;
+    Some(condition.message.clone())
 }
 
 fn legacy_ready(status: &OtherFields) -> Option<bool> {

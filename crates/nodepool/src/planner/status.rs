@@ -1,23 +1,18 @@
-//! A pool's status. Every condition is written here, from what the pass found and decided.
+//! A pool's status. Its conditions follow from what the pass found and decided, and nothing else.
 
-use hostel_api::capi::{self, Machine};
+use hostel_api::capi;
 use hostel_api::conditions::{self, AS_EXPECTED, Conditions};
 use hostel_api::node_pool::{NodePool, NodePoolStatus};
 use hostel_api::tuning_status::{Gate, VALID_TUNING_CONFIG, comes_from_verdict};
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use kube::ResourceExt;
 
-use super::{CURRENT_CONFIG, CURRENT_TEMPLATE, Pass, machines};
-use crate::capi::{handshake, health};
+use super::{machines, pass::Pass};
+use crate::capi::health;
 use crate::condition::*;
 use crate::owned::boots_from;
-use crate::owner::annotation;
 use crate::tokens::{TokenError, lifecycle, user_data_secret_name};
 use crate::tuning;
-
-/// How long one machine may take to join or to drain before the rollout is called blocked.
-const PATIENCE: SignedDuration = SignedDuration::from_mins(10);
 
 /// The pool's last status, with one condition set to False.
 pub(super) fn with(
@@ -136,6 +131,7 @@ impl Pass<'_> {
         if spec.replicas.is_some_and(|replicas| replicas < 0) {
             fields.push("spec.replicas (it is negative, so the pool keeps its size)".to_owned());
         }
+        fields.extend(crate::guest::Marks::of(scope.pool).problems);
         fields.extend(health::unreadable_overrides(scope));
         fields.extend(config.iter().flat_map(|config| config.unsupported.clone()));
         fields.extend(scope.platform.unsupported(config));
@@ -220,119 +216,6 @@ impl Pass<'_> {
         }
     }
 
-    /// Returns when a machine that is taking long will have taken too long.
-    fn report_rollout(
-        &self,
-        metadata: &ObjectMeta,
-        version: Option<&str>,
-        conditions: &mut Conditions,
-    ) -> Option<Timestamp> {
-        if let Some(hold) = &self.hold {
-            conditions.set(ROLLOUT_BLOCKED, true, hold.reason, &hold.message);
-        }
-        let target = self.target.as_ref()?;
-        let revision = target.revision.as_ref()?;
-        let differs =
-            |key, wanted: Option<&String>| annotation(metadata, key) != wanted.map(|it| &**it);
-        let template = target.blueprint.as_ref().map(|it| &it.template.name);
-        let new_template = differs(CURRENT_TEMPLATE, template) && !self.fleet.updates_in_place();
-        let new_version = version != Some(&revision.kubernetes_version.to_string());
-        let user_data = user_data_secret_name(&self.scope.owner.name, &revision.id);
-        // Undoing a change that never finished leaves nothing new, and yet machines to replace.
-        let undoing = !new_version && !new_template && self.has_machines_other_than(&user_data);
-        let new_config = differs(CURRENT_CONFIG, Some(&revision.config_id)) || undoing;
-
-        let noted = |key| annotation(self.state.as_ref()?.metadata, key);
-        let failure = noted(handshake::FAILED);
-        let progress = noted(handshake::IN_PROGRESS).map(|text| format!("; {text}"));
-        let progress = progress.unwrap_or_default();
-        for (kind, updating, to) in [
-            (
-                UPDATING_CONFIG,
-                new_config,
-                format!("revision {}", revision.id),
-            ),
-            (
-                UPDATING_VERSION,
-                new_version,
-                format!("Kubernetes {}", revision.kubernetes_version),
-            ),
-            (
-                UPDATING_TEMPLATE,
-                new_template,
-                format!("template {}", template.map_or("", |it| it)),
-            ),
-        ] {
-            match (updating, failure) {
-                (false, _) => conditions.set(kind, false, AS_EXPECTED, ""),
-                (true, Some(failure)) => {
-                    conditions.set(kind, false, "InplaceUpgradeFailed", failure)
-                }
-                (true, None) => {
-                    conditions.set(kind, true, AS_EXPECTED, format!("moving to {to}{progress}"));
-                }
-            }
-        }
-
-        if self.hold.is_some() || self.pause.active {
-            return None;
-        }
-        if let Some(failure) = failure {
-            conditions.set(ROLLOUT_BLOCKED, true, "InplaceUpgradeFailed", failure);
-            return None;
-        }
-        let replacing =
-            (new_config || new_version || new_template) && !self.fleet.updates_in_place();
-        replacing
-            .then(|| self.report_slow_machines(conditions))
-            .flatten()
-    }
-
-    fn has_machines_other_than(&self, user_data: &str) -> bool {
-        let ours = user_data_secret_name(&self.scope.owner.name, "");
-        let mut booted = self
-            .scope
-            .owned
-            .machines
-            .iter()
-            .filter_map(|it| boots_from(&it.spec));
-        self.state.is_some()
-            && !self.fleet.updates_in_place()
-            && booted.any(|name| name != user_data && name.starts_with(&ours))
-    }
-
-    fn report_slow_machines(&self, conditions: &mut Conditions) -> Option<Timestamp> {
-        // When it became too late for the Machine to still be doing what it is doing.
-        let deadline = |machine: &Machine| {
-            let joining = machine
-                .creation_timestamp()
-                .filter(|_| !machine.is(capi::condition::READY));
-            let since = machine.metadata.deletion_timestamp.clone().or(joining)?;
-            since.0.checked_add(PATIENCE).ok()
-        };
-        let all = &self.scope.owned.machines;
-        for (reason, deleting) in [("DeletionBlocked", true), ("MachineNotReady", false)] {
-            let slow = machines::summary(all, |machine| {
-                let late = deadline(machine).is_some_and(|deadline| deadline <= self.now);
-                (late && machine.metadata.deletion_timestamp.is_some() == deleting).then(|| {
-                    let draining = machine
-                        .condition(capi::condition::DELETING)
-                        .filter(|_| deleting);
-                    let why = draining.map(|it| it.message.clone());
-                    why.or_else(|| machines::unreadiness(machine))
-                        .unwrap_or_default()
-                })
-            });
-            if let Some(message) = slow {
-                conditions.set(ROLLOUT_BLOCKED, true, reason, message);
-            }
-        }
-        all.iter()
-            .filter_map(|it| deadline(it))
-            .filter(|deadline| *deadline > self.now)
-            .min()
-    }
-
     fn report_ready(&self, conditions: &mut Conditions) {
         if self.target.is_none() {
             let pause = &self.pause.finding;
@@ -369,7 +252,8 @@ impl Pass<'_> {
             return conditions.set(READY, true, AS_EXPECTED, "");
         }
         let mut message = format!("{available} of {wanted} nodes are available");
-        if let Some(why) = machines::summary(&self.scope.owned.machines, machines::unreadiness) {
+        let why = machines::summary(&self.scope.owned.machines, machines::unreadiness);
+        if let Some(why) = why.or_else(|| self.state.as_ref()?.scaling_up.clone()) {
             message = format!("{message}; {why}");
         } else if self.scope.platform.template().is_none() {
             message += "; add machines with `hostel node invite`";

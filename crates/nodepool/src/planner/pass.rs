@@ -1,0 +1,355 @@
+//! Chooses the revision and template that a pool's new machines get, and what follows from that.
+
+use hostel_api::keys;
+use hostel_api::tuning_status::{Gate, VALID_TUNING_CONFIG};
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::Resource;
+
+use super::{Inputs, Observed};
+use crate::capi::fleet::{self, Blueprint, Fleet, State};
+use crate::capi::{Scope, health, infra_id};
+use crate::checks::{self, Consequence, Finding, Pause};
+use crate::owned::boots_from;
+use crate::owner::annotate;
+use crate::revision::PackedRevision;
+use crate::tokens::lifecycle::{self, Endpoint, Keeper, Usage};
+use crate::tokens::{self, Credential, Token};
+use crate::write::Writes;
+use crate::{condition, config, tuning};
+
+/// Annotations on a pool that name what its last finished rollout brought.
+pub(super) const CURRENT_CONFIG: &str = "hypershift.openshift.io/nodePoolCurrentConfig";
+const CURRENT_REVISION: &str = crate::capi::handshake::CURRENT;
+pub(super) const CURRENT_TEMPLATE: &str = "hypershift.openshift.io/nodePoolPlatformMachineTemplate";
+
+/// Why the pool stays on the revision that it has.
+#[derive(Clone, Debug)]
+pub(super) struct Hold {
+    pub reason: &'static str,
+    pub message: String,
+}
+
+/// What new machines get.
+#[derive(Clone)]
+pub(super) struct Target {
+    /// `None` only if the pool is held on a revision whose token Secret was removed.
+    pub revision: Option<PackedRevision>,
+    /// `None` where users bring the machines.
+    pub blueprint: Option<Blueprint>,
+}
+
+impl Target {
+    fn identity(&self) -> (Option<&String>, Option<&Blueprint>) {
+        (
+            self.revision.as_ref().map(|revision| &revision.id),
+            self.blueprint.as_ref(),
+        )
+    }
+
+    /// Lets a held pool get back a token that was deleted, if its inputs still describe it.
+    fn or_revision_of(self, wanted: Option<Self>) -> Self {
+        let id = self.blueprint.as_ref().map(|blueprint| &blueprint.revision);
+        let again = wanted
+            .and_then(|it| it.revision)
+            .filter(|it| Some(&it.id) == id);
+        Self {
+            revision: self.revision.or(again),
+            ..self
+        }
+    }
+}
+
+/// The decisions that both the writes and the status follow from.
+pub(super) struct Pass<'a> {
+    pub scope: Scope<'a>,
+    pub inputs: &'a Inputs,
+    pub now: Timestamp,
+    pub fleet: &'static dyn Fleet,
+    pub state: Option<State<'a>>,
+    pub tokens: Vec<Token>,
+    endpoint: Option<Endpoint>,
+    pub findings: Vec<Finding>,
+    pub gate: Gate,
+    pub pause: Pause,
+    pub hold: Option<Hold>,
+    /// `None` for a pool that has never been able to start.
+    pub target: Option<Target>,
+}
+
+impl<'a> Pass<'a> {
+    pub fn new(scope: Scope<'a>, observed: &'a Observed, now: Timestamp) -> Self {
+        let Scope {
+            cluster,
+            pool,
+            platform,
+            owned,
+            ..
+        } = scope;
+        let inputs = &*observed.inputs;
+        let fleet = fleet::of(pool.spec.management.upgrade_type);
+        let state = fleet.state(scope);
+        let finished = state.as_ref().filter(|state| state.finished);
+        let finished = finished.and_then(|state| state.template.spec.version.as_deref());
+        let mut findings = checks::of_spec(cluster, pool, finished);
+        findings.push(Finding::validated(
+            condition::VALID_MACHINE_CONFIG,
+            &inputs.config,
+        ));
+        findings.extend(platform.findings());
+        let endpoint = endpoint(observed)
+            .map_err(|finding| findings.push(finding))
+            .ok();
+        let copies = inputs.tuning.as_deref().ok();
+        let mut pass = Self {
+            scope,
+            inputs,
+            now,
+            fleet,
+            state,
+            tokens: lifecycle::read(&owned.secrets).flatten().collect(),
+            endpoint,
+            findings,
+            gate: tuning::gate(
+                cluster,
+                copies,
+                platform.instance_type(),
+                &owned.config_maps,
+            ),
+            pause: Pause::of(cluster, pool, now),
+            hold: None,
+            target: None,
+        };
+        let (wanted, running) = (pass.wanted(), pass.running());
+        let settled = wanted.as_ref().zip(running.as_ref());
+        let settled = settled.is_some_and(|(wanted, now)| wanted.identity() == now.identity());
+        pass.hold = pass
+            .reason_to_hold(running.is_none())
+            .filter(|_| !settled || pass.is_refused());
+        let held = pass.hold.is_some() || pass.pause.active;
+        pass.target = if held {
+            running.map(|it| it.or_revision_of(wanted))
+        } else {
+            wanted
+        };
+        pass.findings
+            .push(Finding::validated(VALID_TUNING_CONFIG, &inputs.tuning));
+        pass
+    }
+
+    fn is_refused(&self) -> bool {
+        self.findings
+            .iter()
+            .any(|finding| finding.consequence == Consequence::Refuse)
+    }
+
+    fn wanted(&self) -> Option<Target> {
+        let revision = self.inputs.config.as_ref().ok()?.revision.clone()?;
+        let blueprint = self.scope.platform.template().map(|template| Blueprint {
+            revision: revision.id.clone(),
+            version: revision.kubernetes_version.to_string(),
+            template,
+        });
+        Some(Target {
+            revision: Some(revision),
+            blueprint,
+        })
+    }
+
+    /// What the last pass that was not held left new machines to get.
+    fn running(&self) -> Option<Target> {
+        if self.scope.platform.template().is_none() {
+            let revision = Some(tokens::target(&self.tokens)?.packed.clone());
+            return Some(Target {
+                revision,
+                blueprint: None,
+            });
+        }
+        let blueprint = self.state.as_ref()?.blueprint(&self.scope.owner.name)?;
+        let revision = self
+            .token(&blueprint.revision)
+            .map(|token| token.packed.clone());
+        Some(Target {
+            revision,
+            blueprint: Some(blueprint),
+        })
+    }
+
+    pub fn token(&self, revision: &str) -> Option<&Token> {
+        self.tokens.iter().find(|token| token.revision == revision)
+    }
+
+    fn reason_to_hold(&self, first: bool) -> Option<Hold> {
+        let hold = |reason, message: &str| {
+            Some(Hold {
+                reason,
+                message: message.to_owned(),
+            })
+        };
+        let finding = |wanted| self.findings.iter().find(|it| it.consequence == wanted);
+        if let Some(finding) = finding(Consequence::Refuse) {
+            return hold("InvalidConfiguration", &finding.message);
+        }
+        let cluster = self.scope.cluster;
+        let available = cluster
+            .status
+            .as_ref()
+            .is_some_and(|it| it.kubeconfig.is_some());
+        if !available || infra_id(cluster).is_empty() {
+            return hold(
+                "WaitingForControlPlane",
+                "the control plane is not available yet",
+            );
+        }
+        if let Some(finding) = finding(Consequence::Wait) {
+            return hold("WaitingForControlPlane", &finding.message);
+        }
+        // A pool that runs keeps its last good tuning. A first machine would only be replaced.
+        match (&self.inputs.tuning, &self.gate) {
+            (Err(error), _) if first => hold("InvalidConfiguration", &error.to_string()),
+            (_, Gate::Waiting(_)) => hold(
+                "WaitingForTuning",
+                "the tuning controller has not judged spec.tuningConfig yet",
+            ),
+            (_, Gate::Judged(verdict)) if first && !verdict.bootable => hold(
+                "InvalidConfiguration",
+                "spec.tuningConfig is not valid; see ValidTuningConfig",
+            ),
+            _ => None,
+        }
+    }
+
+    /// Returns when the tokens next need attention.
+    pub fn write_target(
+        &self,
+        mint: &mut dyn FnMut() -> Credential,
+        ordered: &mut Writes,
+        independent: &mut Writes,
+    ) -> Option<Timestamp> {
+        let (scope, target) = (self.scope, self.target.as_ref()?);
+        let mut keeper = Keeper {
+            pool: scope.owner,
+            namespace: scope.namespace,
+            secrets: &scope.owned.secrets,
+            endpoint: self.endpoint.as_ref(),
+            now: self.now,
+            mint,
+            due: None,
+        };
+        if let Some(revision) = &target.revision {
+            keeper.activate(revision, ordered);
+        }
+        if let Some(blueprint) = target.blueprint.as_ref().filter(|_| !self.pause.active) {
+            if scope.platform.template().as_ref() == Some(&blueprint.template) {
+                scope.platform.write_template(scope, ordered);
+            }
+            self.fleet.write(scope, blueprint, ordered);
+            fleet::prune_templates(scope.owned, &blueprint.template, ordered);
+            health::write(scope, self.repairs() == Some(true), independent);
+            self.fleet.write_marks(scope, independent);
+        }
+        if let Some(revision) = &target.revision {
+            let usage = Usage {
+                launching: self.fleet.still_launching(scope.owned),
+                launched: scope
+                    .owned
+                    .machines
+                    .iter()
+                    .filter_map(|it| boots_from(&it.spec))
+                    .collect(),
+            };
+            keeper.retire_others(&revision.id, &usage, ordered);
+        }
+        keeper.due
+    }
+
+    /// Whether unhealthy machines are to be replaced; `None` while that has to wait.
+    pub fn repairs(&self) -> Option<bool> {
+        let scope = self.scope;
+        if !scope.pool.spec.management.auto_repair || scope.platform.template().is_none() {
+            return Some(false);
+        }
+        // Until one machine has got through, a replacement would fail in the same way. After a
+        // restore no machine asks for its payload again, so one that has joined is proof too.
+        let proven = health::repair_check(scope).is_some()
+            || self.tokens.iter().any(|token| token.reached)
+            || scope
+                .owned
+                .machines
+                .iter()
+                .any(|machine| machine.node_name().is_some());
+        proven.then_some(true)
+    }
+
+    /// The target, if every node runs it.
+    pub fn finished(&self) -> Option<&Target> {
+        let target = self.target.as_ref()?;
+        let finished = match (&target.blueprint, &self.state) {
+            (None, _) => true,
+            (Some(_), None) => self.fleet.updates_in_place(),
+            (Some(wanted), Some(state)) => {
+                let live = state.blueprint(&self.scope.owner.name)?;
+                let same = live == *wanted
+                    || (self.fleet.updates_in_place() && live.revision == wanted.revision);
+                state.finished && same
+            }
+        };
+        finished.then_some(target)
+    }
+
+    pub fn metadata(&self) -> ObjectMeta {
+        let mut meta = self.scope.pool.metadata.clone();
+        let finalizers = meta.finalizers.get_or_insert_default();
+        if !finalizers.iter().any(|held| held == keys::FINALIZER) {
+            finalizers.push(keys::FINALIZER.to_owned());
+        }
+        if let Some(cluster) = self.scope.cluster.owner_ref(&()) {
+            let owners = meta.owner_references.get_or_insert_default();
+            if !owners.iter().any(|owner| owner.uid == cluster.uid) {
+                owners.retain(|owner| owner.kind != cluster.kind);
+                owners.push(cluster);
+            }
+        }
+        if let Some(Target {
+            revision: Some(revision),
+            blueprint,
+        }) = self.finished()
+        {
+            annotate(&mut meta, CURRENT_CONFIG, revision.config_id.clone());
+            annotate(&mut meta, CURRENT_REVISION, revision.id.clone());
+            annotate(
+                &mut meta,
+                CURRENT_TEMPLATE,
+                blueprint.clone().map(|it| it.template.name),
+            );
+        }
+        meta
+    }
+}
+
+fn endpoint(observed: &Observed) -> Result<Endpoint, Finding> {
+    let wait =
+        |reason, message| Finding::wait(condition::IGNITION_ENDPOINT_AVAILABLE, reason, message);
+    let address = observed
+        .cluster
+        .status
+        .as_ref()
+        .and_then(|it| it.ignition_endpoint.clone());
+    Ok(Endpoint {
+        address: address
+            .filter(|address| !address.is_empty())
+            .ok_or_else(|| {
+                wait(
+                    "IgnitionEndpointMissing",
+                    "the cluster has no Ignition endpoint yet",
+                )
+            })?,
+        ca_pem: observed.ignition_ca.clone().ok_or_else(|| {
+            wait(
+                "IgnitionCACertMissing",
+                "the cluster has no Ignition CA certificate yet",
+            )
+        })?,
+        proxy: config::proxy(&observed.cluster),
+    })
+}

@@ -1,0 +1,6 @@
+mod lifecycle;
+mod properties;
+mod revisions;
+mod tokens;
+mod tuning;
+mod world;

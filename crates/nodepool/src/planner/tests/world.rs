@@ -1,0 +1,248 @@
+//! An API server on paper, for tests of the planner.
+
+use std::sync::Arc;
+
+use hostel_api::capi::{Machine, MachineDeployment, MachineSet};
+use hostel_api::conditions::{self, Condition};
+use hostel_api::hosted_cluster::HostedCluster;
+use hostel_api::node_pool::NodePool;
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::{Resource, ResourceExt};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::config::{GENERATED_LABEL, Sources};
+use crate::owned::Owned;
+use crate::planner::{self, Inputs, Observed, teardown};
+use crate::tokens::{Credential, Token, lifecycle};
+use crate::write::{Change, Write};
+
+pub fn typed<K: DeserializeOwned>(value: Value) -> K {
+    serde_json::from_value(value).unwrap()
+}
+
+pub fn config_map(name: &str, key: &str, text: &str) -> Arc<ConfigMap> {
+    typed(json!({"metadata": {"name": name}, "data": {key: text}}))
+}
+
+/// A MachineConfig that writes `text` to `/etc/<name>`.
+pub fn file(name: &str, text: &str) -> Value {
+    json!({
+        "apiVersion": "machineconfiguration.openshift.io/v1",
+        "kind": "MachineConfig",
+        "metadata": {"name": name},
+        "spec": {"config": {"ignition": {"version": "3.2.0"}, "storage": {"files": [
+            {"path": format!("/etc/{name}"), "contents": {"source": format!("data:,{text}")}},
+        ]}}},
+    })
+}
+
+pub struct World {
+    pub cluster: HostedCluster,
+    pub pool: NodePool,
+    pub sources: Sources,
+    pub owned: Owned,
+    pub now: Timestamp,
+    pub due: Option<Timestamp>,
+}
+
+impl World {
+    /// A Local pool of two that nothing has been done for yet; `spec` overrides its fields.
+    pub fn new(spec: Value) -> Self {
+        let mut world = Self {
+            cluster: typed(json!({
+                "metadata": {"namespace": "ns", "name": "c", "uid": "1"},
+                "spec": {"release": {"image": "1.34.3"}, "platform": {"type": "AWS"}, "infraID": "i"},
+                "status": {
+                    "kubeconfig": {"name": "k"},
+                    "ignitionEndpoint": "ignition.invalid:443",
+                    "platform": {"aws": {"defaultWorkerSecurityGroupID": "sg-0"}},
+                },
+            })),
+            pool: typed(json!({
+                "metadata": {"namespace": "ns", "name": "p", "generation": 1},
+                "spec": {
+                    "clusterName": "c",
+                    "release": {"image": "1.34.3"},
+                    "platform": {"type": "Local"},
+                    "replicas": 2,
+                    "management": {"upgradeType": "Replace"},
+                },
+            })),
+            sources: Sources::default(),
+            owned: Owned::default(),
+            now: "2030-01-01T00:00:00.5Z".parse().unwrap(),
+            due: None,
+        };
+        world.set(spec);
+        world
+    }
+
+    pub fn settled(spec: Value) -> Self {
+        let mut world = Self::new(spec);
+        world.settle();
+        world
+    }
+
+    /// Replaces fields of the pool's spec.
+    pub fn set(&mut self, fields: Value) {
+        let mut spec = json!(self.pool.spec);
+        spec.as_object_mut()
+            .unwrap()
+            .extend(fields.as_object().unwrap().clone());
+        self.pool.spec = typed(spec);
+    }
+
+    /// Makes the pool's only ConfigMap hold `text`.
+    pub fn configure(&mut self, text: impl ToString) {
+        self.sources
+            .config_maps
+            .retain(|map| map.name_any() != "config");
+        self.sources
+            .config_maps
+            .push(config_map("config", "config", &text.to_string()));
+        self.set(json!({"config": [{"name": "config"}]}));
+    }
+
+    /// Plans once and applies it. Returns the writes, those to the pool included.
+    pub fn pass(&mut self) -> Vec<String> {
+        let generated = self
+            .owned
+            .config_maps
+            .iter()
+            .filter(|it| it.labels().contains_key(GENERATED_LABEL));
+        self.sources.generated = generated.cloned().collect();
+        let plan = if self.pool.metadata.deletion_timestamp.is_some() {
+            teardown::plan(&self.pool, &self.owned, self.now)
+        } else {
+            let observed = Observed {
+                pool: Arc::new(self.pool.clone()),
+                cluster: Arc::new(self.cluster.clone()),
+                ignition_ca: Some("CA".to_owned()),
+                inputs: Arc::new(Inputs::read(&self.cluster, &self.pool, &self.sources)),
+                owned: self.owned.clone(),
+                taken_names: self
+                    .owned
+                    .config_maps
+                    .iter()
+                    .map(|map| map.name_any())
+                    .collect(),
+            };
+            planner::plan(&observed, self.now, &mut Credential::random)
+        };
+        let mut log = Vec::new();
+        if plan.metadata != self.pool.metadata {
+            log.push("metadata".to_owned());
+        }
+        for write in plan.ordered.0.into_iter().chain(plan.independent.0) {
+            log.push(write.to_string());
+            let owned = &mut self.owned;
+            match write {
+                Write::Secret(it) => store(&mut owned.secrets, it),
+                Write::ConfigMap(it) => store(&mut owned.config_maps, it),
+                Write::LocalMachineTemplate(it) => store(&mut owned.local_templates, it),
+                Write::AWSMachineTemplate(it) => store(&mut owned.aws_templates, it),
+                Write::MachineDeployment(it) => store(&mut owned.deployments, it),
+                Write::MachineSet(it) => store(&mut owned.sets, it),
+                Write::MachineHealthCheck(it) => store(&mut owned.health_checks, it),
+                Write::Machine(it) => store(&mut owned.machines, it),
+            }
+        }
+        if Some(&plan.status) != self.pool.status.as_ref() {
+            log.push("status".to_owned());
+        }
+        (self.pool.metadata, self.pool.status, self.due) =
+            (plan.metadata, Some(plan.status), plan.due);
+        log
+    }
+
+    /// One pass, after which a second must find nothing to do.
+    pub fn settle(&mut self) -> Vec<String> {
+        let log = self.pass();
+        assert_eq!(self.pass(), [""; 0], "a second pass, after {log:?}");
+        log
+    }
+
+    pub fn wait(&mut self, time: SignedDuration) -> Vec<String> {
+        self.now += time;
+        self.settle()
+    }
+
+    /// Plays the machine controllers: a set and a Machine from the deployment's template.
+    pub fn launch(&mut self, name: &str, status: Value) {
+        let template = self.deployment().spec.template.clone();
+        let metadata =
+            json!({"name": name, "creationTimestamp": conditions::whole_seconds(self.now)});
+        self.owned.sets.push(typed::<Arc<MachineSet>>(json!({
+            "metadata": metadata,
+            "spec": {"clusterName": "i", "selector": {}, "replicas": 1, "template": template},
+        })));
+        let machine = json!({"metadata": metadata, "spec": template.spec, "status": status});
+        self.owned.machines.push(typed::<Arc<Machine>>(machine));
+    }
+
+    /// Plays the machine controllers: the deployment reports that all is done.
+    pub fn finish(&mut self) -> Vec<String> {
+        let deployment = Arc::make_mut(&mut self.owned.deployments[0]);
+        let count = deployment.spec.replicas;
+        deployment.status = typed(json!({
+            "observedGeneration": deployment.metadata.generation,
+            "replicas": count, "upToDateReplicas": count, "availableReplicas": count,
+        }));
+        self.settle()
+    }
+
+    pub fn deployment(&self) -> &MachineDeployment {
+        &self.owned.deployments[0]
+    }
+
+    pub fn tokens(&self) -> Vec<Token> {
+        lifecycle::read(&self.owned.secrets)
+            .map(Result::unwrap)
+            .collect()
+    }
+
+    pub fn condition(&self, kind: &str) -> Option<&Condition> {
+        conditions::find(&self.pool.status.as_ref()?.conditions, kind)
+    }
+
+    /// `Status/Reason`, or nothing.
+    pub fn verdict(&self, kind: &str) -> String {
+        self.condition(kind)
+            .map(|it| format!("{}/{}", it.status, it.reason))
+            .unwrap_or_default()
+    }
+
+    pub fn message(&self, kind: &str) -> &str {
+        &self.condition(kind).unwrap().message
+    }
+}
+
+fn store<K: Resource + Clone + serde::Serialize>(objects: &mut Vec<Arc<K>>, change: Change<K>) {
+    let position =
+        |objects: &[Arc<K>], of: &K| objects.iter().position(|it| it.name_any() == of.name_any());
+    match change {
+        Change::Create(mut object) => {
+            assert_eq!(
+                position(objects, &object),
+                None,
+                "{} exists",
+                object.name_any()
+            );
+            Arc::make_mut(&mut object).meta_mut().generation = Some(1);
+            objects.push(object);
+        }
+        Change::Update { live, mut wanted } => {
+            if json!(live).get("spec") != json!(wanted).get("spec") {
+                *Arc::make_mut(&mut wanted)
+                    .meta_mut()
+                    .generation
+                    .get_or_insert(0) += 1;
+            }
+            let index = position(objects, &live).unwrap();
+            objects[index] = wanted;
+        }
+        Change::Delete(object) => drop(objects.remove(position(objects, &object).unwrap())),
+    }
+}

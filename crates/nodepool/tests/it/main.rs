@@ -1,0 +1,7 @@
+//! Tests against real API servers.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod boot;
+mod harness;
+mod pools;
+mod replay;
