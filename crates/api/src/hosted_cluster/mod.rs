@@ -55,7 +55,11 @@ pub struct HostedClusterSpec {
     pub cluster_id: Option<String>,
     /// The address ranges of pods, Services and machines.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(transform = rules().default_to(json!({})))]
+    #[schemars(transform = rules().default_to(json!({
+        "clusterNetwork": [{"cidr": DEFAULT_CLUSTER_NETWORK}],
+        "serviceNetwork": [{"cidr": DEFAULT_SERVICE_NETWORK}],
+        "networkType": DEFAULT_NETWORK_TYPE,
+    })))]
     pub networking: Option<Networking>,
     /// How the control plane's endpoints are published.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

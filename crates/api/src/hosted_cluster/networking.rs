@@ -9,6 +9,7 @@ use crate::schema::{Rules, rules};
 
 pub const DEFAULT_CLUSTER_NETWORK: &str = "10.132.0.0/14";
 pub const DEFAULT_SERVICE_NETWORK: &str = "172.31.0.0/16";
+pub const DEFAULT_NETWORK_TYPE: &str = "OVNKubernetes";
 
 impl HostedClusterSpec {
     /// The primary CIDR of pods, with its default.
@@ -54,7 +55,7 @@ pub struct Networking {
     /// The pod network's implementation.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = rules()
-        .default_to("OVNKubernetes")
+        .default_to(DEFAULT_NETWORK_TYPE)
         .one_of(&["OVNKubernetes", "OpenShiftSDN", "Calico", "Other"])
     )]
     pub network_type: Option<String>,

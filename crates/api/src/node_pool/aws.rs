@@ -13,7 +13,7 @@ use crate::{
 #[serde(rename_all = "camelCase")]
 pub struct AwsPlatform {
     /// The EC2 instance type, such as m5.xlarge.
-    #[schemars(transform = rules().length(2, 255))]
+    #[schemars(transform = rules().max_length(255))]
     pub instance_type: String,
     /// The subnet of the instances.
     #[schemars(transform = rules().rule(

@@ -95,10 +95,6 @@ pub struct ReplaceUpgrade {
 /// The budgets of a rolling update.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-#[schemars(transform = rules().rule(
-    "!(has(self.maxSurge) && string(self.maxSurge) in ['0', '0%'] && (!has(self.maxUnavailable) || string(self.maxUnavailable) in ['0', '0%']))",
-    "with maxSurge and maxUnavailable both 0 no machine could ever be replaced; raise one of them",
-))]
 pub struct RollingUpdate {
     /// How many machines may exist beyond the desired number: a count, or a percentage rounded up. 1 if absent.
     #[serde(skip_serializing_if = "Option::is_none")]
