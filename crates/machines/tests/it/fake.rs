@@ -58,8 +58,7 @@ impl Fake {
         Call(self, id.clone())
     }
 
-    /// Returns whether the host is new.
-    fn start(&self, request: &MachineRequest) -> bool {
+    fn start(&self, request: &MachineRequest) {
         let (id, mut state) = (&request.id, self.state.lock());
         state.ensured.push(id.clone());
         let new = state.hosts.insert(id.clone());
@@ -90,7 +89,6 @@ impl Fake {
             .count();
         let peak = state.peak.entry(id.namespace.clone()).or_default();
         *peak = count.max(*peak);
-        new
     }
 }
 
@@ -105,16 +103,25 @@ impl Provider for Fake {
             _ => {}
         }
         let (name, provider_id) = (&request.id.name, format!("fake://{}", request.id.uid));
-        if self.start(request) && request.user_data == b"works" {
+        self.start(request);
+        if !request.provisioned && request.user_data == b"works" {
             let node = json!({
                 "metadata": {"name": name},
                 "spec": {"providerID": provider_id},
                 "status": {"conditions": [{"type": "Ready", "status": "True"}]},
             });
-            self.guest
+            // An operator that died before it recorded the host asks again.
+            let created = self
+                .guest
                 .create::<Node>(&serde_json::from_value(node).unwrap())
-                .await
-                .unwrap();
+                .await;
+            assert!(
+                created
+                    .as_ref()
+                    .err()
+                    .is_none_or(|error| error.is_conflict()),
+                "{created:?}"
+            );
         }
         let addresses = vec![MachineAddress::new(AddressType::InternalIP, ADDRESS)];
         Ok(Instance {
