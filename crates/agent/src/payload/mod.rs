@@ -1,0 +1,15 @@
+//! Getting a machine's payload and writing it to disk: Ignition's job, where Ignition is absent.
+
+mod apply;
+mod fetch;
+mod ledger;
+mod root;
+#[cfg(test)]
+pub(crate) mod tests;
+
+pub use apply::apply;
+pub(crate) use apply::apply_and_list;
+pub(crate) use fetch::Fetcher;
+pub use fetch::{FetchError, fetch};
+pub use hostel_machine_config::Payload;
+pub use root::ApplyError;

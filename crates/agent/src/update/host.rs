@@ -1,0 +1,116 @@
+//! The machine that an update is installed on.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use async_trait::async_trait;
+use hostel_api::node_spec::{NODE_SPEC_PATH, NodeSpec, REGISTRATION_PATH};
+use hostel_machine_config::{MIRRORS_DIR, PULL_SECRET_PATH, Payload};
+use parking_lot::Mutex;
+
+use crate::payload;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Installed {
+    /// The running node already behaves as the new revision says.
+    Live,
+    NeedsReboot,
+}
+
+/// Shown on the Node and on the pool.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct HostError(pub String);
+
+impl HostError {
+    fn of(error: impl ToString) -> Self {
+        Self(error.to_string())
+    }
+}
+
+/// One boot of a machine.
+#[async_trait]
+pub trait Host: Send + Sync {
+    /// The revision in effect: the one it booted with, or the last that was installed live.
+    fn revision(&self) -> String;
+
+    /// Makes `payload` what the next boot runs. May be repeated, also after a failure.
+    async fn install(&self, payload: &Payload) -> Result<Installed, HostError>;
+
+    /// Starts a reboot.
+    async fn reboot(&self) -> Result<(), HostError>;
+}
+
+/// A machine with a file system. Make one for each boot; clones share what it knows.
+#[derive(Clone)]
+pub struct RealHost {
+    root: PathBuf,
+    reboot: Arc<dyn Fn() + Send + Sync>,
+    boot: Arc<Mutex<Boot>>,
+}
+
+struct Boot {
+    in_effect: NodeSpec,
+    /// An earlier install may have changed what only a reboot takes up.
+    stale: bool,
+}
+
+impl RealHost {
+    pub fn new(root: PathBuf, booted: NodeSpec, reboot: impl Fn() + Send + Sync + 'static) -> Self {
+        let boot = Arc::new(Mutex::new(Boot {
+            in_effect: booted,
+            stale: false,
+        }));
+        Self {
+            root,
+            reboot: Arc::new(reboot),
+            boot,
+        }
+    }
+}
+
+/// Files that are read anew for each use, or never again after the node has joined.
+fn takes_effect_live(path: &str) -> bool {
+    Path::new(path).starts_with(MIRRORS_DIR)
+        || [PULL_SECRET_PATH, REGISTRATION_PATH, NODE_SPEC_PATH].contains(&path)
+}
+
+#[async_trait]
+impl Host for RealHost {
+    fn revision(&self) -> String {
+        self.boot.lock().in_effect.revision.clone()
+    }
+
+    async fn install(&self, payload: &Payload) -> Result<Installed, HostError> {
+        let spec = payload.node_spec().map_err(HostError::of)?;
+        let was_stale = std::mem::replace(&mut self.boot.lock().stale, true);
+        let (payload, root) = (payload.clone(), self.root.clone());
+        let applied = tokio::task::spawn_blocking(move || payload::apply_and_list(&payload, &root));
+        let changed = applied
+            .await
+            .map_err(HostError::of)?
+            .map_err(HostError::of)?;
+
+        let mut boot = self.boot.lock();
+        let same_spec = spec
+            == NodeSpec {
+                revision: spec.revision.clone(),
+                ..boot.in_effect.clone()
+            };
+        if was_stale || !same_spec || !changed.iter().all(|path| takes_effect_live(path)) {
+            return Ok(Installed::NeedsReboot);
+        }
+        *boot = Boot {
+            in_effect: spec,
+            stale: false,
+        };
+        Ok(Installed::Live)
+    }
+
+    async fn reboot(&self) -> Result<(), HostError> {
+        (self.reboot)();
+        Ok(())
+    }
+}

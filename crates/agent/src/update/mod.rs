@@ -1,0 +1,323 @@
+//! The node's half of an in-place update: fetch, cordon, drain, install, reboot, report, uncordon.
+//!
+//! Each pass starts from what the Node's annotations say, so the agent may die at any step.
+
+mod host;
+mod offer;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+pub use host::{Host, HostError, Installed, RealHost};
+use hostel_api::node_update::{CURRENT, NodeUpdate, REASON, STATE, State};
+use hostel_reconcile::{Connection, Filter, describe, drain};
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::Node;
+use kube::{
+    Api, ResourceExt,
+    api::{Patch, PatchParams},
+};
+use offer::Offer;
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep, timeout};
+
+/// Present if this update, and not someone else, cordoned the Node.
+const CORDONED: &str = "hostel.dev/update-cordoned";
+/// When the drain began.
+const DRAINING_SINCE: &str = "hostel.dev/update-draining-since";
+/// The revision on disk, or [`PARTIAL`]. Absent as long as the disk is untouched.
+const ON_DISK: &str = "hostel.dev/update-on-disk";
+const PARTIAL: &str = "partial";
+
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const LONGEST_RETRY: Duration = Duration::from_secs(3);
+const RETRY_AFTER_FAILURE: Duration = Duration::from_secs(30);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a reboot may take to end this process before it counts as failed.
+const REBOOT_PATIENCE: Duration = Duration::from_secs(120);
+/// How long the kubelet may take to report Ready on the new revision.
+const READY_PATIENCE: Duration = Duration::from_secs(300);
+const MAX_REASON_CHARS: usize = 1000;
+
+/// Why a pass did not get to the end.
+#[derive(Debug, thiserror::Error)]
+enum Setback {
+    #[error("{0}")]
+    Waiting(String),
+    /// Degrades the node, which halts its pool.
+    #[error("{0}")]
+    Failed(String),
+    /// There is no point in writing this one to the API server.
+    #[error(transparent)]
+    Request(#[from] hostel_reconcile::Error),
+}
+
+impl From<HostError> for Setback {
+    fn from(error: HostError) -> Self {
+        Self::Failed(error.0)
+    }
+}
+
+/// Reports the node's revision and carries out its updates, until dropped.
+pub async fn run(connection: Connection, node_name: String, host: impl Host) {
+    let nodes = connection.cache_where::<Node>(Filter::name(&node_name));
+    let mut changes = nodes.changes();
+    let mut updater = Updater {
+        connection,
+        host,
+        offer: None,
+        reboot_is_due: false,
+        unready_since: None,
+    };
+    let mut retry = FIRST_RETRY;
+    loop {
+        let setback = match nodes.get("", &node_name) {
+            Some(node) => updater.pass(&node).await.err(),
+            None => None,
+        };
+        let Some(setback) = setback else {
+            retry = FIRST_RETRY;
+            changes.next().await;
+            continue;
+        };
+        let Some(node) = nodes.get("", &node_name) else {
+            continue;
+        };
+        let desired = NodeUpdate::of(&node).desired;
+        let delay = match updater.report(&node, &setback).await {
+            Ok(()) if matches!(setback, Setback::Failed(_)) => RETRY_AFTER_FAILURE,
+            _ => retry,
+        };
+        retry = LONGEST_RETRY.min(retry * 2);
+        // A corrected configuration need not wait for the next retry.
+        let is_retargeted = || {
+            nodes
+                .get("", &node_name)
+                .is_some_and(|n| NodeUpdate::of(&n).desired != desired)
+        };
+        let retargeted = async {
+            while !is_retargeted() {
+                changes.next().await;
+            }
+        };
+        let _ = timeout(delay, retargeted).await;
+    }
+}
+
+struct Updater<H> {
+    connection: Connection,
+    host: H,
+    offer: Option<Offer>,
+    reboot_is_due: bool,
+    unready_since: Option<Instant>,
+}
+
+fn annotations(values: Value) -> Value {
+    json!({"metadata": {"annotations": values}})
+}
+
+/// `state` as the agent takes it up: a degraded node stays so until it is done.
+fn working(update: &NodeUpdate) -> State {
+    if update.state == State::Degraded {
+        State::Degraded
+    } else {
+        State::Working
+    }
+}
+
+impl<H: Host> Updater<H> {
+    async fn pass(&mut self, node: &Node) -> Result<(), Setback> {
+        let update = NodeUpdate::of(node);
+        let running = self.host.revision();
+        let desired = update.desired.clone().unwrap_or_else(|| running.clone());
+        let disk_agrees = node
+            .annotations()
+            .get(ON_DISK)
+            .is_none_or(|disk| *disk == desired);
+        if desired == running && disk_agrees && !self.reboot_is_due {
+            return self.finish(node, &update, running).await;
+        }
+        self.unready_since = None;
+        // Fetched first, so that a node is not emptied for a payload that it cannot get.
+        let offer = Offer::obtain(&self.connection, node, &desired, self.offer.as_ref()).await?;
+        self.offer = Some(offer.clone());
+        let node = self.cordon(node, &update).await?;
+        self.drain(&node, &update, offer.drain_timeout).await?;
+        self.install(&node, offer).await
+    }
+
+    /// Fails if the Node has changed, so that a withdrawn update is not begun.
+    async fn cordon(&self, node: &Node, update: &NodeUpdate) -> Result<Node, Setback> {
+        let schedulable = node.spec.as_ref().and_then(|spec| spec.unschedulable) != Some(true);
+        let since = node.annotations().get(DRAINING_SINCE);
+        if !schedulable && since.is_some() {
+            return Ok(node.clone());
+        }
+        let since = since
+            .cloned()
+            .unwrap_or_else(|| Timestamp::now().to_string());
+        let ours = (schedulable || node.annotations().contains_key(CORDONED)).then_some("true");
+        let noted = json!({STATE: working(update).as_str(), DRAINING_SINCE: since, CORDONED: ours});
+        let patch = json!({"metadata": {"annotations": noted}, "spec": {"unschedulable": true}});
+        Ok(self.connection.patch_unchanged(node, patch).await?)
+    }
+
+    async fn drain(
+        &self,
+        node: &Node,
+        update: &NodeUpdate,
+        limit: Option<SignedDuration>,
+    ) -> Result<(), Setback> {
+        let (name, options) = (
+            node.name_any(),
+            drain::Options {
+                unreachable: !update.ready,
+            },
+        );
+        let pass = timeout(
+            REQUEST_TIMEOUT,
+            drain::drain(self.connection.client(), &name, &options),
+        );
+        let obstacle = match pass.await {
+            Ok(Ok(progress)) if progress.is_done() => return Ok(()),
+            Ok(Ok(progress)) => progress.to_string(),
+            Ok(Err(error)) => describe(&error),
+            Err(_) => "the API server does not answer".to_owned(),
+        };
+        let since = node
+            .annotations()
+            .get(DRAINING_SINCE)
+            .and_then(|time| time.parse().ok());
+        let spent = since.map(|since| Timestamp::now().duration_since(since));
+        if spent
+            .zip(limit)
+            .is_some_and(|(spent, limit)| spent >= limit)
+        {
+            tracing::warn!("going on after nodeDrainTimeout, although {obstacle}");
+            return Ok(());
+        }
+        Err(Setback::Waiting(format!("draining: {obstacle}")))
+    }
+
+    async fn install(&mut self, node: &Node, offer: Offer) -> Result<(), Setback> {
+        let Offer {
+            revision, payload, ..
+        } = offer;
+        let node = self
+            .connection
+            .patch_unchanged(node, annotations(json!({ON_DISK: PARTIAL})))
+            .await?;
+        let installed = self.host.install(&payload).await?;
+        self.reboot_is_due |= installed == Installed::NeedsReboot;
+        let reason = if self.reboot_is_due {
+            "rebooting"
+        } else {
+            "installed"
+        };
+        self.connection
+            .patch(
+                &node,
+                annotations(json!({ON_DISK: revision, REASON: reason})),
+            )
+            .await?;
+        if !self.reboot_is_due {
+            tracing::info!("revision {revision} is in effect, with no need to reboot");
+            return Ok(());
+        }
+        tracing::info!("rebooting into revision {revision}");
+        self.withdraw_readiness(&node).await?;
+        self.host.reboot().await?;
+        sleep(REBOOT_PATIENCE).await;
+        Err(Setback::Failed("the machine did not reboot".to_owned()))
+    }
+
+    /// A quick reboot would leave the old kubelet's `Ready` standing. The update would pass for a
+    /// success with a kubelet that cannot start, and go on to the next node.
+    async fn withdraw_readiness(&self, node: &Node) -> Result<(), Setback> {
+        let condition = json!({
+            "type": "Ready",
+            "status": "False",
+            "reason": "Rebooting",
+            "message": "rebooting for an in-place update",
+            "lastTransitionTime": Timestamp::now().strftime("%FT%TZ").to_string(),
+        });
+        let patch = Patch::Strategic(json!({"status": {"conditions": [condition]}}));
+        let (nodes, name) = (
+            Api::<Node>::all(self.connection.client().clone()),
+            node.name_any(),
+        );
+        let params = PatchParams::default();
+        let problem =
+            match timeout(REQUEST_TIMEOUT, nodes.patch_status(&name, &params, &patch)).await {
+                Ok(Ok(_)) => return Ok(()),
+                Ok(Err(error)) => describe(&error),
+                Err(elapsed) => elapsed.to_string(),
+            };
+        Err(Setback::Waiting(format!(
+            "cannot announce the reboot: {problem}"
+        )))
+    }
+
+    async fn finish(
+        &mut self,
+        node: &Node,
+        update: &NodeUpdate,
+        running: String,
+    ) -> Result<(), Setback> {
+        self.offer = None;
+        let noted = |key| node.annotations().contains_key(key);
+        if noted(ON_DISK) && !update.ready {
+            return Err(
+                match self
+                    .unready_since
+                    .get_or_insert_with(Instant::now)
+                    .elapsed()
+                {
+                    waited if waited < READY_PATIENCE => {
+                        Setback::Waiting("waiting for the kubelet to be Ready".into())
+                    }
+                    _ => Setback::Failed(format!("the kubelet is not Ready on revision {running}")),
+                },
+            );
+        }
+        self.unready_since = None;
+        let reported = update.current.as_ref() == Some(&running) && update.state == State::Done;
+        if reported && !noted(DRAINING_SINCE) {
+            return Ok(());
+        }
+        let mut patch = annotations(json!({
+            CURRENT: running,
+            STATE: State::Done.as_str(),
+            REASON: null,
+            CORDONED: null,
+            DRAINING_SINCE: null,
+            ON_DISK: null,
+        }));
+        if noted(CORDONED) {
+            patch["spec"] = json!({"unschedulable": null});
+        }
+        self.connection.patch_unchanged(node, patch).await?;
+        Ok(())
+    }
+
+    /// Says on the Node what holds the update up, if that is news.
+    async fn report(&self, node: &Node, setback: &Setback) -> hostel_reconcile::Result<()> {
+        let update = NodeUpdate::of(node);
+        let state = match setback {
+            Setback::Request(error) => {
+                tracing::debug!("the update is interrupted: {error}");
+                return Ok(());
+            }
+            Setback::Waiting(_) => working(&update),
+            Setback::Failed(_) => State::Degraded,
+        };
+        let reason: String = setback.to_string().chars().take(MAX_REASON_CHARS).collect();
+        if (state, &reason) != (update.state, &update.reason) {
+            tracing::info!("update is {}: {reason}", state.as_str());
+            let patch = annotations(json!({STATE: state.as_str(), REASON: reason}));
+            self.connection.patch_unchanged(node, patch).await?;
+        }
+        Ok(())
+    }
+}
