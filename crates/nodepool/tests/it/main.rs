@@ -5,3 +5,4 @@ mod boot;
 mod harness;
 mod pools;
 mod replay;
+mod in_place;
