@@ -6,6 +6,8 @@ mod machine;
 mod node;
 mod pod_plan;
 mod pods;
+#[cfg(test)]
+mod tests;
 
 use std::{collections::HashMap, path::PathBuf, sync::Arc};
 
