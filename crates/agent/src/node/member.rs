@@ -1,20 +1,13 @@
 //! What a node does with its own identity, once the kubelet has been given one.
 
-use std::{
-    convert::Infallible,
-    fs,
-    future::pending,
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
-};
+use std::{convert::Infallible, fs, future::pending, path::PathBuf, time::Duration};
 
 use hostel_reconcile::{Connection, Filter, describe};
 use k8s_openapi::api::core::v1 as core;
 use kube::config::{Config, KubeConfigOptions, Kubeconfig};
-use tokio::sync::Notify;
 
 use super::{Node, daemon, images::Imported, kube_proxy, kubelet, pod_network::PodNetwork};
+use crate::update::{self, RealHost};
 
 const FIRST_CERTIFICATE_POLL: Duration = Duration::from_millis(50);
 const RENEWAL_POLL: Duration = Duration::from_secs(10);
@@ -27,7 +20,7 @@ pub(super) async fn run(
     node: &Node,
     network: Option<&PodNetwork<'_>>,
     has_images: &Imported,
-    reboot: &Arc<Notify>,
+    updates: &RealHost,
 ) -> Infallible {
     loop {
         let Some(certificate) = current_certificate() else {
@@ -41,7 +34,7 @@ pub(super) async fn run(
         };
         tokio::select! {
             () = renewed => tracing::info!("the kubelet has a new certificate"),
-            Err(error) = serve(node, network, has_images, reboot) => {
+            Err(error) = serve(node, network, has_images, updates) => {
                 tracing::warn!("cannot act as the node: {}", describe(&*error));
                 tokio::time::sleep(RETRY).await;
             }
@@ -53,7 +46,7 @@ async fn serve(
     node: &Node,
     network: Option<&PodNetwork<'_>>,
     has_images: &Imported,
-    reboot: &Arc<Notify>,
+    updates: &RealHost,
 ) -> Result<Infallible, Failure> {
     let session = Session(connect().await?);
     let (connection, name) = (&session.0, &node.identity.node_name);
@@ -72,10 +65,10 @@ async fn serve(
         wait_until_registered(connection, name).await;
         daemon::keep_running("kube-proxy", proxy).await
     };
-    let _ = (reboot, Path::new("/"));
     tokio::select! {
         never = pods => Ok(never),
         never = services => Ok(never),
+        () = update::run(connection.clone(), name.clone(), updates.clone()) => Err("the update loop ended".into()),
     }
 }
 

@@ -23,7 +23,7 @@ use hostel_packages::NodePrograms;
 use tokio::{process::Command, sync::Notify};
 
 pub use self::files::{read_json, write_json};
-use crate::payload;
+use crate::{payload, update::RealHost};
 
 #[derive(Debug, thiserror::Error)]
 pub enum NodeError {
@@ -78,6 +78,10 @@ pub async fn run_until_reboot(
     let kubelet = kubelet::configure(&node)?;
     let network = pod_network::PodNetwork::prepare(&node).await?;
     let reboot = Arc::new(Notify::new());
+    let updates = RealHost::new("/".into(), node.spec.clone(), {
+        let reboot = Arc::clone(&reboot);
+        move || reboot.notify_one()
+    });
     let has_images = images::Imported::new(false);
 
     let with_runtime = async {
@@ -91,7 +95,7 @@ pub async fn run_until_reboot(
         () = reboot.notified() => Ok(()),
         never = daemon::keep_running("containerd", runtime) => match never {},
         never = with_runtime => match never {},
-        never = member::run(&node, network.as_ref(), &has_images, &reboot) => match never {},
+        never = member::run(&node, network.as_ref(), &has_images, &updates) => match never {},
     }
 }
 
