@@ -1,13 +1,15 @@
 //! Control planes and nodes on this machine.
 pub mod home;
-pub mod simulated;
-pub mod supervisor;
 mod images;
 pub mod network;
 mod node_error;
 mod provider;
 pub mod sandbox;
+pub mod simulated;
+pub mod supervisor;
 
 pub use images::{forget_images, load_image};
 pub use node_error::NodeError;
 pub use provider::LocalProvider;
+pub mod management;
+pub mod runtime;

@@ -245,17 +245,16 @@ impl Controller {
         let mut encryption_keys = Vec::new();
         let aescbc = spec
             .secret_encryption
-            .iter()
-            .filter_map(|encryption| encryption.aescbc.as_ref());
-        for name in aescbc
-            .flat_map(|keys| {
-                [
-                    Some(keys.active_key.name.as_str()),
-                    referenced_name(&keys.backup_key),
-                ]
-            })
-            .flatten()
-        {
+            .as_ref()
+            .and_then(|encryption| encryption.aescbc.as_ref());
+        let names = aescbc.map(|keys| {
+            [
+                Some(keys.active_key.name.as_str()),
+                referenced_name(&keys.backup_key),
+            ]
+        });
+        for name in names.unwrap_or_default() {
+            let Some(name) = name else { continue };
             let is_aes = |key: &[u8]| matches!(key.len(), 16 | 24 | 32);
             encryption_keys.push(
                 self.user_key(
@@ -284,7 +283,7 @@ impl Controller {
         field: &str,
         name: &str,
         wanted: &str,
-        fits: impl Fn(&[u8]) -> bool,
+        fits: fn(&[u8]) -> bool,
     ) -> Result<Vec<u8>, Stop> {
         let namespace = cluster.namespace().unwrap_or_default();
         let key = self

@@ -45,12 +45,9 @@ impl Controller {
     async fn delete_pools(&self, cluster: &HostedCluster) -> Vec<String> {
         let key = ObjectKey::of(cluster);
         let mut left = Vec::new();
-        for pool in self
-            .pools
-            .in_namespace(&key.namespace)
-            .iter()
-            .filter(|pool| pool.spec.cluster_name == key.name)
-        {
+        let mut pools = self.pools.in_namespace(&key.namespace);
+        pools.retain(|pool| pool.spec.cluster_name == key.name);
+        for pool in pools {
             left.push(match self.management.delete(pool.as_ref()).await {
                 Ok(()) => format!("NodePool {}", pool.name_any()),
                 Err(error) => format!("NodePool {} ({error})", pool.name_any()),

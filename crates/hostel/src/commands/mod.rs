@@ -1,0 +1,49 @@
+//! One module for each command.
+
+mod completions;
+mod create;
+mod destroy;
+mod down;
+mod load;
+pub mod node;
+mod operator;
+mod status;
+mod supervise;
+mod up;
+
+use std::process::ExitCode;
+
+use crate::context::Context;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    Up(up::Args),
+    Down(down::Args),
+    Status(status::Args),
+    Create(create::Args),
+    Destroy(destroy::Args),
+    Load(load::Args),
+    Node(node::Args),
+    Operator(operator::Args),
+    Completions(completions::Args),
+    /// The daemon that keeps a home's processes running
+    #[command(hide = true)]
+    Supervise,
+}
+
+impl Command {
+    pub async fn run(self, context: &Context) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Up(args) => up::run(args, context).await,
+            Self::Down(args) => down::run(args, context).await,
+            Self::Node(args) => node::run(args, context).await,
+            Self::Operator(args) => operator::run(args, context).await,
+            Self::Status(args) => status::run(args, context).await,
+            Self::Create(args) => create::run(args, context).await,
+            Self::Destroy(args) => destroy::run(args, context).await,
+            Self::Load(args) => load::run(args, context).await,
+            Self::Completions(args) => completions::run(args),
+            Self::Supervise => supervise::run(context).await,
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! The built binary, used as a user would, each test with a home and a network namespace of its own.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod failures;
+mod harness;
+mod life_cycle;
+mod node_network;
+mod own_machine;
+mod simulated;

@@ -1,0 +1,250 @@
+//! Control planes as supervised processes.
+
+use std::{
+    io::ErrorKind,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    path::PathBuf,
+};
+
+use async_trait::async_trait;
+use hostel_api::{names, version::KubeVersion};
+use hostel_control_plane::{Component, ComponentState, Role, Runtime, RuntimeError, Site};
+use hostel_packages::{COREDNS_IMAGE, Toolchain};
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    home::{self, Home},
+    supervisor::{Supervisor, Unit, UnitState},
+};
+
+const PLANES: &str = "planes";
+const ADDRESSES_FILE: &str = "addresses.json";
+const ADDRESSES_VERSION: u32 = 1;
+const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+
+/// Remembered, because nodes and kubeconfigs hold the API server's and etcd's data holds its own.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Addresses {
+    api_server: SocketAddr,
+    etcd: SocketAddr,
+    etcd_peer: SocketAddr,
+}
+
+pub struct ProcessRuntime {
+    home: Home,
+    toolchain: Toolchain,
+    address: IpAddr,
+    network: Option<Ipv4Net>,
+}
+
+fn failed(error: impl std::fmt::Display) -> RuntimeError {
+    RuntimeError(error.to_string())
+}
+
+pub fn unit_name(plane: &str, role: Role) -> String {
+    format!("{role}.{plane}")
+}
+
+/// Why a unit is not running, without what differs from one crash to the next.
+pub fn trouble(state: &UnitState) -> String {
+    let exit = state.last_exit.as_ref().map_or_else(
+        || "has not started".to_owned(),
+        |exit| format!("stopped ({exit})"),
+    );
+    let known = [
+        (
+            "address already in use",
+            ": another program has its port; stop that program",
+        ),
+        (
+            "no space left on device",
+            ": the disk is full; free some space",
+        ),
+    ];
+    let log = state.log_tail.to_lowercase();
+    let cause = known
+        .iter()
+        .find(|(symptom, _)| log.contains(symptom))
+        .map_or("", |(_, cause)| cause);
+    format!("{exit}{cause}; see {}", state.log.display())
+}
+
+/// Every address that the planes of `home` listen on, with the plane's name.
+pub(crate) fn listeners(home: &Home) -> Result<Vec<(String, SocketAddr)>, home::Error> {
+    let mut listeners = Vec::new();
+    for entry in std::fs::read_dir(home.path().join(PLANES))
+        .into_iter()
+        .flatten()
+        .flatten()
+    {
+        if let Some(Addresses {
+            api_server,
+            etcd,
+            etcd_peer,
+        }) = home::read_state(&entry.path().join(ADDRESSES_FILE), ADDRESSES_VERSION)?
+        {
+            let plane = entry.file_name().to_string_lossy().into_owned();
+            listeners.extend([(unit_name(&plane, Role::ApiServer), api_server)]);
+            listeners
+                .extend([etcd, etcd_peer].map(|address| (unit_name(&plane, Role::Etcd), address)));
+        }
+    }
+    Ok(listeners)
+}
+
+impl ProcessRuntime {
+    /// New API servers listen on `address`, which lies in `network` unless it is loopback.
+    pub fn new(
+        home: Home,
+        toolchain: Toolchain,
+        address: IpAddr,
+        network: Option<Ipv4Net>,
+    ) -> Self {
+        Self {
+            home,
+            toolchain,
+            address,
+            network,
+        }
+    }
+
+    fn directory(&self, plane: &str) -> PathBuf {
+        self.home.path().join(PLANES).join(plane)
+    }
+
+    async fn program(&self, component: &Component) -> Result<PathBuf, RuntimeError> {
+        let programs = self
+            .toolchain
+            .server_programs(component.version)
+            .await
+            .map_err(failed)?;
+        Ok(match component.role {
+            Role::Etcd => programs.etcd,
+            Role::ApiServer => programs.kube_apiserver,
+            Role::ControllerManager => programs.kube_controller_manager,
+            Role::Scheduler => programs.kube_scheduler,
+        })
+    }
+
+    async fn supervisor(&self) -> Result<Supervisor, RuntimeError> {
+        Supervisor::ensure_running(&self.home).await.map_err(failed)
+    }
+}
+
+#[async_trait]
+impl Runtime for ProcessRuntime {
+    fn supports(&self, version: KubeVersion) -> Result<(), RuntimeError> {
+        self.toolchain.check_version(version).map_err(failed)
+    }
+
+    fn own_network(&self) -> Option<Ipv4Net> {
+        self.network
+    }
+
+    fn dns_image(&self) -> String {
+        COREDNS_IMAGE.to_owned()
+    }
+
+    async fn site(&self, plane: &str) -> Result<Site, RuntimeError> {
+        let directory = self.directory(plane);
+        let path = directory.join(ADDRESSES_FILE);
+        let Addresses {
+            api_server,
+            etcd,
+            etcd_peer,
+        } = match home::read_state(&path, ADDRESSES_VERSION).map_err(failed)? {
+            Some(addresses) => addresses,
+            None => {
+                let free = |address| {
+                    home::free_port(address)
+                        .map(|port| SocketAddr::new(address, port))
+                        .map_err(failed)
+                };
+                let addresses = Addresses {
+                    api_server: free(self.address)?,
+                    etcd: free(LOOPBACK)?,
+                    etcd_peer: free(LOOPBACK)?,
+                };
+                home::write_state(&path, ADDRESSES_VERSION, &addresses).map_err(failed)?;
+                addresses
+            }
+        };
+        Ok(Site {
+            api_server,
+            etcd,
+            etcd_peer,
+            directory,
+        })
+    }
+
+    async fn run(
+        &self,
+        plane: &str,
+        component: &Component,
+    ) -> Result<ComponentState, RuntimeError> {
+        let mut unit = Unit::new(
+            unit_name(plane, component.role),
+            self.program(component).await?,
+        );
+        let files = self.site(plane).await?.files_of(component.role);
+        for (name, contents) in &component.files {
+            let path = files.join(name);
+            if std::fs::read(&path).ok().as_deref() != Some(contents.as_bytes()) {
+                home::write_atomic(&path, contents.as_bytes(), 0o600).map_err(failed)?;
+            }
+        }
+        unit.args.clone_from(&component.args);
+        unit.revision = names::digest(
+            component
+                .files
+                .values()
+                .map(String::as_str)
+                .collect::<String>()
+                .as_bytes(),
+            16,
+        );
+        // Clients stop before what they depend on.
+        unit.stop_order = match component.role {
+            Role::ControllerManager | Role::Scheduler => 10,
+            Role::ApiServer => 20,
+            Role::Etcd => 30,
+        };
+        // A proxy that is set for downloads cannot reach nodes or etcd.
+        unit.env.insert("NO_PROXY".to_owned(), "*".to_owned());
+        if component.role == Role::Etcd && cfg!(target_arch = "aarch64") {
+            unit.env
+                .insert("ETCD_UNSUPPORTED_ARCH".to_owned(), "arm64".to_owned());
+        }
+        let supervisor = self.supervisor().await?;
+        let state = supervisor.ensure(&unit).await.map_err(failed)?;
+        if state.running {
+            return Ok(ComponentState::Running);
+        }
+        let with_log = supervisor.state(&unit.name).await.map_err(failed)?;
+        Ok(ComponentState::Down(trouble(&with_log.unwrap_or(state))))
+    }
+
+    async fn remove(&self, plane: &str) -> Result<(), RuntimeError> {
+        let directory = self.directory(plane);
+        // It is made before the first unit and goes after the last.
+        if !directory.exists() {
+            return Ok(());
+        }
+        let supervisor = self.supervisor().await?;
+        for role in Role::ALL.into_iter().rev() {
+            supervisor
+                .remove(&unit_name(plane, role))
+                .await
+                .map_err(failed)?;
+        }
+        crate::forget_images(&self.home, plane).map_err(failed)?;
+        match std::fs::remove_dir_all(&directory) {
+            Err(error) if error.kind() != ErrorKind::NotFound => {
+                Err(failed(home::failed_to("delete", &directory)(error)))
+            }
+            _ => Ok(()),
+        }
+    }
+}
