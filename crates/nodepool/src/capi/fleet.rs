@@ -95,14 +95,17 @@ pub(crate) fn set_paused(owned: &Owned, pool: &str, paused: bool, writes: &mut W
 }
 
 /// Deletes the templates that are not `wanted` and that no MachineSet refers to.
-pub(crate) fn prune_templates(owned: &Owned, wanted: &ObjectRef, writes: &mut Writes) {
+pub(crate) fn prune_templates(scope: Scope, wanted: &ObjectRef, writes: &mut Writes) {
+    let owned = scope.owned;
     // With no set in sight, the one for an earlier template may be just about to appear.
     if owned.sets.is_empty() {
         return;
     }
+    // The set that is named after the pool has just been given `wanted`.
     let referred = owned
         .sets
         .iter()
+        .filter(|set| set.name_any() != scope.owner.name)
         .map(|set| &set.spec.template.spec.infrastructure_ref);
     let used: BTreeSet<&String> = referred.chain([wanted]).map(|it| &it.name).collect();
     writes.delete(

@@ -5,7 +5,6 @@
 use std::collections::BTreeMap;
 
 use hostel_api::node_pool::NodePool;
-use k8s_openapi::api::core::v1::Taint;
 
 use super::Scope;
 use crate::owner::{annotate, annotation};
@@ -27,8 +26,8 @@ pub(super) fn note_labels(pool: &NodePool, labels: &mut BTreeMap<String, String>
 
 /// A JSON array, or `null` for none.
 pub(super) fn taints(pool: &NodePool) -> String {
-    let taints: Vec<Taint> = pool.spec.taints.iter().map(Taint::from).collect();
-    serde_json::json!((!taints.is_empty()).then_some(taints)).to_string()
+    let taints = Some(&pool.spec.taints).filter(|taints| !taints.is_empty());
+    serde_json::to_string(&taints).unwrap_or_default()
 }
 
 pub(super) fn note_on_machines(scope: Scope, writes: &mut Writes) {

@@ -62,7 +62,7 @@ pub(super) fn unreadiness(machine: &Machine) -> Option<String> {
     lack(machine, machine_condition::READY, NO_INFRASTRUCTURE).map(explain)
 }
 
-pub(super) fn report(machines: &[Arc<Machine>], wanted: i32, conditions: &mut Conditions) {
+pub(super) fn report(machines: &[Arc<Machine>], emptied: bool, conditions: &mut Conditions) {
     for (kind, of_machine, unreported) in [
         (
             ALL_MACHINES_READY,
@@ -84,8 +84,8 @@ pub(super) fn report(machines: &[Arc<Machine>], wanted: i32, conditions: &mut Co
         }) {
             Some(message) => conditions.set(kind, false, &join(reasons), message),
             None if !machines.is_empty() => conditions.set(kind, true, AS_EXPECTED, ""),
-            None if wanted == 0 => conditions.set(kind, false, AS_EXPECTED, "the pool is empty"),
-            None => conditions.set(kind, false, "NotFound", "there are no Machines yet"),
+            None if emptied => conditions.set(kind, false, AS_EXPECTED, "spec.replicas is 0"),
+            None => conditions.set(kind, false, "NotFound", "there are no Machines"),
         }
     }
 }

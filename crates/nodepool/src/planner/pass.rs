@@ -244,7 +244,7 @@ impl<'a> Pass<'a> {
                 scope.platform.write_template(scope, ordered);
             }
             self.fleet.write(scope, blueprint, ordered);
-            fleet::prune_templates(scope.owned, &blueprint.template, ordered);
+            fleet::prune_templates(scope, &blueprint.template, ordered);
             health::write(scope, self.repairs() == Some(true), independent);
             self.fleet.write_marks(scope, independent);
         }

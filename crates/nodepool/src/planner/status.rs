@@ -58,7 +58,11 @@ impl Pass<'_> {
         self.report_tuning(&mut conditions);
         self.report_payload(&mut conditions);
         let due = self.report_rollout(metadata, version.as_deref(), &mut conditions);
-        machines::report(&owned.machines, self.wanted_replicas(), &mut conditions);
+        machines::report(
+            &owned.machines,
+            pool.spec.replicas == Some(0),
+            &mut conditions,
+        );
         if let Some(message) = machines::inside_pod_network(&owned.machines, self.scope.cluster) {
             conditions.set(
                 CLUSTER_NETWORK_CIDR_CONFLICT,
@@ -239,8 +243,8 @@ impl Pass<'_> {
         }
         let unreported = self.scope.platform.template().is_some()
             && !self.state.as_ref().is_some_and(|state| state.observed);
-        if unreported && conditions.get(READY).is_none() {
-            return;
+        if unreported {
+            return conditions.remove(READY);
         }
         let (available, wanted) = (self.available(), self.wanted_replicas());
         if self

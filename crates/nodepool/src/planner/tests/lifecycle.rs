@@ -62,7 +62,10 @@ fn no_machine_is_asked_for_before_the_control_plane_is_available() {
 
     world.cluster.status = status;
     world.settle();
-    assert_eq!(world.verdict(READY), "False/WaitingForAvailableMachines");
+    assert_eq!(
+        (world.owned.deployments.len(), world.condition(READY)),
+        (1, None)
+    );
     assert_eq!(
         world.verdict(IGNITION_ENDPOINT_AVAILABLE) + &world.verdict(ROLLOUT_BLOCKED),
         ""

@@ -112,3 +112,21 @@ fn places(cell: &str) -> Vec<Option<(String, u32)>> {
     });
     steps.collect()
 }
+
+#[test]
+fn a_step_fails_on_an_unlisted_difference_and_on_a_listed_one_that_is_gone() {
+    let ready = |verdict: &str| Facts::from([("condition.Ready".to_owned(), verdict.to_owned())]);
+    let (recorded, ours) = (ready("True/AsExpected"), ready("False/Deleting"));
+    let check = |scenario, ours| Differences::documented().check(scenario, 3, &recorded, ours);
+    assert_eq!(check("first-rollout", &recorded), Ok(()));
+    assert!(
+        check("first-rollout", &ours)
+            .unwrap_err()
+            .contains("condition.Ready=False/Deleting, recorded as")
+    );
+    assert!(
+        check("deletion", &recorded)
+            .unwrap_err()
+            .contains("no condition.Ready=False/Deleting")
+    );
+}

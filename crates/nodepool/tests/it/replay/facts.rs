@@ -24,7 +24,7 @@ pub const KINDS: [(&str, &str); 7] = [
 pub struct History {
     /// Hashes differ between the sides, so each is known by the order in which it first appeared.
     pub hashes: Vec<String>,
-    pool: String,
+
     machine: Option<Value>,
 }
 
@@ -51,9 +51,7 @@ fn flatten(path: &str, value: &Value, facts: &mut Facts) {
 impl History {
     pub fn facts(&mut self, state: &Value, rejected: bool) -> Facts {
         let pool = &state["nodePool"];
-        if !pool.is_null() {
-            self.pool = name(pool).to_owned();
-        }
+
         let mut facts = Facts::new();
         let mut note = |path: &str, value: &Value| flatten(path, value, &mut facts);
         note("rollout", &self.rollout(state));
@@ -143,8 +141,6 @@ impl History {
                 text.replace(hash, &format!("#{n}"))
             });
             text.replace("hypershift.openshift.io/", "hs/")
-                .replace(&format!(".{}", self.pool), ".POOL")
-                .replace(&format!("-{}", self.pool), "-POOL")
         };
         let unpredictable = ["-time", "-timestamp", "nodePoolCurrentConfig"]
             .iter()
