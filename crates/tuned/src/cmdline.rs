@@ -11,6 +11,7 @@ use crate::problem::{Location, Problem};
 pub struct KernelLine {
     parts: Vec<Part>,
     needs: Needs,
+    recipe: String,
     /// Each `cmdline` key that went into it, before expansion.
     sources: Vec<(Location, String)>,
 }
@@ -33,9 +34,17 @@ impl KernelLine {
             None => String::new(),
         };
         let mut needs = on.needs(&text);
+        let mut recipe = on.spell(&text);
         if !doubts.is_empty() {
+            // An unseen profile may make arguments of any variable.
+            let variables: String = on
+                .variables
+                .iter()
+                .map(|(name, value)| format!(" {name}={value}"))
+                .collect();
+            recipe += &on.spell(&format!(" {doubts}{variables}"));
             needs.add(&on.needs(doubts));
-            text = on.hole(needs.clone(), Filling::Anything).into();
+            text = on.hole(needs.clone(), Filling::Anything, doubts).into();
         }
         let mut parts = Vec::new();
         for c in text.chars() {
@@ -47,6 +56,7 @@ impl KernelLine {
         }
         Ok(Self {
             parts,
+            recipe,
             needs,
             sources,
         })
@@ -68,6 +78,11 @@ impl KernelLine {
             Part::Hole(_) => "<?>".to_owned(),
         };
         self.parts.iter().map(part).collect()
+    }
+
+    /// The line with each missing part described. It changes when the node's answer might.
+    pub fn recipe(&self) -> &str {
+        self.recipe.trim()
     }
 
     /// The `cmdline` keys that were seen, as they were written.

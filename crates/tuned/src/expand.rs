@@ -25,6 +25,13 @@ pub(crate) enum Filling {
     Anything,
 }
 
+struct Hole {
+    needs: Needs,
+    filling: Filling,
+    /// What it stands for, in a form that changes when that does.
+    spelling: String,
+}
+
 /// Why a function gave no text.
 pub(crate) enum Stop {
     Needs(Fact),
@@ -36,7 +43,7 @@ pub(crate) enum Stop {
 
 pub(crate) struct Expander<'a> {
     node: &'a dyn Node,
-    holes: Vec<(Needs, Filling)>,
+    holes: Vec<Hole>,
     pub variables: IndexMap<String, String>,
     /// The value of undefined variables, once something unseen may have defined them.
     pub unseen: Option<char>,
@@ -72,34 +79,54 @@ impl<'a> Expander<'a> {
         }
     }
 
-    pub fn hole(&mut self, needs: Needs, filling: Filling) -> char {
+    pub fn hole(&mut self, needs: Needs, filling: Filling, stands_for: &str) -> char {
         // The limits on calls, keys and includes keep the count far below the 65,536 there are.
         let hole = char::from_u32(FIRST_HOLE + self.holes.len() as u32).unwrap_or(char::MAX);
-        self.holes.push((needs, filling));
+        let spelling = self.spell(stands_for);
+        self.holes.push(Hole {
+            needs,
+            filling,
+            spelling,
+        });
         hole
     }
 
     pub fn hole_for(&mut self, fact: Fact) -> char {
-        self.hole(Needs([fact].into()), Filling::Anything)
+        let name = format!("<{fact}>");
+        self.hole(Needs([fact].into()), Filling::Anything, &name)
     }
 
-    fn behind(&self, c: char) -> Option<&(Needs, Filling)> {
+    fn behind(&self, c: char) -> Option<&Hole> {
         self.holes
             .get(u32::from(c).checked_sub(FIRST_HOLE)? as usize)
     }
 
     pub fn filling(&self, c: char) -> Option<Filling> {
-        self.behind(c).map(|(_, filling)| *filling)
+        self.behind(c).map(|hole| hole.filling)
     }
 
     pub fn needs(&self, text: &str) -> Needs {
         let holes: std::collections::BTreeSet<char> =
             text.chars().filter(|&c| is_hole(c)).collect();
         let mut needs = Needs::default();
-        for (more, _) in holes.into_iter().filter_map(|hole| self.behind(hole)) {
-            needs.add(more);
+        for hole in holes.into_iter().filter_map(|hole| self.behind(hole)) {
+            needs.add(&hole.needs);
         }
         needs
+    }
+
+    /// The start of `text`, with each hole spelled out.
+    pub fn spell(&self, text: &str) -> String {
+        const MOST: usize = 4096;
+        let mut out = String::new();
+        for c in text.chars() {
+            match self.behind(c) {
+                _ if out.len() > MOST => break,
+                Some(hole) => out.push_str(&hole.spelling),
+                None => out.push(c),
+            }
+        }
+        out
     }
 
     pub fn warn(&mut self, message: String) {
@@ -239,7 +266,10 @@ impl<'a> Expander<'a> {
                 Err(Stop::Fatal(why)) => return Err(self.at.problem(why)),
             };
         }
-        Ok(Some(self.hole(needs, functions::filling(name)).into()))
+        Ok(Some(
+            self.hole(needs, functions::filling(name), &format!("${{f:{call}}}"))
+                .into(),
+        ))
     }
 }
 

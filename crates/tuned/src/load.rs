@@ -98,7 +98,7 @@ impl Loader<'_, '_> {
             return Err(from.problem(format!("the limit is {most} includes, {deepest} deep")));
         }
         if name.contains(is_hole) {
-            let hole = self.on.hole(self.on.needs(name), Filling::Anything);
+            let hole = self.on.hole(self.on.needs(name), Filling::Anything, name);
             self.merge_unseen(hole);
             return Ok(());
         }

@@ -238,7 +238,7 @@ fn section(name: &str, unit: &Unit, doubts: &str, on: &mut Expander) -> Result<S
         Ok(Setting {
             name,
             value,
-            written: written.replace(crate::expand::is_hole, "<?>"),
+            written: on.spell(written),
             at: entry.at.clone(),
         })
     };

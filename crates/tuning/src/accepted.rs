@@ -1,0 +1,129 @@
+//! Tuning that has passed every check that needs no node.
+
+use std::collections::BTreeSet;
+
+use hostel_tuned::{Rendered, render};
+use serde::{Deserialize, Serialize};
+
+use crate::catalog::{self, Catalog, NamedTuned};
+use crate::performance::Performance;
+use crate::source::Source;
+use crate::target::Target;
+use crate::{Invalid, arguments};
+
+const PLUGINS: &str = "acpi audio bootloader cpu disk eeepc_she irq irqbalance modules mounts net rtentsk \
+    scheduler script scsi_host selinux service sysctl sysfs systemd uncore usb video vm";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Accepted {
+    /// The user's, and the PerformanceProfile's.
+    pub tuneds: Vec<NamedTuned>,
+    pub performance: Option<Performance>,
+    /// What is allowed but probably not meant.
+    pub notes: Vec<String>,
+}
+
+impl Accepted {
+    /// Checks what can be checked without following includes. `copy` names the ConfigMap of the
+    /// PerformanceProfile.
+    pub fn assemble(
+        source: Source,
+        copy: &str,
+        target: &Target,
+        earlier: Option<&Self>,
+    ) -> Result<Self, Invalid> {
+        let Source {
+            mut tuneds,
+            performance,
+            mut notes,
+        } = source;
+        let earlier = earlier.and_then(|earlier| earlier.performance.as_ref());
+        let performance = performance
+            .map(|profile| Performance::new(&profile, copy, target, earlier))
+            .transpose()?;
+        if let Some(performance) = &performance {
+            tuneds.push(performance.tuned.clone());
+            notes.extend(performance.notes.iter().cloned());
+        }
+        catalog::check(&tuneds)?;
+        tuneds.sort_by(|a, b| a.name.cmp(&b.name));
+        tuneds.dedup();
+        Ok(Self {
+            tuneds,
+            performance,
+            notes,
+        })
+    }
+
+    /// [`Accepted::assemble`], and then evaluates every profile that a rule names.
+    pub fn new(
+        source: Source,
+        copy: &str,
+        target: &Target,
+        earlier: Option<&Self>,
+    ) -> Result<Self, Invalid> {
+        let mut accepted = Self::assemble(source, copy, target, earlier)?;
+        let catalog = Catalog::new(&accepted.tuneds);
+        let named = catalog.own_rules().chain(catalog.reachable_rules());
+        for profile in named.map(|rule| &rule.profile).collect::<BTreeSet<_>>() {
+            let rendered = render(profile, &catalog.profiles, &target.hardware)?;
+            arguments::computed(&rendered.kernel_line)?;
+            accepted.notes.extend(warnings(&rendered));
+        }
+        // A profile that another one builds on does its work without winning.
+        let is_included = |name: &str| {
+            catalog.profiles.values().any(|text| {
+                text.lines()
+                    .any(|line| line.contains("include") && line.contains(name))
+            })
+        };
+        for rule in catalog.own_rules().filter(|rule| {
+            !catalog
+                .reachable_rules()
+                .any(|other| other.profile == rule.profile)
+        }) {
+            if !is_included(&rule.profile) {
+                let (profile, priority, winner) =
+                    (&rule.profile, rule.priority, catalog.pool_profile());
+                accepted.notes.push(format!("no node gets profile {profile:?} (priority {priority}): {winner:?} comes first and fits all"));
+            }
+        }
+        accepted.notes.sort();
+        accepted.notes.dedup();
+        accepted.notes.truncate(20);
+        Ok(accepted)
+    }
+}
+
+/// What TuneD would pass over in silence or with a line in its log.
+pub(crate) fn warnings(rendered: &Rendered) -> Vec<String> {
+    let mut warnings: Vec<String> = rendered.warnings.iter().map(ToString::to_string).collect();
+    for section in &rendered.sections {
+        if let Some(first) = section
+            .settings
+            .first()
+            .filter(|_| !PLUGINS.split(' ').any(|known| known == section.plugin))
+        {
+            warnings.push(format!(
+                "{}: TuneD has no plug-in {:?}",
+                first.at, section.plugin
+            ));
+        }
+        for setting in section.settings.iter().filter(|setting| {
+            setting
+                .value
+                .as_ref()
+                .is_ok_and(|value| value.contains("${"))
+        }) {
+            warnings.push(format!(
+                "{}: {:?} refers to something that is not defined",
+                setting.at, setting.name
+            ));
+        }
+    }
+    warnings
+        .iter()
+        .map(|warning| crate::text::printable(warning, 400))
+        .collect()
+}

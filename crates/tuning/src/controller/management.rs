@@ -1,0 +1,159 @@
+//! What tuning reads in the management cluster.
+
+use std::sync::Arc;
+
+use hostel_api::capi::Machine;
+use hostel_api::node_pool::NodePool;
+use hostel_api::{keys, names};
+use hostel_reconcile::{Cache, Connection, Filter, ObjectKey};
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::ResourceExt;
+
+use super::guest::Work;
+use super::{Context, Error, label, stored};
+use crate::judge::Record;
+
+#[derive(Clone)]
+pub(super) struct Management {
+    pub connection: Connection,
+    pools: Cache<NodePool>,
+    config_maps: Cache<ConfigMap>,
+    machines: Cache<Machine>,
+}
+
+impl Management {
+    pub fn new(connection: &Connection) -> Self {
+        Self {
+            connection: connection.clone(),
+            pools: connection.cache(),
+            config_maps: connection.cache_where(Filter::labels(keys::NODE_POOL)),
+            machines: connection.cache(),
+        }
+    }
+
+    pub async fn ready(&self) {
+        tokio::join!(
+            self.pools.ready(),
+            self.config_maps.ready(),
+            self.machines.ready()
+        );
+    }
+
+    pub fn pool(&self, key: &ObjectKey) -> Option<Arc<NodePool>> {
+        self.pools
+            .all()
+            .into_iter()
+            .find(|pool| pool.metadata.name.as_ref() == Some(&key.name) && key_of(pool) == *key)
+    }
+
+    pub fn pools_of(&self, namespace: &str) -> Vec<ObjectKey> {
+        self.pools
+            .all()
+            .iter()
+            .map(|pool| key_of(pool))
+            .filter(|key| key.namespace == namespace)
+            .collect()
+    }
+
+    pub fn config_maps(&self, pool: &ObjectKey) -> Vec<Arc<ConfigMap>> {
+        let mut all = self.config_maps.in_namespace(&pool.namespace);
+        all.retain(|map| label(&map.metadata, keys::NODE_POOL) == Some(&pool.name));
+        all
+    }
+
+    pub fn record(&self, pool: &ObjectKey) -> Result<Option<Record>, Error> {
+        let map = self
+            .config_maps
+            .get(&pool.namespace, &stored::verdict_name(&pool.name));
+        map.map_or(Ok(None), |map| stored::read_record(&map))
+    }
+
+    /// Those that are not on their way out.
+    pub fn machines(&self, pool: &ObjectKey) -> Vec<Arc<Machine>> {
+        let mut all = self.machines.in_namespace(&pool.namespace);
+        all.retain(|machine| {
+            machine.metadata.deletion_timestamp.is_none() && pool_of(machine).as_ref() == Some(pool)
+        });
+        all
+    }
+
+    /// The pool whose Machine is this node.
+    pub fn pool_of_node(&self, namespace: &str, node: &str) -> Option<ObjectKey> {
+        let machines = self.machines.in_namespace(namespace);
+        pool_of(
+            machines
+                .iter()
+                .find(|machine| machine.node_name() == Some(node))?,
+        )
+    }
+}
+
+fn key_of(pool: &NodePool) -> ObjectKey {
+    let namespace = names::control_plane_namespace(
+        &pool.namespace().unwrap_or_default(),
+        &pool.spec.cluster_name,
+    );
+    ObjectKey::new(namespace, pool.name_any())
+}
+
+fn pool_of(machine: &Machine) -> Option<ObjectKey> {
+    Some(ObjectKey::new(
+        machine.namespace()?,
+        ObjectKey::annotated(machine, keys::NODE_POOL)?.name,
+    ))
+}
+
+pub(super) fn subscribe(context: &Context) {
+    // Not the whole context: a subscriber that held the connection would keep it open for ever.
+    let (pools, hosted) = (context.pools.clone(), Arc::clone(&context.hosted));
+    let wake = move |pool: ObjectKey, work: Option<Work>| {
+        if let Some((hosted, work)) = hosted.lock().get(&pool.namespace).zip(work) {
+            hosted.queue.push(work);
+        }
+        pools.push(pool);
+    };
+    let Management {
+        pools,
+        config_maps,
+        machines,
+        ..
+    } = &context.management;
+
+    let on_pool = wake.clone();
+    pools.on_change(move |old, new| {
+        let is_tuned = |pool: &NodePool| !pool.spec.tuning_config.is_empty();
+        let work = (old.map(is_tuned) != new.map(is_tuned)).then_some(Work::Cluster);
+        new.or(old)
+            .into_iter()
+            .for_each(|pool| on_pool(key_of(pool), work.clone()));
+    });
+    let on_config_map = wake.clone();
+    config_maps.on_change(move |old, new| {
+        let work = (old.and_then(stored::record_text) != new.and_then(stored::record_text))
+            .then_some(Work::Cluster);
+        for map in old.into_iter().chain(new) {
+            let pool = label(&map.metadata, keys::NODE_POOL).unwrap_or_default();
+            on_config_map(
+                ObjectKey::new(map.namespace().unwrap_or_default(), pool),
+                work.clone(),
+            );
+        }
+    });
+    machines.on_change(move |old, new| {
+        let state = |machine: &Machine| {
+            (
+                machine.node_name().map(str::to_owned),
+                machine.metadata.deletion_timestamp.is_some(),
+            )
+        };
+        if old.map(state) != new.map(state)
+            && let Some(machine) = new.or(old)
+            && let Some(pool) = pool_of(machine)
+        {
+            wake(
+                pool,
+                machine.node_name().map(|node| Work::Node(node.to_owned())),
+            );
+        }
+    });
+}

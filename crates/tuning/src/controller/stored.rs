@@ -1,0 +1,128 @@
+//! The ConfigMaps that tuning reads and writes in a control plane namespace.
+
+use std::sync::Arc;
+
+use hostel_api::keys;
+use hostel_api::tuning_status::{ROLE_GENERATED, ROLE_LABEL, ROLE_VERDICT, VERDICT_KEY};
+use hostel_reconcile::ObjectKey;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::ResourceExt;
+use kube::api::ObjectMeta;
+
+use super::{Error, label, pairs};
+use crate::generated::{Config, Generated};
+use crate::judge::{Inputs, Judgement, Record};
+use crate::source;
+
+const TUNED_LABEL: &str = "hypershift.openshift.io/tuned-config";
+const PERFORMANCE_LABEL: &str = "hypershift.openshift.io/performanceprofile-config";
+const GENERATED_LABEL: &str = "hypershift.openshift.io/nto-generated-machine-config";
+const KUBELET_LABEL: &str = "hypershift.openshift.io/kubeletconfig-config";
+const CONFIG_KEY: &str = "config";
+const RECORD_KEY: &str = "record";
+
+fn text<'a>(map: &'a ConfigMap, key: &str) -> Option<&'a str> {
+    map.data.as_ref()?.get(key).map(String::as_str)
+}
+
+fn is(map: &ConfigMap, key: &str) -> bool {
+    label(&map.metadata, key) == Some("true")
+}
+
+pub(super) fn has_role(map: &ConfigMap, role: &str) -> bool {
+    label(&map.metadata, ROLE_LABEL) == Some(role)
+}
+
+pub(super) fn inputs(live: &[Arc<ConfigMap>]) -> Inputs {
+    let copies = live
+        .iter()
+        .filter(|map| is(map, TUNED_LABEL) || is(map, PERFORMANCE_LABEL));
+    Inputs {
+        texts: copies
+            .filter_map(|map| text(map, source::KEY))
+            .map(str::to_owned)
+            .collect(),
+        performance_copy: live
+            .iter()
+            .find(|map| is(map, PERFORMANCE_LABEL))
+            .map(|map| map.name_any()),
+    }
+}
+
+pub(super) fn verdict_name(pool: &str) -> String {
+    format!("hostel-tuning-{pool}")
+}
+
+pub(super) fn record_text(map: &ConfigMap) -> Option<&str> {
+    text(map, RECORD_KEY).filter(|_| has_role(map, ROLE_VERDICT))
+}
+
+/// A damaged record counts as none, and is made again from the inputs.
+pub(super) fn read_record(map: &ConfigMap) -> Result<Option<Record>, Error> {
+    let value: serde_json::Value = record_text(map)
+        .and_then(|text| serde_json::from_str(text).ok())
+        .unwrap_or_default();
+    if value["version"].as_u64().is_some_and(|version| version > 1) {
+        return Err(Error::NewerRecord(ObjectKey::of(map)));
+    }
+    Ok(serde_json::from_value(value).ok())
+}
+
+/// Stands in for a lost record, so that losing it does not take the pool's configuration away.
+pub(super) fn recover_record(live: &[Arc<ConfigMap>]) -> Record {
+    let config = |map: &Arc<ConfigMap>| {
+        Some((
+            map.name_any(),
+            Config {
+                yaml: text(map, CONFIG_KEY)?.to_owned(),
+                is_kubelet_config: is(map, KUBELET_LABEL),
+            },
+        ))
+    };
+    Record {
+        generated: live
+            .iter()
+            .filter(|map| has_role(map, ROLE_GENERATED))
+            .filter_map(config)
+            .collect(),
+        ..Record::default()
+    }
+}
+
+fn config_map(pool: &ObjectKey, name: String, role: &str) -> ConfigMap {
+    let metadata = ObjectMeta {
+        name: Some(name),
+        namespace: Some(pool.namespace.clone()),
+        labels: Some(pairs([(keys::NODE_POOL, &pool.name), (ROLE_LABEL, role)])),
+        ..ObjectMeta::default()
+    };
+    ConfigMap {
+        metadata,
+        ..ConfigMap::default()
+    }
+}
+
+pub(super) fn generated(pool: &ObjectKey, generated: &Generated) -> Vec<ConfigMap> {
+    let build = |(name, config): (&String, &Config)| {
+        let mut map = config_map(pool, name.clone(), ROLE_GENERATED);
+        map.labels_mut().extend(pairs([(GENERATED_LABEL, "true")]));
+        if config.is_kubelet_config {
+            map.labels_mut().extend(pairs([(KUBELET_LABEL, "true")]));
+        }
+        map.data = Some(pairs([(CONFIG_KEY, &config.yaml)]));
+        map
+    };
+    generated.iter().map(build).collect()
+}
+
+pub(super) fn verdict(pool: &ObjectKey, judgement: &Judgement) -> Result<ConfigMap, Error> {
+    let (verdict, record) = (
+        serde_json::to_string(&judgement.verdict)?,
+        serde_json::to_string(&judgement.record)?,
+    );
+    let data = Some(pairs([(VERDICT_KEY, &verdict), (RECORD_KEY, &record)]));
+    Ok(ConfigMap {
+        data,
+        ..config_map(pool, verdict_name(&pool.name), ROLE_VERDICT)
+    })
+}
