@@ -141,9 +141,6 @@ impl Channel {
 
     /// reqwest itself follows the proxy variables, `SSL_CERT_FILE` and `SSL_CERT_DIR`.
     pub fn client(&self) -> Result<reqwest::Client, Error> {
-        // Fails only if a provider is installed already. ring is the one that kube uses, and needs no CMake to build.
-        #[allow(deprecated)]
-        let _ = rustls::crypto::ring::default_provider().install_default();
         let invalid = |origin: &'static str| {
             move |error: reqwest::Error| Error::Settings {
                 origin: origin.to_owned(),

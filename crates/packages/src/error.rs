@@ -68,7 +68,9 @@ pub(crate) fn failed_to(
 pub fn io_remedy(cause: &io::Error, variable: &str) -> String {
     match cause.kind() {
         ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
-            format!("; free some space, or set {variable} to a directory on another disk")
+            format!(
+                "; the disk is full: free some space, or set {variable} to a directory on another disk"
+            )
         }
         ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem => {
             format!("; set {variable} to a directory that this user can write")
