@@ -9,6 +9,7 @@ pub mod node;
 mod operator;
 mod status;
 mod supervise;
+mod tuning;
 mod up;
 
 use std::process::ExitCode;
@@ -22,6 +23,7 @@ pub enum Command {
     Status(status::Args),
     Create(create::Args),
     Destroy(destroy::Args),
+    Tuning(tuning::Args),
     Load(load::Args),
     Node(node::Args),
     Operator(operator::Args),
@@ -41,6 +43,7 @@ impl Command {
             Self::Status(args) => status::run(args, context).await,
             Self::Create(args) => create::run(args, context).await,
             Self::Destroy(args) => destroy::run(args, context).await,
+            Self::Tuning(args) => tuning::run(args),
             Self::Load(args) => load::run(args, context).await,
             Self::Completions(args) => completions::run(args),
             Self::Supervise => supervise::run(context).await,

@@ -1,0 +1,130 @@
+//! `hostel create`.
+
+mod cluster;
+mod kubeconfig;
+pub mod manifests;
+mod node_pool;
+mod submit;
+#[cfg(test)]
+mod tests;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use hostel_api::node_pool::{LocalPlatform, NodePoolPlatform, PlatformType};
+
+use crate::context::Context;
+
+/// Create a cluster or a node pool, or print a cluster's kubeconfig
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    what: What,
+}
+
+#[derive(clap::Subcommand)]
+enum What {
+    /// Create a hosted cluster, and a node pool of the same name
+    #[command(after_help = "Examples:
+  hostel create cluster local --name dev --node-pool-replicas 2 --wait
+  hostel create cluster local --name old --release-image 1.33.4 --simulated --node-pool-replicas 20
+  hostel create cluster none --name edge --render > edge.yaml")]
+    Cluster {
+        #[command(subcommand)]
+        on: Box<On<cluster::Flags>>,
+    },
+    /// Add a node pool to a cluster
+    #[command(after_help = "Examples:
+  hostel create nodepool local --cluster-name demo --name extra --replicas 1 --wait
+  hostel create nodepool local --cluster-name demo --name gpu --simulated --instance-type g4dn.xlarge")]
+    Nodepool {
+        #[command(subcommand)]
+        on: Box<On<node_pool::Flags>>,
+    },
+    Kubeconfig(kubeconfig::Args),
+}
+
+/// A platform with its own flags, around those that all platforms share.
+#[derive(clap::Subcommand)]
+enum On<Shared: clap::Args> {
+    /// With nodes on the machine that runs hostel
+    Local {
+        #[command(flatten)]
+        shared: Shared,
+        /// Simulated nodes, which run pods on paper and need no root
+        #[arg(long)]
+        simulated: bool,
+        /// The EC2 instance type whose capacity simulated nodes report
+        #[arg(long, requires = "simulated", value_name = "TYPE")]
+        instance_type: Option<String>,
+    },
+    /// With machines that you bring, through `hostel node invite`
+    None {
+        #[command(flatten)]
+        shared: Shared,
+    },
+}
+
+impl<Shared: clap::Args> On<Shared> {
+    fn split(self) -> (Shared, NodePoolPlatform) {
+        match self {
+            Self::Local {
+                shared,
+                simulated,
+                instance_type,
+            } => (
+                shared,
+                manifests::local_nodes(LocalPlatform {
+                    simulated,
+                    instance_type,
+                }),
+            ),
+            Self::None { shared } => (
+                shared,
+                NodePoolPlatform {
+                    type_: PlatformType::None,
+                    ..NodePoolPlatform::default()
+                },
+            ),
+        }
+    }
+}
+
+pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
+    match args.what {
+        What::Cluster { on } => {
+            let (flags, nodes) = on.split();
+            flags
+                .submit
+                .carry_out(flags.manifests(nodes)?, context)
+                .await?;
+        }
+        What::Nodepool { on } => {
+            let (flags, nodes) = on.split();
+            flags
+                .submit
+                .carry_out(flags.manifests(nodes, context).await?, context)
+                .await?;
+        }
+        What::Kubeconfig(args) => kubeconfig::run(args, context).await?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// A name of a namespace, a cluster or a pool.
+pub fn dns_label(text: &str) -> Result<String, &'static str> {
+    let is_plain = text
+        .bytes()
+        .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
+    if is_plain && (1..=63).contains(&text.len()) && text.trim_matches('-') == text {
+        Ok(text.to_owned())
+    } else {
+        Err("use up to 63 lowercase letters, digits and dashes, with no dash at either end")
+    }
+}
+
+/// Checks a `release.image` and keeps its spelling.
+fn release_image(text: &str) -> Result<String, hostel_api::version::ReleaseError> {
+    text.parse::<hostel_api::version::Release>()
+        .map(|_| text.to_owned())
+}

@@ -1,0 +1,179 @@
+//! `hostel status`.
+
+#[cfg(test)]
+mod tests;
+mod tree;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use hostel_local::runtime::trouble;
+use hostel_local::supervisor::UnitState;
+use serde::Serialize;
+
+use crate::context::{Context, Intent};
+use crate::local_plane::LocalPlane;
+use crate::output::{self, Format, OutputArgs};
+use crate::overview::{Feed, Overview};
+
+const WATCH_INTERVAL: Duration = Duration::from_millis(500);
+
+/// Show clusters, pools and machines, and what each waits for
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  hostel status
+  hostel status demo --watch
+  hostel status -o json | jq '.clusters[].state'")]
+pub struct Args {
+    /// Only clusters of this name
+    cluster: Option<String>,
+    /// Only this namespace [default: all]
+    #[arg(short, long)]
+    namespace: Option<String>,
+    /// Print again at every change, until interrupted. With -o json, one object a line
+    #[arg(short, long)]
+    watch: bool,
+    #[command(flatten)]
+    output: OutputArgs,
+}
+
+#[derive(Serialize)]
+struct Status {
+    #[serde(flatten)]
+    overview: Overview,
+    /// Only for the local management plane.
+    local: Option<Local>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Local {
+    home: PathBuf,
+    supervisor_pid: u32,
+    processes: Vec<Process>,
+}
+
+#[derive(Serialize)]
+struct Process {
+    name: String,
+    pid: Option<u32>,
+    running: bool,
+    restarts: u32,
+    problem: Option<String>,
+    log: PathBuf,
+}
+
+pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
+    let management = match context.management(Intent::Read).await {
+        Ok(management) => management,
+        Err(error) => {
+            note_dead_processes(context).await;
+            return Err(error);
+        }
+    };
+    let feed = Feed::open(&management, args.namespace.as_deref()).await?;
+    let plane = LocalPlane::behind(context, &management).await;
+    if args.watch {
+        return watch(&args, &feed, plane.as_ref()).await;
+    }
+    let status = look(&args, &feed, plane.as_ref()).await;
+    if let Some(name) = args.cluster.filter(|_| status.overview.clusters.is_empty()) {
+        bail!("there is no cluster {name:?}; `hostel status` lists them all");
+    }
+    args.output.print(&status)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn watch(args: &Args, feed: &Feed, plane: Option<&LocalPlane>) -> Result<ExitCode> {
+    use std::io::Write;
+    let mut terminal = console::Term::stdout();
+    let (mut shown, mut was_live) = (String::new(), true);
+    loop {
+        let status = look(args, feed, plane).await;
+        let text = match args.output.format {
+            Format::Text => status.to_string(),
+            Format::Json => serde_json::to_string(&status)?,
+        };
+        if text != shown {
+            if args.output.format == Format::Text && terminal.is_term() {
+                terminal.clear_screen()?;
+            }
+            // Unlike a single result, an endless one has to notice that its reader has gone.
+            if writeln!(terminal, "{text}").is_err() {
+                return Ok(ExitCode::SUCCESS);
+            }
+            shown = text;
+        }
+        if std::mem::replace(&mut was_live, feed.is_live()) && !was_live {
+            output::note("The management cluster does not answer; this is the last that it said.");
+        }
+        tokio::time::sleep(WATCH_INTERVAL).await;
+    }
+}
+
+async fn look(args: &Args, feed: &Feed, plane: Option<&LocalPlane>) -> Status {
+    let mut overview = feed.overview();
+    if let Some(name) = &args.cluster {
+        overview
+            .clusters
+            .retain(|cluster| cluster.standing.name == *name);
+        overview.pools_without_cluster.clear();
+    }
+    let local = match plane {
+        Some(plane) => processes(plane).await,
+        None => None,
+    };
+    Status { overview, local }
+}
+
+async fn processes(plane: &LocalPlane) -> Option<Local> {
+    let mut processes = Vec::new();
+    for unit in plane.supervisor.list().await.ok()? {
+        // Only `state` has the end of the log, which names the cause.
+        let failed = if unit.running {
+            None
+        } else {
+            plane.supervisor.state(&unit.name).await.ok()?
+        };
+        let UnitState {
+            name,
+            pid,
+            running,
+            restarts,
+            log,
+            ..
+        } = unit;
+        let problem = failed.filter(|unit| !unit.running).as_ref().map(trouble);
+        processes.push(Process {
+            name,
+            pid,
+            running,
+            restarts,
+            problem,
+            log,
+        });
+    }
+    Some(Local {
+        home: plane.home.path().to_owned(),
+        supervisor_pid: plane.supervisor.pid(),
+        processes,
+    })
+}
+
+/// They may be why the management cluster does not answer.
+async fn note_dead_processes(context: &Context) {
+    let Some(plane) = LocalPlane::running(context).await else {
+        return;
+    };
+    for process in processes(&plane)
+        .await
+        .into_iter()
+        .flat_map(|local| local.processes)
+    {
+        if let Some(problem) = process.problem {
+            output::note(format_args!("local process {} {problem}", process.name));
+        }
+    }
+}

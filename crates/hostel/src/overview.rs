@@ -1,0 +1,439 @@
+//! What the management cluster's objects say about themselves, boiled down to a state and what each waits for.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail};
+use hostel_api::capi::{self, AddressType, Machine};
+use hostel_api::conditions::{self, Condition};
+use hostel_api::hosted_cluster::HostedCluster;
+use hostel_api::keys;
+use hostel_api::node_pool::{AutoScaling, NodePool, PlatformType};
+use hostel_reconcile::{Cache, Connection, Filter, Object, ObjectKey};
+use kube::api::ObjectMeta;
+use serde::Serialize;
+use tokio::time::Instant;
+
+use crate::output;
+
+const NOT_SEEN: &str = "waiting for the operator";
+/// When one of these is False, only the user can help.
+const VERDICTS: &[&str] = &[
+    "SupportedVersionSkew",
+    "ValidArchPlatform",
+    "ValidConfiguration",
+    "ValidMachineConfig",
+    "ValidPlatformConfig",
+    "ValidReleaseImage",
+    "ValidTuningConfig",
+];
+/// Conditions worth showing when they have this status, whatever the state.
+const WARNINGS: &[(&str, &str)] = &[
+    ("ClusterNetworkCIDRConflict", "True"),
+    ("ReconciliationActive", "False"),
+    ("ReconciliationSucceeded", "False"),
+    ("RolloutBlocked", "True"),
+    ("UnsupportedFields", "True"),
+    ("ValidGeneratedPayload", "False"),
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum State {
+    Ready,
+    Pending,
+    Updating,
+    Degraded,
+    Blocked,
+    Deleting,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Standing {
+    pub namespace: String,
+    pub name: String,
+    pub state: State,
+    pub waiting_for: Option<String>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Overview {
+    pub clusters: Vec<ClusterView>,
+    pub pools_without_cluster: Vec<PoolView>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ClusterView {
+    #[serde(flatten)]
+    pub standing: Standing,
+    pub platform: PlatformType,
+    pub version: Option<String>,
+    pub endpoint: Option<String>,
+    pub pools: Vec<PoolView>,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PoolView {
+    #[serde(flatten)]
+    pub standing: Standing,
+    pub version: Option<String>,
+    pub simulated: bool,
+    pub replicas: Option<i32>,
+    pub auto_scaling: Option<AutoScaling>,
+    pub ready_replicas: i32,
+    pub machines: Vec<MachineView>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct MachineView {
+    #[serde(flatten)]
+    pub standing: Standing,
+    pub node: Option<String>,
+    pub address: Option<String>,
+    pub version: Option<String>,
+}
+
+/// One object's conditions.
+struct Reported<'a> {
+    meta: &'a ObjectMeta,
+    conditions: &'a [Condition],
+}
+
+impl Reported<'_> {
+    fn when(&self, kind: &str, status: &str) -> Option<String> {
+        let found = conditions::find(self.conditions, kind)
+            .filter(|condition| condition.status == status)?;
+        Some(match found.message.as_str() {
+            "" => format!("{kind} is {status} ({})", found.reason),
+            message => message.to_owned(),
+        })
+    }
+
+    fn unless(&self, kind: &str) -> Option<String> {
+        self.when(kind, "False")
+            .or_else(|| self.when(kind, "Unknown"))
+    }
+
+    /// `ready` is the condition that sums the object up. `if_ready` may still find it wanting.
+    fn standing(
+        &self,
+        ready: &str,
+        if_ready: impl FnOnce() -> Option<(State, String)>,
+    ) -> Standing {
+        let verdicts = VERDICTS.iter().filter_map(|kind| self.when(kind, "False"));
+        let summary = conditions::find(self.conditions, ready);
+        let is_current = summary.is_some_and(|summary| {
+            summary
+                .observed_generation
+                .is_none_or(|seen| Some(seen) >= self.meta.generation)
+        });
+        let unsettled = if self.meta.deletion_timestamp.is_some() {
+            let finalizers = || {
+                format!(
+                    "waiting for finalizers: {}",
+                    self.meta
+                        .finalizers
+                        .as_deref()
+                        .unwrap_or_default()
+                        .join(", ")
+                )
+            };
+            let explained = self
+                .unless(ready)
+                .filter(|_| summary.is_some_and(|summary| summary.reason == "Deleting"));
+            Some((State::Deleting, explained.unwrap_or_else(finalizers)))
+        } else if let Some(verdict) = verdicts
+            .clone()
+            .next()
+            .filter(|_| is_current || summary.is_none())
+        {
+            Some((State::Blocked, verdict))
+        } else if !is_current {
+            Some((State::Pending, NOT_SEEN.to_owned()))
+        } else {
+            self.unless(ready)
+                .map(|why| (State::Pending, why))
+                .or_else(if_ready)
+        };
+        let (state, waiting_for) =
+            unsettled.map_or((State::Ready, None), |(state, why)| (state, Some(why)));
+        let warnings = verdicts.chain(
+            WARNINGS
+                .iter()
+                .filter_map(|(kind, status)| self.when(kind, status)),
+        );
+        let warnings = warnings
+            .filter(|warning| Some(warning) != waiting_for.as_ref())
+            .collect();
+        let ObjectKey { namespace, name } = ObjectKey::from_meta(self.meta);
+        Standing {
+            namespace,
+            name,
+            state,
+            waiting_for,
+            warnings,
+        }
+    }
+}
+
+impl Standing {
+    pub fn key(&self) -> ObjectKey {
+        ObjectKey::new(&self.namespace, &self.name)
+    }
+}
+
+impl Overview {
+    pub fn of(
+        clusters: &[Arc<HostedCluster>],
+        pools: &[Arc<NodePool>],
+        machines: &[Arc<Machine>],
+    ) -> Self {
+        let mut machines_of: BTreeMap<ObjectKey, Vec<MachineView>> = BTreeMap::new();
+        for machine in machines {
+            if let Some(pool) = ObjectKey::annotated(&**machine, keys::NODE_POOL) {
+                machines_of
+                    .entry(pool)
+                    .or_default()
+                    .push(machine_view(machine));
+            }
+        }
+        let mut pools_of: BTreeMap<ObjectKey, Vec<PoolView>> = BTreeMap::new();
+        for pool in pools {
+            let key = ObjectKey::of(&**pool);
+            let view = pool_view(pool, machines_of.remove(&key).unwrap_or_default());
+            pools_of
+                .entry(ObjectKey::new(key.namespace, &pool.spec.cluster_name))
+                .or_default()
+                .push(view);
+        }
+        let view = |cluster: &Arc<HostedCluster>| {
+            cluster_view(
+                cluster,
+                pools_of
+                    .remove(&ObjectKey::of(&**cluster))
+                    .unwrap_or_default(),
+            )
+        };
+        let clusters = clusters.iter().map(view).collect();
+        Self {
+            clusters,
+            pools_without_cluster: pools_of.into_values().flatten().collect(),
+        }
+    }
+
+    pub fn cluster(&self, key: &ObjectKey) -> Option<&ClusterView> {
+        self.clusters
+            .iter()
+            .find(|cluster| cluster.standing.key() == *key)
+    }
+
+    pub fn pool(&self, key: &ObjectKey) -> Option<&PoolView> {
+        let mut pools = self
+            .clusters
+            .iter()
+            .flat_map(|cluster| &cluster.pools)
+            .chain(&self.pools_without_cluster);
+        pools.find(|pool| pool.standing.key() == *key)
+    }
+}
+
+impl PoolView {
+    /// What the pool waits for, with one machine's reason as an example.
+    pub fn explain(&self) -> Option<String> {
+        let waits = self.standing.waiting_for.as_ref()?;
+        let example = self.machines.iter().find_map(|machine| {
+            Some((
+                &machine.standing.name,
+                machine.standing.waiting_for.as_ref()?,
+            ))
+        });
+        let example = example
+            .filter(|(_, why)| !waits.contains(*why))
+            .map(|(name, why)| format!(" (machine {name}: {why})"));
+        Some(format!(
+            "pool {}: {waits}{}",
+            self.standing.name,
+            example.unwrap_or_default()
+        ))
+    }
+}
+
+fn cluster_view(cluster: &HostedCluster, pools: Vec<PoolView>) -> ClusterView {
+    let status = cluster.status.clone().unwrap_or_default();
+    let reported = Reported {
+        meta: &cluster.metadata,
+        conditions: &status.conditions,
+    };
+    let standing = reported.standing("Available", || {
+        let degraded = reported
+            .when("Degraded", "True")
+            .map(|why| (State::Degraded, why));
+        degraded.or_else(|| Some((State::Updating, reported.when("Progressing", "True")?)))
+    });
+    ClusterView {
+        standing,
+        platform: cluster.spec.platform.type_,
+        version: status
+            .version
+            .as_ref()
+            .map(|version| version.current().to_owned()),
+        endpoint: status
+            .control_plane_endpoint
+            .map(|at| format!("https://{}:{}", at.host, at.port)),
+        pools,
+    }
+}
+
+fn pool_view(pool: &NodePool, machines: Vec<MachineView>) -> PoolView {
+    let status = pool.status.clone().unwrap_or_default();
+    let reported = Reported {
+        meta: &pool.metadata,
+        conditions: &status.conditions,
+    };
+    let standing = reported.standing("Ready", || {
+        let updates = [
+            "UpdatingVersion",
+            "UpdatingConfig",
+            "UpdatingPlatformMachineTemplate",
+        ];
+        let updating = updates
+            .iter()
+            .find_map(|kind| reported.when(kind, "True"))
+            .map(|why| (State::Updating, why));
+        let wanted = pool
+            .spec
+            .replicas
+            .filter(|&wanted| wanted > status.replicas);
+        updating.or(wanted.map(|wanted| {
+            (
+                State::Pending,
+                format!("{} of {wanted} nodes are ready", status.replicas),
+            )
+        }))
+    });
+    PoolView {
+        standing,
+        version: status.version,
+        simulated: pool
+            .spec
+            .platform
+            .local
+            .as_ref()
+            .is_some_and(|local| local.simulated),
+        replicas: pool.spec.replicas,
+        auto_scaling: pool.spec.auto_scaling,
+        ready_replicas: status.replicas,
+        machines,
+    }
+}
+
+fn machine_view(machine: &Machine) -> MachineView {
+    let status = machine.status.as_ref();
+    let reported = Reported {
+        meta: &machine.metadata,
+        conditions: status.map_or(&[], |status| &status.conditions),
+    };
+    let internal = machine
+        .addresses()
+        .iter()
+        .find(|address| address.type_ == AddressType::InternalIP);
+    MachineView {
+        standing: reported.standing(capi::condition::READY, || None),
+        node: machine.node_name().map(str::to_owned),
+        address: internal.map(|address| address.address.clone()),
+        version: status.and_then(|status| Some(status.node_info.as_ref()?.kubelet_version.clone())),
+    }
+}
+
+/// Watches the objects, so that a fresh overview costs no request.
+pub struct Feed {
+    clusters: Cache<HostedCluster>,
+    pools: Cache<NodePool>,
+    /// Absent where Cluster API is not installed, or this user may not see it.
+    machines: Option<Cache<Machine>>,
+}
+
+/// What `Feed::wait` learns from one overview.
+pub enum Look {
+    Done,
+    Waiting(String),
+}
+
+impl Feed {
+    pub async fn open(management: &Connection, namespace: Option<&str>) -> Result<Self> {
+        let filter = || namespace.map(Filter::namespace).unwrap_or_default();
+        let (clusters, pools, machines) = tokio::join!(
+            watch(management, filter()),
+            watch(management, filter()),
+            watch(management, Filter::default())
+        );
+        Ok(Self {
+            clusters: clusters?,
+            pools: pools?,
+            machines: machines.ok(),
+        })
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.clusters.is_live()
+    }
+
+    pub fn overview(&self) -> Overview {
+        Overview::of(
+            &self.clusters.all(),
+            &self.pools.all(),
+            &self.machines.as_ref().map(Cache::all).unwrap_or_default(),
+        )
+    }
+
+    /// Says what it waits for whenever that changes, and again in the error if time runs out.
+    pub async fn wait(
+        &self,
+        limit: Duration,
+        look: impl Fn(&Overview) -> Result<Look>,
+    ) -> Result<()> {
+        let started = Instant::now();
+        let mut said = String::new();
+        while let Look::Waiting(waits) = look(&self.overview())? {
+            let waits = one_line(if self.is_live() {
+                &waits
+            } else {
+                "the management cluster does not answer"
+            });
+            if started.elapsed() > limit {
+                bail!(
+                    "gave up waiting: {waits}. The operator goes on; follow it with `hostel status --watch`"
+                );
+            }
+            if waits != said {
+                output::note(format_args!("  {waits}"));
+                said = waits;
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+        Ok(())
+    }
+}
+
+async fn watch<K: Object>(management: &Connection, filter: Filter) -> Result<Cache<K>> {
+    // A cache retries for ever, so a refusal is first drawn out with a list that matches nothing.
+    management
+        .list::<K>(Filter {
+            fields: Filter::name("-").fields,
+            ..filter.clone()
+        })
+        .await?;
+    let cache = management.cache_where(filter);
+    let listed = tokio::time::timeout(Duration::from_secs(60), cache.ready()).await;
+    listed.with_context(|| format!("the management cluster did not list its {}s", K::kind(&())))?;
+    Ok(cache)
+}
+
+/// Messages can come from a hosted cluster's nodes, and must not steer the terminal.
+pub fn one_line(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
