@@ -8,6 +8,7 @@ use crate::{
     error::{Error, Result},
     fields::canonical_json,
     mirrors::Registries,
+    paths::is_the_hosts,
     proxy::Proxy,
     system::{System, is_default},
 };
@@ -64,13 +65,15 @@ impl NodeConfig {
         self.trust_bundle_name.as_deref()
     }
 
-    /// What has no effect on a local node, which has no systemd and no logins.
+    /// What has no effect on a local node, which has no systemd, no logins and its host's `/usr`.
     pub fn not_applied_locally(&self) -> Vec<String> {
         let units = self.system.units.keys();
         let units =
             units.map(|name| format!("unit {name} (written, but local nodes run no systemd)"));
         let users = self.system.users.keys();
         let users = users.map(|name| format!("user {name} (local nodes have no logins)"));
-        units.chain(users).collect()
+        let paths = self.system.entries.keys().filter(|path| is_the_hosts(path));
+        let paths = paths.map(|path| format!("path {path} (on local nodes it is the host's)"));
+        units.chain(users).chain(paths).collect()
     }
 }

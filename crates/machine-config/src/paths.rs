@@ -31,6 +31,15 @@ const RESERVED: &[(&str, &str)] = &[
     ("/dev", "choose another path"),
 ];
 
+/// Whether a local node sees `path` of its host, which it cannot write.
+pub(crate) fn is_the_hosts(path: &str) -> bool {
+    let is_below = |directory: &&str| Path::new(path).starts_with(directory);
+    let shared = [
+        "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32",
+    ];
+    shared.iter().any(is_below) && !is_below(&"/usr/local")
+}
+
 /// `path` without repeated slashes and `.` components.
 pub(crate) fn normalise(path: &str) -> std::result::Result<String, &'static str> {
     let parts: Vec<_> = path

@@ -108,6 +108,13 @@ impl Payload {
         entries
     }
 
+    /// [`entries`](Self::entries), less the paths that [`NodeConfig::not_applied_locally`] names.
+    pub fn local_entries(&self) -> BTreeMap<String, Entry> {
+        let mut entries = self.entries();
+        entries.retain(|path, _| !paths::is_the_hosts(path));
+        entries
+    }
+
     pub fn file(&self, path: &str) -> Option<&[u8]> {
         self.0.entries.get(path)?.contents()
     }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use hostel_api::node_spec::NODE_SPEC_PATH;
+use hostel_linux::boot;
 use hostel_machine_config::{Entry, EntryKind, Payload};
 
 use super::{
@@ -30,7 +31,12 @@ pub(crate) fn apply_and_list(
 ) -> Result<BTreeSet<String>, ApplyError> {
     let root = about("/", || Root::open(root))?;
     let mut ledger = about(LEDGER_DIR, || Ledger::open(&root))?;
-    let mut wanted = payload.entries();
+    let is_local_node = about(boot::DRIVE, || root.follow(boot::DRIVE))?.is_dir();
+    let mut wanted = if is_local_node {
+        payload.local_entries()
+    } else {
+        payload.entries()
+    };
     let parents = parents(&wanted);
     let files = ledger
         .paths()

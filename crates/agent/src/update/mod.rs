@@ -72,19 +72,17 @@ pub async fn run(connection: Connection, node_name: String, host: impl Host) {
     };
     let mut retry = FIRST_RETRY;
     loop {
-        let setback = match nodes.get("", &node_name) {
-            Some(node) => updater.pass(&node).await.err(),
-            None => None,
+        let outcome = match nodes.get("", &node_name) {
+            Some(node) => updater.pass(&node).await.map_err(|setback| (node, setback)),
+            None => Ok(()),
         };
-        let Some(setback) = setback else {
+        let Err((before, setback)) = outcome else {
             retry = FIRST_RETRY;
             changes.next().await;
             continue;
         };
-        let Some(node) = nodes.get("", &node_name) else {
-            continue;
-        };
-        let desired = NodeUpdate::of(&node).desired;
+        let desired = NodeUpdate::of(&before).desired;
+        let node = nodes.get("", &node_name).unwrap_or(before);
         let delay = match updater.report(&node, &setback).await {
             Ok(()) if matches!(setback, Setback::Failed(_)) => RETRY_AFTER_FAILURE,
             _ => retry,
