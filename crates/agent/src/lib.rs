@@ -1,3 +1,4 @@
 //! What every node runs.
 pub mod payload;
 pub mod node;
+pub mod update;

@@ -4,6 +4,7 @@ pub mod duration;
 pub mod keys;
 pub mod names;
 pub mod node_spec;
+pub mod node_update;
 pub mod quantity;
 pub mod shapes;
 pub mod version;
