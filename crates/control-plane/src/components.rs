@@ -79,13 +79,11 @@ impl Builder<'_> {
         );
     }
 
-    fn signing_key(&mut self, flag: &str) {
-        let key = self
-            .settings
+    fn signing_key(&self) -> String {
+        self.settings
             .signing_key
             .clone()
-            .unwrap_or_else(|| self.keys.text(SERVICE_ACCOUNT_KEY));
-        self.file(flag, SERVICE_ACCOUNT_KEY, key);
+            .unwrap_or_else(|| self.keys.text(SERVICE_ACCOUNT_KEY))
     }
 
     fn etcd(&mut self) {
@@ -144,8 +142,17 @@ impl Builder<'_> {
 
         self.flag("service-cluster-ip-range", self.settings.service_network);
         self.flag("service-account-issuer", &self.settings.issuer_url);
-        self.signing_key("service-account-signing-key-file");
-        self.signing_key("service-account-key-file");
+        self.file(
+            "service-account-signing-key-file",
+            SERVICE_ACCOUNT_KEY,
+            self.signing_key(),
+        );
+        let public_key = crate::pki::public_key(&self.signing_key()).unwrap_or_default();
+        self.file(
+            "service-account-key-file",
+            "service-account.pub",
+            public_key,
+        );
 
         self.certificate("requestheader-client-ca-file", FRONT_PROXY_CA);
         self.flag("requestheader-allowed-names", FRONT_PROXY_CLIENT);
@@ -220,7 +227,11 @@ impl Builder<'_> {
             return;
         };
         self.flag("controllers", "*,token-cleaner-controller");
-        self.signing_key("service-account-private-key-file");
+        self.file(
+            "service-account-private-key-file",
+            SERVICE_ACCOUNT_KEY,
+            self.signing_key(),
+        );
         self.certificate("root-ca-file", CLUSTER_CA);
         self.credential(
             "cluster-signing-cert-file",

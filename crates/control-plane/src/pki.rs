@@ -158,3 +158,9 @@ pub(crate) fn new_signing_key() -> Result<String, PkiError> {
     })?;
     Ok(key.serialize_pem())
 }
+
+/// `None` unless `private_key` is an RSA or ECDSA key in PEM.
+pub(crate) fn public_key(private_key: &str) -> Option<String> {
+    let key = KeyPair::from_pem(private_key).ok()?;
+    (key.algorithm() != &rcgen::PKCS_ED25519).then(|| key.public_key_pem())
+}

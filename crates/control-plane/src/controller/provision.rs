@@ -230,13 +230,14 @@ impl Controller {
             checks::networks(spec, self.runtime.own_network()).map_err(Stop::Invalid)?;
         let mut signing_key = None;
         if let Some(name) = referenced_name(&spec.service_account_signing_key) {
-            let is_pem = |key: &[u8]| String::from_utf8_lossy(key).contains("PRIVATE KEY-----");
+            let is_pem =
+                |key: &[u8]| crate::pki::public_key(&String::from_utf8_lossy(key)).is_some();
             let key = self
                 .user_key(
                     cluster,
                     "spec.serviceAccountSigningKey",
                     name,
-                    "a PEM private key",
+                    "an RSA or ECDSA private key in PEM",
                     is_pem,
                 )
                 .await?;
