@@ -17,6 +17,7 @@ use super::{INTERRUPTIBLE, RELEASE_VERSION, Scope, handshake, in_place_budget, m
 use crate::checks;
 use crate::owned::{Owned, boots_from};
 use crate::owner::{annotate, annotation, set_label};
+use crate::revision::PackedRevision;
 use crate::tokens::user_data_secret_name;
 use crate::write::{Change, Writes, named};
 
@@ -26,6 +27,27 @@ pub(crate) struct Blueprint {
     pub revision: String,
     pub version: String,
     pub template: ObjectRef,
+}
+
+impl Blueprint {
+    /// For a MachineSet that makes no machines and only carries the handshake for those that
+    /// users bring. It must name a template all the same.
+    pub fn without_template(pool: &str, revision: &PackedRevision) -> Self {
+        let template = ObjectRef {
+            api_group: hostel_api::infra::GROUP.to_owned(),
+            kind: "UserMachineTemplate".to_owned(),
+            name: pool.to_owned(),
+        };
+        Self::new(revision, template)
+    }
+
+    pub fn new(revision: &PackedRevision, template: ObjectRef) -> Self {
+        Self {
+            revision: revision.id.clone(),
+            version: revision.kubernetes_version.to_string(),
+            template,
+        }
+    }
 }
 
 /// What a fleet's object says, whichever kind it is.
@@ -206,7 +228,11 @@ impl Fleet for InPlace {
             replicas: live.spec.replicas,
             available: status.available_replicas.unwrap_or_default(),
             observed: status.observed_generation.is_some(),
-            finished: noted(handshake::CURRENT) == noted(handshake::TARGET),
+            // After a revert the two are equal while nodes are still on their way back.
+            finished: noted(handshake::CURRENT) == noted(handshake::TARGET)
+                && noted(handshake::IN_PROGRESS)
+                    .or(noted(handshake::FAILED))
+                    .is_none(),
             ready: legacy_ready(&status.other),
             scaling_up: scaling_up(&status.conditions),
         })
@@ -226,7 +252,7 @@ impl Fleet for InPlace {
                 .insert(marks::TAINTS.to_owned(), marks::taints(scope.pool));
             scope.cluster_name().clone_into(&mut spec.cluster_name);
             let replicas = scope.replicas(spec.replicas);
-            spec.replicas = Some(replicas);
+            spec.replicas = Some(if scope.makes_machines() { replicas } else { 0 });
             spec.selector
                 .match_labels
                 .get_or_insert_default()

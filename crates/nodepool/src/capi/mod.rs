@@ -60,6 +60,11 @@ pub(crate) struct Scope<'a> {
 }
 
 impl Scope<'_> {
+    /// False where users bring the machines.
+    pub fn makes_machines(&self) -> bool {
+        self.platform.template().is_some()
+    }
+
     /// The name by which Cluster API knows the cluster.
     fn cluster_name(&self) -> &str {
         infra_id(self.cluster)

@@ -47,7 +47,11 @@ impl Scope<'_> {
     /// The pool's bounds. An autoscaler cannot grow a pool from nothing without knowing what a
     /// node offers, so then the minimum is 1.
     pub fn bounds(&self) -> Option<AutoScaling> {
-        let AutoScaling { min, max } = self.pool.spec.auto_scaling?;
+        let AutoScaling { min, max } = self
+            .pool
+            .spec
+            .auto_scaling
+            .filter(|_| self.makes_machines())?;
         let known = min > 0 || self.shape().is_some() || self.platform.describes_nodes(self.owned);
         Some(AutoScaling {
             min: if known { min } else { 1 },

@@ -145,11 +145,11 @@ impl<'a> Pass<'a> {
 
     fn wanted(&self) -> Option<Target> {
         let revision = self.inputs.config.as_ref().ok()?.revision.clone()?;
-        let blueprint = self.scope.platform.template().map(|template| Blueprint {
-            revision: revision.id.clone(),
-            version: revision.kubernetes_version.to_string(),
-            template,
-        });
+        let blueprint = self
+            .scope
+            .platform
+            .template()
+            .map(|template| Blueprint::new(&revision, template));
         Some(Target {
             revision: Some(revision),
             blueprint,
@@ -158,7 +158,7 @@ impl<'a> Pass<'a> {
 
     /// What the last pass that was not held left new machines to get.
     fn running(&self) -> Option<Target> {
-        if self.scope.platform.template().is_none() {
+        if !self.scope.makes_machines() {
             let revision = Some(tokens::target(&self.tokens)?.packed.clone());
             return Some(Target {
                 revision,
@@ -249,6 +249,15 @@ impl<'a> Pass<'a> {
             self.fleet.write_marks(scope, independent);
         }
         if let Some(revision) = &target.revision {
+            let joined = self.state.is_some() || !scope.owned.machines.is_empty();
+            if joined
+                && !scope.makes_machines()
+                && self.fleet.updates_in_place()
+                && !self.pause.active
+            {
+                let blueprint = Blueprint::without_template(&scope.owner.name, revision);
+                self.fleet.write(scope, &blueprint, ordered);
+            }
             let usage = Usage {
                 launching: self.fleet.still_launching(scope.owned),
                 launched: scope
@@ -266,7 +275,7 @@ impl<'a> Pass<'a> {
     /// Whether unhealthy machines are to be replaced; `None` while that has to wait.
     pub fn repairs(&self) -> Option<bool> {
         let scope = self.scope;
-        if !scope.pool.spec.management.auto_repair || scope.platform.template().is_none() {
+        if !scope.pool.spec.management.auto_repair || !scope.makes_machines() {
             return Some(false);
         }
         // Until one machine has got through, a replacement would fail in the same way. After a
@@ -285,7 +294,11 @@ impl<'a> Pass<'a> {
     pub fn finished(&self) -> Option<&Target> {
         let target = self.target.as_ref()?;
         let finished = match (&target.blueprint, &self.state) {
-            (None, _) => true,
+            (None, None) => true,
+            (None, Some(state)) => {
+                let live = state.blueprint(&self.scope.owner.name)?;
+                state.finished && live.revision == target.revision.as_ref()?.id
+            }
             (Some(_), None) => self.fleet.updates_in_place(),
             (Some(wanted), Some(state)) => {
                 let live = state.blueprint(&self.scope.owner.name)?;

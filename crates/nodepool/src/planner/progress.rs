@@ -36,8 +36,8 @@ impl Pass<'_> {
         let new_template = differs(CURRENT_TEMPLATE, template) && !self.fleet.updates_in_place();
         let new_version = version != Some(&revision.kubernetes_version.to_string());
         let user_data = user_data_secret_name(&self.scope.owner.name, &revision.id);
-        // Undoing a change that never finished leaves nothing new, and yet machines to replace.
-        let undoing = !new_version && !new_template && self.has_machines_other_than(&user_data);
+        // Undoing a change that never finished leaves nothing new, and yet nodes to bring back.
+        let undoing = !new_version && !new_template && self.has_nodes_off(&user_data);
         let new_config = differs(CURRENT_CONFIG, Some(&revision.config_id)) || undoing;
 
         let noted = |key| annotation(self.state.as_ref()?.metadata, key);
@@ -86,7 +86,14 @@ impl Pass<'_> {
             .flatten()
     }
 
-    fn has_machines_other_than(&self, user_data: &str) -> bool {
+    /// Whether some node runs another revision than the one of `user_data`.
+    fn has_nodes_off(&self, user_data: &str) -> bool {
+        let Some(state) = &self.state else {
+            return false;
+        };
+        if self.fleet.updates_in_place() {
+            return !state.finished;
+        }
         let ours = user_data_secret_name(&self.scope.owner.name, "");
         let mut booted = self
             .scope
@@ -94,9 +101,7 @@ impl Pass<'_> {
             .machines
             .iter()
             .filter_map(|it| boots_from(&it.spec));
-        self.state.is_some()
-            && !self.fleet.updates_in_place()
-            && booted.any(|name| name != user_data && name.starts_with(&ours))
+        booted.any(|name| name != user_data && name.starts_with(&ours))
     }
 
     fn report_slow_machines(&self, conditions: &mut Conditions) -> Option<Timestamp> {

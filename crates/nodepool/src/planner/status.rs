@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::{machines, pass::Pass};
-use crate::capi::health;
+use crate::capi::{fleet::State, health};
 use crate::condition::*;
 use crate::owned::boots_from;
 use crate::tokens::{TokenError, lifecycle, user_data_secret_name};
@@ -87,8 +87,13 @@ impl Pass<'_> {
         )
     }
 
+    /// The object that makes the pool's Machines, if hostel makes them.
+    fn maker(&self) -> Option<&State<'_>> {
+        self.state.as_ref().filter(|_| self.scope.makes_machines())
+    }
+
     fn wanted_replicas(&self) -> i32 {
-        let current = self.state.as_ref().and_then(|state| state.replicas);
+        let current = self.maker().and_then(|state| state.replicas);
         current
             .filter(|_| self.pause.active)
             .unwrap_or_else(|| self.scope.replicas(current))
@@ -102,17 +107,12 @@ impl Pass<'_> {
             .iter()
             .filter(|it| it.is(capi::condition::READY));
         let counted = || i32::try_from(ready.count()).unwrap_or(i32::MAX);
-        self.state
-            .as_ref()
-            .map_or_else(counted, |state| state.available)
+        self.maker().map_or_else(counted, |state| state.available)
     }
 
     fn report_options(&self, conditions: &mut Conditions) {
         let (scope, spec) = (self.scope, &self.scope.pool.spec);
-        match scope
-            .bounds()
-            .filter(|_| scope.platform.template().is_some())
-        {
+        match scope.bounds() {
             None => conditions.set(AUTOSCALING_ENABLED, false, AS_EXPECTED, ""),
             Some(bounds) => {
                 let mut message = format!("between {} and {} nodes", bounds.min, bounds.max);
@@ -241,15 +241,14 @@ impl Pass<'_> {
                 &it.message,
             );
         }
-        let unreported = self.scope.platform.template().is_some()
-            && !self.state.as_ref().is_some_and(|state| state.observed);
+        let unreported =
+            self.scope.makes_machines() && !self.state.as_ref().is_some_and(|state| state.observed);
         if unreported {
             return conditions.remove(READY);
         }
         let (available, wanted) = (self.available(), self.wanted_replicas());
         if self
-            .state
-            .as_ref()
+            .maker()
             .and_then(|state| state.ready)
             .unwrap_or(available >= wanted)
         {
@@ -259,7 +258,7 @@ impl Pass<'_> {
         let why = machines::summary(&self.scope.owned.machines, machines::unreadiness);
         if let Some(why) = why.or_else(|| self.state.as_ref()?.scaling_up.clone()) {
             message = format!("{message}; {why}");
-        } else if self.scope.platform.template().is_none() {
+        } else if !self.scope.makes_machines() {
             message += "; add machines with `hostel node invite`";
         }
         conditions.set(READY, false, "WaitingForAvailableMachines", message);

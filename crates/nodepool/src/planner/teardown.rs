@@ -47,11 +47,10 @@ pub(crate) fn plan(pool: &NodePool, owned: &Owned, now: Timestamp) -> Plan {
     if !left.is_empty() {
         let message = format!("waiting for these to go: {}", left.join("; "));
         status = status::with(pool, now, READY, "Deleting", &message);
-    } else if writes.0.is_empty() {
-        metadata
-            .finalizers
-            .get_or_insert_default()
-            .retain(|held| held != keys::FINALIZER);
+    } else if writes.0.is_empty()
+        && let Some(finalizers) = &mut metadata.finalizers
+    {
+        finalizers.retain(|held| held != keys::FINALIZER);
     }
     Plan {
         metadata,

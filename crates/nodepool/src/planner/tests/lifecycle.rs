@@ -20,6 +20,11 @@ fn joined() -> Value {
     json!({"nodeRef": {"name": "node"}, "conditions": conditions})
 }
 
+fn brought() -> Arc<hostel_api::capi::Machine> {
+    let spec = hostel_api::capi::MachineSpec::default();
+    typed(json!({"metadata": {"name": "mine"}, "spec": spec, "status": joined()}))
+}
+
 fn running() -> World {
     let mut world = World::settled(json!({}));
     world.finish();
@@ -328,15 +333,10 @@ fn what_has_no_effect_is_named() {
 
 #[test]
 fn a_pool_on_platform_none_offers_user_data_and_counts_the_machines_that_join() {
-    let machine = {
-        let mut donor = running();
-        donor.launch("mine", joined());
-        donor.owned.machines.remove(0)
-    };
     let mut world = World::new(json!({"platform": {"type": "None"}, "replicas": 1}));
     assert_eq!(world.settle().len(), 4);
     assert!(world.message(READY).contains("hostel node invite"));
-    world.owned.machines.push(machine);
+    world.owned.machines.push(brought());
     world.settle();
     assert_eq!(
         (
@@ -372,4 +372,41 @@ fn deletion_resumes_a_paused_pool_and_takes_secrets_after_machines() {
     assert!(world.owned.secrets.is_empty() && !world.pool.finalizers().is_empty());
     world.pass();
     assert!(world.pool.finalizers().is_empty());
+    // What a cache shows until it learns that the pool is gone.
+    world.pool.metadata.finalizers = None;
+    assert!(world.pass().is_empty());
+}
+
+#[test]
+fn machines_that_users_bring_update_in_place_and_a_revert_is_an_update_too() {
+    let management = json!({"upgradeType": "InPlace"});
+    let mut world = World::settled(
+        json!({"platform": {"type": "None"}, "replicas": 1, "management": management}),
+    );
+    assert!(world.owned.sets.is_empty());
+    world.owned.machines.push(brought());
+    world.settle();
+    assert_eq!(
+        (world.owned.sets[0].spec.replicas, world.verdict(READY)),
+        (Some(0), "True/AsExpected".into())
+    );
+
+    world.configure(file("a", "b"));
+    world.settle();
+    assert_eq!(
+        world.owned.sets[0].annotations()[handshake::TARGET],
+        world.tokens()[1].revision
+    );
+    assert_eq!(world.verdict(UPDATING_CONFIG), "True/AsExpected");
+
+    let updater = Arc::make_mut(&mut world.owned.sets[0]).annotations_mut();
+    updater.insert(handshake::IN_PROGRESS.to_owned(), "0 of 1".to_owned());
+    world.set(json!({"config": []}));
+    world.settle();
+    assert!(world.message(UPDATING_CONFIG).ends_with("; 0 of 1"));
+    Arc::make_mut(&mut world.owned.sets[0])
+        .annotations_mut()
+        .remove(handshake::IN_PROGRESS);
+    world.settle();
+    assert_eq!(world.verdict(UPDATING_CONFIG), "False/AsExpected");
 }
