@@ -13,6 +13,7 @@ use hostel_local::{
 };
 use hostel_machines::Provider;
 use hostel_reconcile::Connection;
+use hostel_tuning::node as tuning;
 
 pub fn provider(home: &Home) -> Arc<dyn Provider> {
     Arc::new(SimulatedProvider::new(home, Arc::new(Agent)))
@@ -31,7 +32,12 @@ impl Software for Agent {
     }
 
     async fn run(&self, connection: Connection, machine: PaperMachine) {
-        update::run(connection, machine.node_name.clone(), PaperHost(machine)).await;
+        let name = machine.node_name.clone();
+        let tuned = tuning::Host::paper(machine.shape.cpus, machine.spec.kernel_arguments.clone());
+        tokio::join!(
+            tuning::run(connection.clone(), name.clone(), tuned),
+            update::run(connection, name, PaperHost(machine)),
+        );
     }
 }
 

@@ -3,6 +3,7 @@
 use std::{convert::Infallible, fs, future::pending, path::PathBuf, time::Duration};
 
 use hostel_reconcile::{Connection, Filter, describe};
+use hostel_tuning::node as tuning;
 use k8s_openapi::api::core::v1 as core;
 use kube::config::{Config, KubeConfigOptions, Kubeconfig};
 
@@ -65,7 +66,9 @@ async fn serve(
         wait_until_registered(connection, name).await;
         daemon::keep_running("kube-proxy", proxy).await
     };
+    let tuned = tuning::Host::real(std::path::Path::new("/"), node.identity.shares_kernel);
     tokio::select! {
+        () = tuning::run(connection.clone(), name.clone(), tuned) => Err("the tuning loop ended".into()),
         never = pods => Ok(never),
         never = services => Ok(never),
         () = update::run(connection.clone(), name.clone(), updates.clone()) => Err("the update loop ended".into()),

@@ -7,6 +7,7 @@ mod down;
 mod load;
 pub mod node;
 mod operator;
+mod plan;
 mod status;
 mod supervise;
 mod tuning;
@@ -23,6 +24,7 @@ pub enum Command {
     Status(status::Args),
     Create(create::Args),
     Destroy(destroy::Args),
+    Plan(plan::Args),
     Tuning(tuning::Args),
     Load(load::Args),
     Node(node::Args),
@@ -43,6 +45,7 @@ impl Command {
             Self::Status(args) => status::run(args, context).await,
             Self::Create(args) => create::run(args, context).await,
             Self::Destroy(args) => destroy::run(args, context).await,
+            Self::Plan(args) => plan::run(args, context).await,
             Self::Tuning(args) => tuning::run(args),
             Self::Load(args) => load::run(args, context).await,
             Self::Completions(args) => completions::run(args),

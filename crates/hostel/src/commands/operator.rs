@@ -50,6 +50,8 @@ enum Controller {
     Ignition,
     /// MachineDeployments, MachineSets, Machines, health checks and node certificates
     Machines,
+    /// Tuneds and PerformanceProfiles: kernel arguments, kubelet settings and a Profile for each node
+    Tuning,
 }
 
 pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
@@ -141,6 +143,9 @@ impl Operator<'_> {
                     .spawn(hostel_nodepool::guest::run(management.clone(), guests()));
                 self.tasks
                     .spawn(hostel_nodepool::in_place::run(management, guests()));
+            }
+            Controller::Tuning => {
+                self.tasks.spawn(hostel_tuning::run(management, guests()));
             }
             Controller::Machines => {
                 let (home, _) = self.claim("machines").await?;
