@@ -1,1 +1,50 @@
-//! What a change would do to node pools.
+//! Runs the domains' planners over files or a live cluster, and explains the difference.
+//!
+//! An [`Input`] is applied, on paper, to a [`Baseline`] read from files or from the API server.
+//! [`plan`] then asks the node pool and tuning planners about each pool before and after.
+
+pub mod admission;
+mod apply;
+mod baseline;
+mod cluster;
+mod fields;
+mod input;
+mod live;
+mod pool;
+mod proposal;
+mod report;
+mod revision;
+mod size;
+mod text;
+
+use jiff::Timestamp;
+
+pub use self::{
+    baseline::Baseline,
+    input::Input,
+    report::{Action, ClusterPlan, Plan, PoolPlan, Reason},
+};
+use self::{pool::Planner, proposal::Proposal};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Manifest(#[from] hostel_api::manifest::Error),
+    #[error(transparent)]
+    Server(#[from] hostel_reconcile::Error),
+    #[error("cannot read {what}: {why}")]
+    Read { what: String, why: String },
+}
+
+/// What applying `input` to `baseline` would do. `now` decides which pauses have ended.
+pub fn plan(input: &Input, baseline: &Baseline, now: Timestamp) -> Result<Plan, Error> {
+    let proposal = Proposal::new(input, baseline)?;
+    let mut planner = Planner::new(baseline, &proposal, now);
+    let pools = proposal.concerned_pools(input).into_iter();
+    let clusters = input.clusters.keys();
+    Ok(Plan {
+        pools: pools.map(|key| planner.plan(key)).collect(),
+        clusters: (clusters.map(|key| cluster::plan(key, baseline, &proposal))).collect(),
+        skipped: input.skipped.clone(),
+    })
+}

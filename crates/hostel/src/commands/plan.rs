@@ -1,0 +1,88 @@
+//! `hostel plan`: what applying files would do to node pools.
+
+use std::{path::PathBuf, process::ExitCode};
+
+use anyhow::{Result, ensure};
+use hostel_api::manifest;
+use hostel_plan::{Action, Baseline, Input};
+
+use crate::{
+    context::{Context, Intent},
+    output::{self, OutputArgs},
+};
+
+const OFFLINE_NAMESPACE: &str = "clusters";
+const FAIL_ON_MET: u8 = 3;
+
+/// Show what applying NodePools, HostedClusters and ConfigMaps would do to nodes
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  hostel plan -f pool.yaml                   against the management cluster
+  hostel plan -f new/ --from old/            offline, against what was applied last
+  hostel plan -f new/ --fail-on replace      as a gate in a pipeline
+
+Nothing is changed. The exit code is 1 if a change is invalid, and 3 if --fail-on is met.")]
+pub struct Args {
+    /// Files or folders to apply; - is standard input
+    #[arg(short = 'f', long = "filename", value_name = "FILE", num_args = 1.., required = true)]
+    files: Vec<PathBuf>,
+    /// Plan offline, against these files or folders instead of the cluster
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    from: Vec<PathBuf>,
+    /// Exit with 3 if a pool's action is this or a heavier one
+    #[arg(long, value_enum, value_name = "ACTION")]
+    fail_on: Option<Threshold>,
+    /// The namespace of objects that name none [default: the kubeconfig's; offline, clusters]
+    #[arg(short, long)]
+    namespace: Option<String>,
+    #[command(flatten)]
+    output: OutputArgs,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Threshold {
+    /// Machines would be replaced
+    Replace,
+    /// Nodes would be drained and updated in place, or replaced
+    InPlace,
+}
+
+pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
+    let documents = manifest::read_paths(&args.files)?;
+    // A gate that is handed nothing, say by a broken pipe, must not pass.
+    ensure!(
+        !documents.is_empty(),
+        "the files given with -f hold no objects"
+    );
+
+    let namespace = args.namespace.as_deref();
+    let (input, baseline) = if args.from.is_empty() {
+        let server = context.management(Intent::Read).await?;
+        let namespace = namespace.unwrap_or(server.client().default_namespace());
+        let input = Input::new(documents, namespace)?;
+        let baseline = Baseline::live(&server, &input).await?;
+        (input, baseline)
+    } else {
+        let namespace = namespace.unwrap_or(OFFLINE_NAMESPACE);
+        let from = Input::new(manifest::read_paths(&args.from)?, namespace)?;
+        (Input::new(documents, namespace)?, Baseline::offline(from)?)
+    };
+    let plan = hostel_plan::plan(&input, &baseline, jiff::Timestamp::now())?;
+    args.output.print(&plan)?;
+
+    let threshold = args.fail_on.map(|threshold| match threshold {
+        Threshold::Replace => Action::Replace,
+        Threshold::InPlace => Action::InPlace,
+    });
+    let heaviest = plan.heaviest();
+    if let Some(problem) = plan.first_problem() {
+        output::note(format_args!("error: {problem}"));
+        Ok(ExitCode::FAILURE)
+    } else if let Some(threshold) = threshold.filter(|threshold| heaviest >= *threshold) {
+        output::note(format_args!("--fail-on {} is met", threshold.as_str()));
+        Ok(ExitCode::from(FAIL_ON_MET))
+    } else {
+        Ok(ExitCode::SUCCESS)
+    }
+}

@@ -1,0 +1,82 @@
+//! What the API server would make of a NodePool or a HostedCluster, worked out from their CRDs.
+
+mod structure;
+
+use std::collections::HashMap;
+
+use hostel_api::crds;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube_cel::{CompiledSchema, Validator};
+use regex::Regex;
+use serde_json::Value;
+
+/// Defaults and validates objects of one kind.
+pub struct Admission {
+    schema: Value,
+    patterns: HashMap<String, Regex>,
+    rules: CompiledSchema,
+    validator: Validator,
+}
+
+impl Admission {
+    pub fn node_pools() -> Self {
+        Self::new(&crds::node_pool())
+    }
+
+    pub fn hosted_clusters() -> Self {
+        Self::new(&crds::hosted_cluster())
+    }
+
+    fn new(crd: &CustomResourceDefinition) -> Self {
+        let version = crd.spec.versions.first();
+        let schema = version.and_then(|v| v.schema.as_ref()?.open_api_v3_schema.as_ref());
+        let schema = serde_json::to_value(schema).unwrap_or_default();
+        Self {
+            patterns: structure::patterns(&schema),
+            rules: kube_cel::compile_schema(&schema),
+            validator: Validator::new(),
+            schema,
+        }
+    }
+
+    /// Drops nulls and fills in defaults.
+    pub fn default(&self, object: &mut Value) {
+        structure::default(&self.schema, object);
+    }
+
+    /// Why a defaulted object would be refused, as new or as an update of `old`. Empty if it is fine.
+    pub fn problems(&self, object: &Value, old: Option<&Value>) -> Vec<String> {
+        let mut problems = structure::problems(&self.schema, &self.patterns, object);
+        for field in ["name", "namespace"] {
+            if object["metadata"][field]
+                .as_str()
+                .is_some_and(|it| !is_object_name(it))
+            {
+                problems.push(format!(
+                    "metadata.{field}: use lowercase letters, digits and, between them, dashes"
+                ));
+            }
+        }
+        if !problems.is_empty() {
+            // The CEL rules assume the right types and required fields.
+            return problems;
+        }
+        let verdict = self.validator.validate_compiled(&self.rules, object, old);
+        let errors = verdict.err().map(|errors| errors.into_vec());
+        (errors.into_iter().flatten())
+            .map(|error| match error.field_path.as_str() {
+                "" => error.message,
+                path => format!("{path}: {}", error.message),
+            })
+            .collect()
+    }
+}
+
+/// Whether `name` is a DNS subdomain, as the names of these kinds, ConfigMaps and Secrets must be.
+pub(crate) fn is_object_name(name: &str) -> bool {
+    let is_label = |label: &str| {
+        let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+        !label.is_empty() && label.trim_matches('-') == label && label.chars().all(allowed)
+    };
+    name.len() <= 253 && name.split('.').all(is_label)
+}

@@ -1,0 +1,67 @@
+//! The documents of a user's files, sorted by kind and name.
+
+use std::collections::BTreeMap;
+
+use hostel_api::{
+    hosted_cluster::HostedCluster,
+    manifest::{self, Document},
+    node_pool::NodePool,
+};
+use hostel_reconcile::ObjectKey;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use kube::Resource;
+
+pub(crate) type Documents = BTreeMap<ObjectKey, Document>;
+
+/// The objects that bear on pools. Of two with one name, the later counts, as when applying them.
+#[derive(Default)]
+pub struct Input {
+    pub(crate) pools: Documents,
+    pub(crate) clusters: Documents,
+    pub(crate) config_maps: Documents,
+    pub(crate) secrets: Documents,
+    pub(crate) skipped: Vec<String>,
+}
+
+impl Input {
+    /// `namespace` is for the objects that name none.
+    pub fn new(documents: Vec<Document>, namespace: &str) -> Result<Self, manifest::Error> {
+        let mut input = Self::default();
+        for mut document in documents {
+            let (documents, api_version) = match document.kind() {
+                "NodePool" => (&mut input.pools, NodePool::api_version(&())),
+                "HostedCluster" => (&mut input.clusters, HostedCluster::api_version(&())),
+                "ConfigMap" => (&mut input.config_maps, ConfigMap::api_version(&())),
+                "Secret" => (&mut input.secrets, Secret::api_version(&())),
+                kind => {
+                    let name = document.name().unwrap_or("without a name");
+                    input.skipped.push(format!("{kind} {name}"));
+                    continue;
+                }
+            };
+            if document.api_version() != api_version {
+                return Err(document.error(format_args!("apiVersion must be {api_version}")));
+            }
+            let name = (document.name())
+                .ok_or_else(|| document.error("metadata.name is required, and must be a string"))?;
+            let key = ObjectKey::new(document.namespace().unwrap_or(namespace), name);
+            let given = &mut document.value["metadata"]["namespace"];
+            if given.is_null() || given == "" {
+                *given = namespace.into();
+            }
+            documents.insert(key, document);
+        }
+        Ok(input)
+    }
+
+    pub(crate) fn keys(&self) -> impl Iterator<Item = &ObjectKey> {
+        [
+            &self.pools,
+            &self.clusters,
+            &self.config_maps,
+            &self.secrets,
+        ]
+        .into_iter()
+        .flat_map(BTreeMap::keys)
+    }
+}

@@ -1,0 +1,92 @@
+//! How many nodes a pool has, and in how many waves a rollout goes through them.
+
+use hostel_api::node_pool::{IntOrString, NodePool, PlatformType, UpgradeStrategy, UpgradeType};
+use hostel_nodepool::capi::{desired_replicas, in_place_budget};
+
+use crate::baseline::Running;
+
+/// A pool's number of nodes. It is a range where an autoscaler chose it and nothing says what.
+#[derive(Clone, Copy)]
+pub(crate) struct Size {
+    least: i32,
+    pub most: i32,
+}
+
+impl Size {
+    pub fn of(pool: &NodePool, running: Option<&Running>) -> Self {
+        let reported = pool.status.as_ref().map(|status| status.replicas);
+        let observed = match pool.spec.platform.type_ {
+            PlatformType::None => running.map(|it| it.machines.len() as i32),
+            _ => running.and_then(|it| it.replicas),
+        };
+        let (least, most) = match (observed, pool.spec.auto_scaling) {
+            (None, Some(bounds)) if reported.is_none() => (bounds.min, bounds.max),
+            _ => {
+                let size = observed.unwrap_or_else(|| desired_replicas(pool, reported));
+                (size, size)
+            }
+        };
+        Self { least, most }
+    }
+
+    pub fn is_known(self) -> bool {
+        self.least == self.most
+    }
+
+    /// The most nodes that `new` adds or removes. On platform None only the user does that.
+    pub fn change_to(self, new: &NodePool) -> u32 {
+        let change = |size| desired_replicas(new, Some(size)).abs_diff(size);
+        match new.spec.platform.type_ {
+            PlatformType::None => 0,
+            _ => change(self.least).max(change(self.most)),
+        }
+    }
+}
+
+/// Why hostel does not take the pool through a rollout by itself, if it does not.
+pub(crate) fn left_to_user(pool: &NodePool) -> Option<&'static str> {
+    let management = &pool.spec.management;
+    match (
+        management.upgrade_type,
+        pool.spec.platform.type_,
+        management.strategy(),
+    ) {
+        (UpgradeType::InPlace, ..) => None,
+        (_, PlatformType::None, _) => Some("on platform None, replacing the machines is up to you"),
+        (.., UpgradeStrategy::OnDelete) => {
+            Some("with strategy OnDelete, a machine is replaced only when you delete it")
+        }
+        _ => None,
+    }
+}
+
+/// The steps in which `outdated` of a pool's `size` nodes are brought to `pool`'s revision.
+pub(crate) fn waves(pool: &NodePool, size: Size, outdated: u32) -> u32 {
+    let desired = match pool.spec.platform.type_ {
+        PlatformType::None => size.most,
+        _ => desired_replicas(pool, Some(size.most)),
+    };
+    let management = &pool.spec.management;
+    let staying = desired.unsigned_abs();
+    let at_once = match management.upgrade_type {
+        _ if left_to_user(pool).is_some() => return 0,
+        UpgradeType::InPlace => in_place_budget(pool, desired).unsigned_abs().into(),
+        UpgradeType::Replace => {
+            let surge = hundredths(&management.max_surge(), staying).div_ceil(100);
+            surge + hundredths(&management.max_unavailable(), staying) / 100
+        }
+    };
+    let at_once = u32::try_from(at_once).unwrap_or(u32::MAX).max(1);
+    outdated.min(staying).div_ceil(at_once)
+}
+
+/// A budget in hundredths of a node, so that the caller can round it either way.
+fn hundredths(budget: &IntOrString, nodes: u32) -> u64 {
+    match budget {
+        IntOrString::Int(count) => 100 * u64::from(count.unsigned_abs()),
+        IntOrString::String(percent) => {
+            let percent: u32 = percent.trim_end_matches('%').parse().unwrap_or_default();
+            u64::from(percent) * u64::from(nodes)
+        }
+    }
+}

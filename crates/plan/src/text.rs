@@ -1,0 +1,138 @@
+//! A plan for a terminal. Colours appear only where standard output shows them.
+
+use std::{cmp::Reverse, collections::BTreeMap, fmt};
+
+use console::Style;
+
+use crate::report::{Action, Plan, PoolPlan, Reason};
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for cluster in self.clusters.iter().filter(|it| it.action != Action::None) {
+            let title = format!("HostedCluster {}/{}", cluster.namespace, cluster.name);
+            block(f, &title, cluster.action, "", &cluster.reasons, &[])?;
+        }
+        let mut pools: Vec<_> = self.pools.iter().collect();
+        pools.sort_by_key(|pool| Reverse(pool.action));
+        for pool in pools {
+            let title = format!("NodePool {}/{}", pool.namespace, pool.name);
+            block(
+                f,
+                &title,
+                pool.action,
+                &extent(pool),
+                &pool.reasons,
+                &pool.notes,
+            )?;
+        }
+        for object in &self.skipped {
+            writeln!(
+                f,
+                "Skipped {}: not a kind that pools use.",
+                printable(object)
+            )?;
+        }
+        self.summary(f)
+    }
+}
+
+impl Plan {
+    /// The first reason why something is invalid, as one line.
+    pub fn first_problem(&self) -> Option<String> {
+        let clusters = (self.clusters.iter()).map(|it| ("HostedCluster", &it.name, &it.reasons));
+        let pools = (self.pools.iter()).map(|it| ("NodePool", &it.name, &it.reasons));
+        clusters.chain(pools).find_map(|(kind, name, reasons)| {
+            let reason = reasons.iter().find(|it| it.action == Action::Invalid)?;
+            Some(printable(&format!(
+                "{kind} {name} is invalid: {}",
+                reason.text
+            )))
+        })
+    }
+
+    fn summary(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.pools.is_empty() {
+            return writeln!(f, "No pool is named or affected.");
+        }
+        let mut tally = BTreeMap::<Action, u64>::new();
+        let mut disturbed = 0;
+        for pool in &self.pools {
+            *tally.entry(pool.action).or_default() += 1;
+            if matches!(pool.action, Action::InPlace | Action::Replace) {
+                disturbed += u64::from(pool.nodes);
+            }
+        }
+        let tally = tally.iter().rev().map(|(action, pools)| match action {
+            Action::None => format!("{pools} unchanged"),
+            _ => format!("{pools} {}", action.as_str()),
+        });
+        writeln!(
+            f,
+            "{}: {}. Rollouts disturb {}.",
+            count(self.pools.len() as u64, "pool"),
+            tally.collect::<Vec<_>>().join(", "),
+            count(disturbed, "node"),
+        )
+    }
+}
+
+fn block(
+    f: &mut fmt::Formatter<'_>,
+    title: &str,
+    action: Action,
+    extent: &str,
+    reasons: &[Reason],
+    notes: &[String],
+) -> fmt::Result {
+    let title = Style::new().bold().apply_to(printable(title));
+    writeln!(
+        f,
+        "{title}: {}{extent}",
+        style(action).apply_to(action.as_str())
+    )?;
+    for Reason { action, text } in reasons {
+        let tag = style(*action).apply_to(action.as_str());
+        writeln!(f, "  {tag:<8}  {}", printable(text))?;
+    }
+    for note in notes {
+        writeln!(f, "  {:<8}  {}", "note", printable(note))?;
+    }
+    writeln!(f)
+}
+
+fn extent(pool: &PoolPlan) -> String {
+    let nodes = count(pool.nodes.into(), "node");
+    match (pool.action, pool.nodes, pool.waves) {
+        (Action::None | Action::Invalid, ..) | (Action::Update, 0, _) => String::new(),
+        (Action::Update, ..) => format!(", reaches {nodes}"),
+        (Action::Scale, ..) => format!(" by {nodes}"),
+        (_, _, 0) => format!(", {nodes}"),
+        (_, _, waves) => format!(", {nodes} in {}", count(waves.into(), "wave")),
+    }
+}
+
+fn count(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+fn style(action: Action) -> Style {
+    match action {
+        Action::None => Style::new().dim(),
+        Action::Update | Action::Scale | Action::Create => Style::new().green(),
+        Action::InPlace => Style::new().yellow(),
+        Action::Replace | Action::Invalid => Style::new().red(),
+    }
+}
+
+/// Text from a manifest must not be able to move the cursor or forge a line of the plan.
+fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for character in text.chars() {
+        if character.is_control() {
+            safe.extend(character.escape_default());
+        } else {
+            safe.push(character);
+        }
+    }
+    safe
+}
