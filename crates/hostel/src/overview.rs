@@ -252,7 +252,7 @@ impl PoolView {
             ))
         });
         let example = example
-            .filter(|(_, why)| !waits.contains(*why))
+            .filter(|(name, _)| !waits.contains(*name))
             .map(|(name, why)| format!(" (machine {name}: {why})"));
         Some(format!(
             "pool {}: {waits}{}",
