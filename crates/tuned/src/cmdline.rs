@@ -23,12 +23,13 @@ enum Part {
 }
 
 impl KernelLine {
+    pub(crate) fn is_set_by(keys: &Keys) -> Result<bool, Problem> {
+        Ok(!fold(&sources(keys))?.trim().is_empty())
+    }
+
     /// `doubts` are holes for whatever might change the line as a whole.
     pub(crate) fn evaluate(keys: &Keys, doubts: &str, on: &mut Expander) -> Result<Self, Problem> {
-        let entries = keys.iter().filter(|(key, _)| is_cmdline_key(key));
-        let sources: Vec<_> = entries
-            .map(|(_, entry)| (entry.at.clone(), entry.text.clone()))
-            .collect();
+        let sources = sources(keys);
         let mut text = match sources.last() {
             Some((at, _)) => on.expand(unquote(fold(&sources)?.trim()), at)?,
             None => String::new(),
@@ -120,6 +121,13 @@ impl KernelLine {
 
 pub(crate) fn is_cmdline_key(key: &str) -> bool {
     key.starts_with("cmdline")
+}
+
+fn sources(keys: &Keys) -> Vec<(Location, String)> {
+    let entries = keys.iter().filter(|(key, _)| is_cmdline_key(key));
+    entries
+        .map(|(_, entry)| (entry.at.clone(), entry.text.clone()))
+        .collect()
 }
 
 /// Applies each key's `+` or `-`. It happens before expansion, so `-a=1` leaves `a=${one}`.

@@ -90,11 +90,7 @@ pub fn render(names: &str, custom: &Profiles, node: &dyn Node) -> Result<Rendere
     let mut bootloader = (&Keys::new(), merged.unseen.clone());
     let mut sections = Vec::new();
     for (_, name, unit, doubts) in &units {
-        let has_line = unit
-            .keys
-            .iter()
-            .any(|(key, entry)| is_cmdline_key(key) && !entry.text.is_empty());
-        if unit.plugin == "bootloader" && has_line {
+        if unit.plugin == "bootloader" && KernelLine::is_set_by(&unit.keys)? {
             bootloader = (&unit.keys, format!("{}{doubts}", merged.unseen));
         }
         sections.push(section(name, unit, doubts, on)?);

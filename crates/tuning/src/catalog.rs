@@ -250,3 +250,47 @@ impl Catalog {
         hostel_tuned::is_built_in(profile) && !profiles.contains_key(profile)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_best_rule_that_fits_wins() {
+        let tuneds: Vec<NamedTuned> = serde_json::from_value(json!([
+            {"name": "z", "spec": {"recommend": [{"profile": "tie-lost", "priority": 10, "match": [{"label": "zone"}]}]}},
+            {"name": "a", "spec": {"recommend": [
+                {"profile": "either", "priority": 10, "match": [{"label": "zone", "value": "a"}, {"label": "gpu"}]},
+                {"profile": "nested", "priority": 5, "match": [{"label": "gpu", "match": [{"label": "app", "value": "db", "type": "pod"}]}]},
+            ]}},
+        ]))
+        .unwrap();
+        let catalog = Catalog::new(&tuneds);
+        let choose = |labels: &[(&str, &str)], pods: &[(&str, &str)]| {
+            let owned = |(key, value): &(&str, &str)| (key.to_string(), value.to_string());
+            catalog
+                .choose(&Candidate {
+                    labels: labels.iter().map(owned).collect(),
+                    pod_labels: pods.iter().map(owned).collect(),
+                })
+                .profile
+        };
+        assert_eq!(choose(&[], &[("app", "db")]), "openshift-node");
+        assert_eq!(
+            choose(&[("node-role.kubernetes.io/infra", "")], &[]),
+            "openshift-control-plane"
+        );
+        assert_eq!(choose(&[("zone", "a")], &[]), "either");
+        assert_eq!(choose(&[("zone", "b")], &[]), "tie-lost");
+        assert_eq!(
+            choose(&[("gpu", "1"), ("app", "db")], &[("app", "web")]),
+            "either"
+        );
+        assert_eq!(
+            choose(&[("gpu", "1")], &[("app", "web"), ("app", "db")]),
+            "nested"
+        );
+    }
+}

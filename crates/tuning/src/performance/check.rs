@@ -139,11 +139,11 @@ fn cpus(spec: &PerformanceProfileSpec, target: &Target) -> Result<Cpus, String> 
 
 fn pages(spec: &PerformanceProfileSpec, arch: Arch) -> Result<(), String> {
     let sizes: &[&str] = match (arch, spec.kernel_page_size.as_deref().unwrap_or("4k")) {
-        (Arch::Arm64, "4k") => &["64k", "2M", "32M", "1G"],
         (Arch::Arm64, "64k") if has_real_time_kernel(spec) => {
             return Err("spec.kernelPageSize: the real-time kernel has only 4k pages".to_owned());
         }
-        (Arch::Arm64, "64k") => &["2M", "512M", "16G"],
+        // Which of these work depends on the page size of the kernel in the machine's image.
+        (Arch::Arm64, "4k" | "64k") => &["64k", "2M", "32M", "512M", "1G", "16G"],
         (_, "4k") => &["2M", "1G"],
         (_, size) => {
             return Err(format!(
