@@ -55,6 +55,16 @@ pub(crate) fn release(cluster: &HostedCluster) -> Result<KubeVersion, String> {
     }
 }
 
+/// Why the operator would refuse to run the cluster as its spec says.
+pub fn problems(cluster: &HostedCluster) -> Vec<String> {
+    let problems = [
+        release(cluster).err(),
+        blockers(&cluster.spec).err(),
+        networks(&cluster.spec, None).err(),
+    ];
+    problems.into_iter().flatten().collect()
+}
+
 /// Refuses what would be unsafe to ignore.
 pub(crate) fn blockers(spec: &HostedClusterSpec) -> Result<(), String> {
     let etcd = spec.etcd.as_ref();

@@ -18,6 +18,7 @@ mod settings;
 mod status;
 
 pub use api_server::{becomes_ready, install_crds};
+pub use checks::problems;
 pub use components::components;
 pub use controller::{IgnitionEndpoint, run};
 pub use keys::Keys;

@@ -21,6 +21,8 @@ use crate::{
 const PLANES: &str = "planes";
 const ADDRESSES_FILE: &str = "addresses.json";
 const ADDRESSES_VERSION: u32 = 1;
+/// etcd sets aside two log segments of 64 MB before it starts.
+const ETCD_ROOM: u64 = 128_000_000;
 const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
 /// Remembered, because nodes and kubeconfigs hold the API server's and etcd's data holds its own.
@@ -53,21 +55,19 @@ pub fn trouble(state: &UnitState) -> String {
         || "has not started".to_owned(),
         |exit| format!("stopped ({exit})"),
     );
-    let known = [
-        (
-            "address already in use",
-            ": another program has its port; stop that program",
-        ),
-        (
-            "no space left on device",
-            ": the disk is full; free some space",
-        ),
-    ];
-    let log = state.log_tail.to_lowercase();
-    let cause = known
-        .iter()
-        .find(|(symptom, _)| log.contains(symptom))
-        .map_or("", |(_, cause)| cause);
+    // A full disk is asked about directly, because it also keeps the error out of the log.
+    let disk = state
+        .log
+        .parent()
+        .and_then(|logs| nix::sys::statvfs::statvfs(logs).ok());
+    let cause =
+        if disk.is_some_and(|disk| disk.blocks_available() * disk.fragment_size() < ETCD_ROOM) {
+            ": the disk is full; free some space"
+        } else if state.log_tail.contains("address already in use") {
+            ": another program has its port; stop that program"
+        } else {
+            ""
+        };
     format!("{exit}{cause}; see {}", state.log.display())
 }
 

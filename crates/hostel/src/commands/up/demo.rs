@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, bail};
 use hostel_api::{
     conditions::{self, Condition},
-    hosted_cluster::HostedCluster,
+    hosted_cluster::{HostedCluster, PlatformType},
     keys,
-    node_pool::NodePool,
+    node_pool::{LocalPlatform, NodePool},
     version::Release,
 };
 use hostel_local::{
@@ -23,14 +23,14 @@ use k8s_openapi::api::{
     core::v1::{Namespace, Node, Pod, Secret},
 };
 use kube::{Api, ResourceExt, api::LogParams};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{
     Args, OPERATOR,
     progress::Progress,
     summary::{Cluster, PodRun, ReadyNode},
 };
-use crate::output;
+use crate::{commands::create::manifests, output};
 
 const NAMESPACE: &str = "clusters";
 const NAME: &str = "demo";
@@ -103,13 +103,12 @@ impl Demo<'_> {
     /// What exists is kept: only a flag that was given changes it, and none replaces a node.
     async fn create(&self) -> Result<NodePool> {
         let version = self.args.kubernetes_version.unwrap_or(DEFAULT_VERSION);
-        let metadata = json!({"namespace": NAMESPACE, "name": NAME});
-        self.keep_or_create::<Namespace>(json!({"metadata": {"name": NAMESPACE}}))
-            .await?;
-        let spec = json!({"release": {"image": version}, "platform": {"type": "Local"}});
-        let cluster: HostedCluster = self
-            .keep_or_create(json!({"metadata": metadata, "spec": spec}))
-            .await?;
+        let key = ObjectKey::new(NAMESPACE, NAME);
+        let mut namespace = Namespace::default();
+        namespace.metadata.name = Some(NAMESPACE.to_owned());
+        self.keep_or_create(namespace).await?;
+        let cluster = manifests::hosted_cluster(&key, &version.to_string(), PlatformType::Local);
+        let cluster = self.keep_or_create(cluster).await?;
         let image = &cluster.spec.release.image;
         if self.args.kubernetes_version.is_some()
             && image.parse::<Release>().ok().map(|release| release.version) != Some(version)
@@ -118,15 +117,13 @@ impl Demo<'_> {
                 "cluster demo exists with release {image}; edit its spec.release.image to upgrade it, or start again with `hostel down --purge`"
             );
         }
-        let spec = json!({
-            "clusterName": NAME,
-            "release": {"image": image},
-            "replicas": self.args.nodes.unwrap_or(DEFAULT_NODES),
-            "management": {"upgradeType": "Replace"},
-            "platform": {"type": "Local", "local": if self.simulated { json!({"simulated": true}) } else { json!({}) }},
+        let platform = manifests::local_nodes(LocalPlatform {
+            simulated: self.simulated,
+            ..LocalPlatform::default()
         });
-        let mut pool: NodePool = self
-            .keep_or_create(json!({"metadata": metadata, "spec": spec}))
+        let replicas = self.args.nodes.unwrap_or(DEFAULT_NODES);
+        let mut pool = self
+            .keep_or_create(manifests::node_pool(&key, NAME, image, replicas, platform))
             .await?;
         if self.args.simulated
             && !pool
@@ -147,8 +144,7 @@ impl Demo<'_> {
         Ok(pool)
     }
 
-    async fn keep_or_create<K: Object>(&self, manifest: Value) -> Result<K> {
-        let desired: K = serde_json::from_value(manifest)?;
+    async fn keep_or_create<K: Object>(&self, desired: K) -> Result<K> {
         let key = ObjectKey::of(&desired);
         match self.management.get::<K>(&key.namespace, &key.name).await? {
             Some(live) if live.meta().deletion_timestamp.is_some() => {
@@ -285,15 +281,8 @@ fn ready_nodes(
     if count == 0 {
         check_valid("NodePool", &status.conditions, generation)?;
     }
-    // Machines that are merely booting are not worth a line each.
-    let failing = conditions::find(&status.conditions, "AllMachinesReady")
+    let detail = conditions::find(&status.conditions, "AllMachinesReady")
         .filter(|condition| condition.status == "False");
-    let detail = failing.filter(|condition| {
-        Timestamp::now()
-            .duration_since(condition.last_transition_time.0)
-            .as_secs()
-            > 20
-    });
     Ok(Err(format!(
         "nodes, {count} of {wanted} ready{}",
         detail

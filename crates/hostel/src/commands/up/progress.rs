@@ -6,8 +6,11 @@ use indicatif::{ProgressBar, ProgressFinish};
 
 use crate::output;
 
+const SLOW: Duration = Duration::from_secs(20);
+
 pub struct Progress {
     began: Instant,
+    step_began: Instant,
     spinner: Option<ProgressBar>,
     awaited: String,
 }
@@ -16,12 +19,18 @@ impl Progress {
     pub fn new() -> Self {
         Self {
             began: Instant::now(),
+            step_began: Instant::now(),
             spinner: None,
             awaited: String::new(),
         }
     }
 
+    /// What follows a colon in `awaited` is shown only once the step is slow.
     pub fn waiting(&mut self, awaited: &str) {
+        let brief = awaited
+            .split_once(": ")
+            .filter(|_| self.step_began.elapsed() < SLOW);
+        let awaited = brief.map_or(awaited, |(headline, _)| headline);
         if self.awaited == awaited {
             return;
         }
@@ -40,6 +49,7 @@ impl Progress {
 
     pub fn done(&mut self, what: &str) {
         self.spinner = None;
+        self.step_began = Instant::now();
         output::note(format_args!(
             "{what} ({:.1} s)",
             self.began.elapsed().as_secs_f64()
