@@ -4,18 +4,13 @@ mod bootstrap;
 mod marks;
 mod node_plan;
 
-use std::{
-    collections::{HashMap, HashSet},
-    fmt,
-    sync::{Arc, Weak},
-};
+use std::{collections::HashSet, fmt, sync::Arc};
 
 use hostel_api::{capi::Machine, keys, names, node_pool::NodePool};
 use hostel_reconcile::{Cache, Connection, Filter, Guest, Guests, Next, Queue, merge_patch};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Secret};
 use kube::ResourceExt;
-use parking_lot::Mutex;
 use serde_json::json;
 
 pub(crate) use self::marks::new_taint;
@@ -23,6 +18,7 @@ pub use self::marks::{INITIALIZING_TAINT, Marks};
 use self::node_plan::{NodeMarks, Record, Step};
 use crate::{
     owner::{PoolRef, annotation},
+    queues::Queues,
     tokens::{self, Token},
 };
 
@@ -39,7 +35,7 @@ pub async fn run(management: Connection, guests: Guests) {
         machines: management.cache(),
         management,
     };
-    let queues = Queues::default();
+    let queues = Queues::new("nodepool-guest");
     sources.subscribe(&queues);
     sources.tokens.ready().await;
     sources.pools.ready().await;
@@ -74,26 +70,7 @@ enum Error {
     Record(#[from] serde_json::Error),
 }
 
-/// The queue of each cluster that is being served, by control plane namespace.
-#[derive(Clone, Default)]
-struct Queues(Arc<Mutex<HashMap<String, Weak<Queue<Work>>>>>);
-
-impl Queues {
-    fn open(&self, namespace: &str) -> Arc<Queue<Work>> {
-        let queue = Arc::new(Queue::new("nodepool-guest"));
-        let mut queues = self.0.lock();
-        queues.retain(|_, queue| queue.strong_count() > 0);
-        queues.insert(namespace.to_owned(), Arc::downgrade(&queue));
-        queue
-    }
-
-    fn push(&self, namespace: Option<&str>, work: Work) {
-        if let Some(queue) = namespace.and_then(|namespace| self.0.lock().get(namespace)?.upgrade())
-        {
-            queue.push(work);
-        }
-    }
-
+impl Queues<Work> {
     fn push_node_of(&self, machine: &Machine) {
         if let Some(node) = machine.node_name() {
             self.push(
@@ -114,7 +91,7 @@ struct Sources {
 }
 
 impl Sources {
-    fn subscribe(&self, queues: &Queues) {
+    fn subscribe(&self, queues: &Queues<Work>) {
         let on_token = queues.clone();
         self.tokens.on_touch(move |secret| {
             on_token.push(secret.metadata.namespace.as_deref(), Work::Tokens)
