@@ -42,7 +42,7 @@ fn reasons(key: &ObjectKey, baseline: &Baseline, proposal: &Proposal) -> Vec<Rea
     if status.version.is_none() {
         status.version = old.and_then(|old| installed(&old.object));
     }
-    let problems = Vec::from_iter(cluster.spec.release.image.parse::<Release>().err());
+    let problems = hostel_control_plane::problems(&cluster);
     if !problems.is_empty() {
         return problems
             .iter()

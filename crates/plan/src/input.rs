@@ -11,6 +11,8 @@ use hostel_reconcile::ObjectKey;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::Resource;
 
+const KINDS: [&str; 4] = ["NodePool", "HostedCluster", "ConfigMap", "Secret"];
+
 pub(crate) type Documents = BTreeMap<ObjectKey, Document>;
 
 /// The objects that bear on pools. Of two with one name, the later counts, as when applying them.
@@ -33,6 +35,10 @@ impl Input {
                 "HostedCluster" => (&mut input.clusters, HostedCluster::api_version(&())),
                 "ConfigMap" => (&mut input.config_maps, ConfigMap::api_version(&())),
                 "Secret" => (&mut input.secrets, Secret::api_version(&())),
+                kind if is_misspelt(kind) => {
+                    let kinds = KINDS.join(", ");
+                    return Err(document.error(format_args!("no such kind; pools use {kinds}")));
+                }
                 kind => {
                     let name = document.name().unwrap_or("without a name");
                     input.skipped.push(format!("{kind} {name}"));
@@ -64,4 +70,13 @@ impl Input {
         .into_iter()
         .flat_map(BTreeMap::keys)
     }
+}
+
+/// Skipping `nodepool` as if it were some other kind would let a gate pass.
+fn is_misspelt(kind: &str) -> bool {
+    let singular = kind.trim_end_matches('s');
+    !kind.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
+        || KINDS
+            .iter()
+            .any(|known| known.eq_ignore_ascii_case(singular))
 }

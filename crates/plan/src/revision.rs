@@ -78,7 +78,7 @@ impl Side {
         })
     }
 
-    pub fn tuning(&self) -> Result<Preview, String> {
+    fn tuning(&self) -> Result<Preview, String> {
         if self.pool.spec.tuning_config.is_empty() {
             return Ok(Preview::default());
         }
@@ -143,12 +143,35 @@ pub(crate) fn is_from_tuning(map: &ConfigMap) -> bool {
     map.labels().contains_key(ROLE_LABEL)
 }
 
-/// The revisions of one side of a plan. Pools tend to share theirs, and merging is the costly step.
+/// The planners' answers for one side of a plan. Pools tend to share them, and they are costly.
 #[derive(Default)]
-pub(crate) struct Revisions(HashMap<String, Result<Rc<Revision>, String>>);
+pub(crate) struct Answers {
+    revisions: HashMap<String, Result<Rc<Revision>, String>>,
+    previews: HashMap<String, Rc<Preview>>,
+}
 
-impl Revisions {
-    pub fn of(
+impl Answers {
+    pub fn tuning(&mut self, side: &Side) -> Result<Rc<Preview>, String> {
+        let spec = &side.pool.spec;
+        let inputs = (
+            side.pool.namespace(),
+            &spec.tuning_config,
+            &spec.platform,
+            spec.arch,
+        );
+        let key = format!("{inputs:?}");
+        if let Some(preview) = self.previews.get(&key) {
+            return Ok(preview.clone());
+        }
+        let preview = Rc::new(side.tuning()?);
+        // Generated documents are named after their pool, so no other pool can share them.
+        if preview.generated.is_empty() {
+            self.previews.insert(key, preview.clone());
+        }
+        Ok(preview)
+    }
+
+    pub fn revision(
         &mut self,
         side: &Side,
         generated: &[Arc<ConfigMap>],
@@ -175,7 +198,7 @@ impl Revisions {
             let revision = config::revision(cluster, pool, &sources);
             revision.map(Rc::new).map_err(|error| error.to_string())
         };
-        self.0
+        self.revisions
             .entry(format!("{inputs:?}"))
             .or_insert_with(merge)
             .clone()

@@ -236,5 +236,6 @@ pub struct Proxy {
     pub readiness_endpoints: Vec<String>,
     /// A ConfigMap whose key "ca-bundle.crt" holds the proxy's certificate authorities.
     #[serde(rename = "trustedCA", skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<other::NamedRef>")]
     pub trusted_ca: Option<LocalRef>,
 }

@@ -125,6 +125,13 @@ pub(super) struct OtherAws {
     termination_handler_queue_url: Option<String>,
 }
 
+/// A reference that must have a name, if only an empty one.
+#[derive(JsonSchema)]
+pub(super) struct NamedRef {
+    /// The object's name.
+    name: String,
+}
+
 #[derive(JsonSchema)]
 struct SharedVpc {
     #[serde(rename = "localZoneID")]

@@ -23,7 +23,7 @@ pub(super) fn values(bytes: &[u8]) -> Result<Vec<Value>, String> {
     let mut values = match json_stream(&text) {
         Some(values) => values,
         None => serde_saphyr::from_multiple_with_options(&text, yaml_options())
-            .map_err(|error| explain(&error))?,
+            .map_err(|error| explain(&error, &text))?,
     };
     values.retain(|value| !value.is_null());
     if values.len() > MAX_DOCUMENTS {
@@ -89,16 +89,18 @@ fn yaml_options() -> serde_saphyr::Options {
     }
 }
 
-fn explain(error: &YamlError) -> String {
-    match error.location() {
-        Some(at) => format!(
-            "line {}, column {}: {}",
-            at.line(),
-            at.column(),
-            problem(error)
-        ),
-        None => problem(error),
+fn explain(error: &YamlError, text: &str) -> String {
+    let Some(at) = error.location() else {
+        return problem(error);
+    };
+    let (line, column) = (at.line(), at.column());
+    let mut message = format!("line {line}, column {column}: {}", problem(error));
+    // Text copied from a web page often has them, and no editor shows them.
+    let mut before = text.lines().take(line as usize);
+    if let Some(index) = before.position(|line| line.contains('\u{a0}')) {
+        message += &format!(" (line {} has a no-break space)", index + 1);
     }
+    message
 }
 
 /// The library's own messages may quote the input, so only the scanner's fixed ones are passed on.

@@ -77,6 +77,7 @@ fn errors_say_where_and_what_to_do() {
         refusal(b"kind: A\nname: caf\xe9\n"),
         "a.yaml: line 2: not UTF-8 or UTF-16 text; save the file as UTF-8"
     );
+    assert!(refusal(HEAD.replacen(' ', "\u{a0}", 1)).ends_with("(line 1 has a no-break space)"));
     let documents = parse("a.yaml", format!("{HEAD}data: {{port: 80}}").as_bytes()).unwrap();
     assert_eq!(
         documents[0].decode::<ConfigMap>().unwrap_err().to_string(),

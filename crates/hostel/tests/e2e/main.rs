@@ -1,9 +1,15 @@
 //! The built binary, used as a user would, each test with a home and a network namespace of its own.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod commands;
 mod failures;
 mod harness;
+mod in_place;
 mod life_cycle;
 mod node_network;
 mod own_machine;
+mod plan;
+mod replacement;
 mod simulated;
+mod workload;
+mod tuning;

@@ -20,15 +20,15 @@ use crate::{
     baseline::{Baseline, Running},
     proposal::{Dependency, Proposal},
     report::{Action, PoolPlan},
-    revision::{self, Revisions, Side},
+    revision::{self, Answers, Side},
 };
 
 pub(crate) struct Planner<'a> {
     baseline: &'a Baseline,
     proposal: &'a Proposal,
     now: Timestamp,
-    old_revisions: Revisions,
-    new_revisions: Revisions,
+    old_answers: Answers,
+    new_answers: Answers,
 }
 
 /// What a pool's nodes get.
@@ -36,7 +36,7 @@ struct Target {
     /// `None` for a pool whose configuration is broken and whose nodes cannot be asked.
     revision: Option<Rc<Revision>>,
     template: Option<String>,
-    tuning: Preview,
+    tuning: Rc<Preview>,
 }
 
 impl<'a> Planner<'a> {
@@ -45,8 +45,8 @@ impl<'a> Planner<'a> {
             baseline,
             proposal,
             now,
-            old_revisions: Revisions::default(),
-            new_revisions: Revisions::default(),
+            old_answers: Answers::default(),
+            new_answers: Answers::default(),
         }
     }
 
@@ -196,21 +196,22 @@ impl<'a> Planner<'a> {
         running: Option<&Running>,
     ) -> Result<(Target, Target), Vec<String>> {
         let mut problems = checks::problems(&after.cluster, &after.pool);
-        let tuning = after
-            .tuning()
+        let tuning = self
+            .new_answers
+            .tuning(after)
             .map_err(|why| problems.push(why))
             .unwrap_or_default();
-        let old_tuning = before.and_then(|before| before.tuning().ok());
+        let old_tuning = before.and_then(|before| self.old_answers.tuning(before).ok());
 
         // Live ConfigMaps also hold what only nodes can work out, so they are better than a preview.
         let live = running.map_or(&[][..], |running| &running.generated);
         let keep_live = old_tuning.as_ref() == Some(&tuning)
             && live.iter().any(|map| revision::is_from_tuning(map));
-        let generated = |tuning| match keep_live {
+        let generated = |tuning: &Preview| match keep_live {
             true => live.to_vec(),
             false => revision::generated(tuning, live),
         };
-        let revision = self.new_revisions.of(after, &generated(&tuning));
+        let revision = self.new_answers.revision(after, &generated(&tuning));
         let revision = revision.map_err(|why| problems.push(why)).ok();
         if !problems.is_empty() {
             return Err(problems);
@@ -218,7 +219,7 @@ impl<'a> Planner<'a> {
 
         let old_revision = before.zip(old_tuning.as_ref());
         let old_revision = old_revision
-            .and_then(|(side, tuning)| self.old_revisions.of(side, &generated(tuning)).ok());
+            .and_then(|(side, tuning)| self.old_answers.revision(side, &generated(tuning)).ok());
         let held = before.is_none_or(|Side { cluster, pool, .. }| {
             old_revision.is_none()
                 || checks::is_paused(cluster, pool, self.now)

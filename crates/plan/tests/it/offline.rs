@@ -361,3 +361,14 @@ fn text_from_a_manifest_cannot_forge_lines() {
     let plan = plan(&[], &[pool(json!({"x\n\u{1b}[2J": 1}))]);
     expect(&plan, INVALID, r"spec.x\n\u{1b}[2J: unknown field");
 }
+
+#[test]
+fn a_misspelt_kind_is_an_error_and_another_kind_is_skipped() {
+    let of_kind = |kind| patched(pool(json!({})), json!({"kind": kind}));
+    for kind in ["nodepool", "NodePools", "NodePool.", "ＮodePool"] {
+        let documents = manifest::parse("a.yaml", text(&[of_kind(kind)]).as_bytes()).unwrap();
+        let error = Input::new(documents, "clusters").err().unwrap();
+        assert!(error.to_string().contains("no such kind"), "{error}");
+    }
+    assert_eq!(plan(&[], &[of_kind("Namespace")]).skipped, ["Namespace a"]);
+}

@@ -77,7 +77,7 @@ pub const EXCEPTIONS: &[Exception] = &[
         m.at(&["/metadata/name"]) && m.text().contains('.')
     }),
     refuses("Negative `replicas`", |m| {
-        m.at(&["/replicas"]) && m.value == Some((-1).into())
+        m.at(&["/replicas", "/persistentVolume/size"]) && m.value == Some((-1).into())
     }),
     refuses("`nodeLabels` that", |m| m.at(&["/nodeLabels"])),
     refuses("Two `taints`", |m| m.at(&["/taints"])),

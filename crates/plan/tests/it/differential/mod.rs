@@ -129,9 +129,7 @@ impl Judges {
             .find(|exception| exception.hostel_accepts == ours.is_ok() && (exception.covers)(edit));
         match (&theirs, &ours, exception) {
             (Err(_), Err(_), _) => {}
-            (Ok(theirs), Ok(ours), _)
-                if without_empty_names(theirs) == without_empty_names(ours) => {}
-            (Ok(_), Ok(_), _) if edit.is_opaque() => {}
+            (Ok(theirs), Ok(ours), _) if theirs == ours || edit.is_opaque() => {}
             (Ok(_), Ok(_), _) => disagree("the defaults differ".into()),
             (_, _, Some(exception)) => drop(self.exceptions_seen.insert(exception.documented_as)),
             (Err(why), _, None) => disagree(format!("only upstream refuses: {why}")),
@@ -139,11 +137,6 @@ impl Judges {
         }
         theirs.is_ok() && ours.is_ok()
     }
-}
-
-/// An absent name in a reference and an empty one mean the same.
-fn without_empty_names(spec: &Value) -> String {
-    spec.to_string().replace(r#"{"name":""}"#, "{}")
 }
 
 fn read(path: &Path) -> impl Iterator<Item = Value> + use<> {

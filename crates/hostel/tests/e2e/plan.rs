@@ -1,0 +1,77 @@
+//! `hostel plan`: its exit codes, and that what it predicts is what happens.
+
+use hostel_testkit::eventually;
+use serde_json::{Value, json};
+
+use crate::harness::{Host, run};
+
+const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/plan");
+
+#[test]
+fn the_exit_code_makes_a_gate() {
+    Host::with(async |host| {
+        let plan = async |files: &str, input: &str| {
+            let mut command = host.command(&format!("plan --from before -f {files}"));
+            run(command.current_dir(EXAMPLES), input).await
+        };
+        for (files, code) in [
+            ("after", 0),
+            ("after --fail-on replace", 3),
+            ("after --fail-on in-place", 3),
+            ("after/web.yaml --fail-on in-place", 0),
+            ("after --fail-on scale", 2),
+        ] {
+            assert_eq!(plan(files, "").await.code, Some(code), "{files}");
+        }
+        let web = std::fs::read_to_string(format!("{EXAMPLES}/after/web.yaml")).unwrap();
+        let refused = plan("- --fail-on replace", &web.replace("Replace", "InPlace")).await;
+        assert_eq!(refused.code, Some(1));
+        assert!(refused.stderr.contains("upgradeType"), "{refused:?}");
+        plan("-", "").await.failed_with("no objects");
+        plan("absent.yaml", "").await.failed_with("absent.yaml");
+    });
+}
+
+#[test]
+fn what_was_predicted_happens() {
+    Host::with(async |host| {
+        host.up("--simulated --nodes 2").await;
+        let (management, guest) = (host.management().await, host.guest("demo").await);
+        let predict_and_apply = async |objects: &Value| {
+            let mut command = host.command("plan -f - -o json");
+            let plan = run(&mut command, &objects.to_string()).await.json();
+            management.apply(objects).await;
+            let pool = &plan["pools"][0];
+            (pool["action"].clone(), pool["nodes"].as_u64().unwrap())
+        };
+        let original = guest.ready_nodes(2).await;
+
+        let spec = json!({"replicas": 3, "nodeLabels": {"tier": "web"}});
+        let mut pool = json!({
+            "apiVersion": "hypershift.openshift.io/v1beta1", "kind": "NodePool",
+            "metadata": {"name": "demo"}, "spec": spec,
+        });
+        assert_eq!(predict_and_apply(&pool).await, (json!("scale"), 1));
+        let scaled = guest.ready_nodes(3).await;
+        assert!(original.iter().all(|node| scaled.contains(node)));
+        assert_eq!(predict_and_apply(&pool).await, (json!("none"), 0));
+
+        let config = json!({
+            "apiVersion": "machineconfiguration.openshift.io/v1", "kind": "MachineConfig",
+            "metadata": {"name": "arguments"}, "spec": {"kernelArguments": ["nosmt"]},
+        });
+        let config_map = json!({
+            "apiVersion": "v1", "kind": "ConfigMap",
+            "metadata": {"name": "arguments"}, "data": {"config": config.to_string()},
+        });
+        pool["spec"]["config"] = json!([{"name": "arguments"}]);
+        let both = json!({"apiVersion": "v1", "kind": "List", "items": [config_map, pool]});
+        assert_eq!(predict_and_apply(&both).await, (json!("replace"), 3));
+        eventually("every node to be replaced", || async {
+            let nodes = guest.ready_nodes(3).await;
+            (!nodes.iter().any(|node| scaled.contains(node))).then_some(())
+        })
+        .await;
+        assert_eq!(predict_and_apply(&both).await, (json!("none"), 0));
+    });
+}
