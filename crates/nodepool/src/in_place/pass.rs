@@ -4,13 +4,14 @@ use std::{sync::Arc, time::Duration};
 
 use hostel_api::{
     capi::{Machine, MachineSet, PAUSED_ANNOTATION, SKIP_REMEDIATION_ANNOTATION},
+    infra::UserMachine,
     keys,
     node_update::{self, NodeUpdate},
 };
 use hostel_reconcile::{Cache, Connection, Guest, Next, Object, ObjectKey, Result, Severity};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Secret};
-use kube::ResourceExt;
+use kube::{Resource, ResourceExt};
 use serde_json::{Map, json};
 
 use super::{
@@ -97,6 +98,7 @@ impl Updater {
         let objects: Vec<Objects> = (machines.into_iter())
             .filter(|machine| annotation(&machine.metadata, keys::NODE_POOL) == Some(owner))
             .filter(|machine| machine.metadata.deletion_timestamp.is_none())
+            .filter(|machine| !is_open_invitation(machine))
             .map(|machine| {
                 (
                     machine.clone(),
@@ -221,6 +223,11 @@ impl Updater {
         }
         Ok(())
     }
+}
+
+/// Nobody may ever take it up, so it must not hold the pool back.
+fn is_open_invitation(machine: &Machine) -> bool {
+    machine.node_name().is_none() && machine.spec.infrastructure_ref.kind == UserMachine::kind(&())
 }
 
 /// Sets or removes those of the annotations that differ, provided `object` is up to date.

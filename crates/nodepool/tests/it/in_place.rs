@@ -261,6 +261,18 @@ async fn a_pool_moves_node_by_node_through_a_pause_a_failure_and_a_restart() {
     for (pool, node) in [("web", "web-1"), ("web", "web-2"), ("web-2", "other")] {
         site.join(pool, node).await;
     }
+    // An invitation that nobody takes up is no member.
+    let mut spec = machine_spec("web", "a", "1.33.4");
+    spec["infrastructureRef"]["kind"] = "UserMachine".into();
+    let metadata = json!({"name": "invited", "annotations": {keys::NODE_POOL: "default/web"}});
+    let invited = json!({"kind": "Machine", "metadata": metadata, "spec": spec});
+    put(
+        &site.management,
+        &site.home,
+        "cluster.x-k8s.io/v1beta2",
+        invited,
+    )
+    .await;
     site.aim("web", 2, "a", "1.33.4").await;
     site.aim("web-2", 1, "a", "1.33.4").await;
     site.restart_updater().await;
