@@ -7,11 +7,11 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 use kube::CustomResourceExt;
 
 use crate::{aws_machine, capi, hosted_cluster::HostedCluster, infra, node_pool::NodePool};
-use crate::{numa, tuned};
+use crate::{capacity_policy::CapacityPolicy, numa, tuned};
 
 /// The definitions that a management cluster needs.
 pub fn management() -> Vec<CustomResourceDefinition> {
-    let mut crds = vec![hosted_cluster(), node_pool()];
+    let mut crds = vec![hosted_cluster(), node_pool(), capacity_policy()];
     crds.extend(capi::crds());
     crds.extend(infra::crds());
     crds.extend(aws_machine::crds());
@@ -42,6 +42,21 @@ pub fn node_pool() -> CustomResourceDefinition {
         "metadata.name must have at most 63 characters, because it becomes a label of the pool's nodes",
     );
     generate::<NodePool>(columns, Some(name))
+}
+
+pub fn capacity_policy() -> CustomResourceDefinition {
+    let columns = vec![
+        column("Cluster", "string", ".spec.clusterName"),
+        column("Nodes", "integer", ".status.nodes"),
+        column("Max Nodes", "integer", ".spec.maxNodes"),
+        condition("Ready", "Ready", "status"),
+        condition("Message", "Ready", "message"),
+    ];
+    let name = (
+        "size(self.metadata.name) <= 63",
+        "metadata.name must have at most 63 characters, because it becomes a label of pools",
+    );
+    generate::<CapacityPolicy>(columns, Some(name))
 }
 
 pub fn hosted_cluster() -> CustomResourceDefinition {

@@ -10,6 +10,7 @@ pub mod shapes;
 pub mod version;
 
 pub mod aws_machine;
+pub mod capacity_policy;
 pub mod capi;
 pub mod common;
 pub mod crds;

@@ -31,7 +31,11 @@ spec:
 /// The definitions are promised to users, so a change to one should be a deliberate one.
 #[test]
 fn definitions_are_as_promised() {
-    let ours = [crds::hosted_cluster(), crds::node_pool()];
+    let ours = [
+        crds::hosted_cluster(),
+        crds::node_pool(),
+        crds::capacity_policy(),
+    ];
     for crd in ours.into_iter().chain(numa::crds()) {
         let yaml = serde_saphyr::to_string(&serde_json::to_value(&crd).unwrap()).unwrap();
         insta::assert_snapshot!(crd.spec.names.plural.as_str(), yaml);

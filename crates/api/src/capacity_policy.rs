@@ -1,0 +1,113 @@
+//! CapacityPolicy: the nodes that the workloads of one hosted cluster may ask for.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    common::conditions,
+    node_pool::{Arch, TaintEffect},
+    schema::{DNS_LABEL, LABEL_VALUE, Rules, rules},
+    shapes::Shape,
+};
+
+/// Label on the NodePools that the scaler makes, with the name of their policy.
+pub const LABEL: &str = "hostel.dev/capacity-policy";
+
+/// What the cluster's workloads may have.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "hostel.dev",
+    version = "v1alpha1",
+    kind = "CapacityPolicy",
+    plural = "capacitypolicies",
+    doc = "The nodes that the workloads of one hosted cluster may ask for.",
+    namespaced,
+    status = "CapacityPolicyStatus",
+    derive = "Default",
+    derive = "PartialEq"
+)]
+#[serde(rename_all = "camelCase")]
+pub struct CapacityPolicySpec {
+    /// The HostedCluster, in the same namespace, whose workloads this is for.
+    #[schemars(transform = rules().length(1, 63).pattern(DNS_LABEL).immutable())]
+    pub cluster_name: String,
+    /// The NodePool whose release, platform, management, config and tuning new pools inherit.
+    #[schemars(transform = rules().length(1, 63))]
+    pub template: String,
+    /// The instance types that may be used. Without any, the template's own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(transform = rules().max_items(100).unique().each(rules().length(1, 63).pattern(LABEL_VALUE)))]
+    pub instance_types: Vec<String>,
+    /// The hardware of instance types that hostel does not know, by name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(transform = rules().set("maxProperties", 100))]
+    pub shapes: BTreeMap<String, DeclaredShape>,
+    /// The most nodes, over all pools made under this policy.
+    #[schemars(transform = rules().between(0, 10_000))]
+    pub max_nodes: i32,
+    /// How long a workload's nodes may take to be ready before all are released.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(transform = duration("15m", "1s"))]
+    pub provision_timeout: Option<String>,
+    /// How long released nodes wait for the next workload.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(transform = duration("0s", "0s"))]
+    pub keep_warm: Option<String>,
+    /// How nodes are kept for their workload: NoSchedule or PreferNoSchedule.
+    #[serde(default)]
+    #[schemars(transform = rules().one_of(&["NoSchedule", "PreferNoSchedule"]))]
+    pub taint_effect: TaintEffect,
+}
+
+fn duration(default: &str, least: &str) -> Rules {
+    rules().default_to(default).max_length(40).rule(
+        &format!("self.matches('^(0|([0-9]{{1,6}}([.][0-9]+)?(ms|s|m|h))+)$') && duration(self) >= duration('{least}') && duration(self) <= duration('720h')"),
+        &format!("must be a duration such as 90s, 10m or 1h30m, from {least} to 720h"),
+    )
+}
+
+/// An instance type's hardware.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct DeclaredShape {
+    /// Logical CPUs.
+    #[schemars(transform = rules().between(1, 100_000))]
+    pub cpus: i32,
+    /// Memory in MiB.
+    #[serde(rename = "memoryMiB")]
+    #[schemars(transform = rules().between(1, 1_000_000_000))]
+    pub memory_mib: i64,
+    /// NVIDIA GPUs.
+    #[serde(default)]
+    #[schemars(transform = rules().between(0, 1000))]
+    pub gpus: i32,
+    /// The processor architecture.
+    #[serde(default)]
+    pub arch: Arch,
+}
+
+impl From<&DeclaredShape> for Shape {
+    fn from(shape: &DeclaredShape) -> Self {
+        Self {
+            cpus: shape.cpus.unsigned_abs(),
+            memory_mib: shape.memory_mib.unsigned_abs(),
+            gpus: shape.gpus.unsigned_abs(),
+            arch: shape.arch.as_str(),
+        }
+    }
+}
+
+/// What has been made under the policy.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct CapacityPolicyStatus {
+    /// The size of the cluster's pools for workloads, those that are warm or being deleted included.
+    #[serde(default)]
+    pub nodes: i32,
+    /// Whether the policy is in force.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(transform = conditions())]
+    pub conditions: Vec<Condition>,
+}
