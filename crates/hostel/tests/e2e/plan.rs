@@ -38,7 +38,7 @@ fn what_was_predicted_happens() {
         host.up("--simulated --nodes 2").await;
         let (management, guest) = (host.management().await, host.guest("demo").await);
         let predict_and_apply = async |objects: &Value| {
-            let mut command = host.command("plan -f - -o json");
+            let mut command = host.command("plan -n clusters -f - -o json");
             let plan = run(&mut command, &objects.to_string()).await.json();
             management.apply(objects).await;
             let pool = &plan["pools"][0];
