@@ -12,6 +12,8 @@ pub const CLUSTER: &str = "hypershift.openshift.io/cluster";
 pub const MANAGED_BY: &str = "hostel.dev/managed-by";
 /// Annotation with a digest of what was last applied.
 pub const APPLIED: &str = "hostel.dev/applied";
+/// Taint that keeps pods off a new Node until it has the labels that its kubelet may not set.
+pub const INITIALIZING_TAINT: &str = "hostel.dev/initializing";
 /// Label `true` on simulated Nodes.
 pub const SIMULATED: &str = "hostel.dev/simulated";
 

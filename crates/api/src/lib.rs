@@ -2,6 +2,7 @@
 pub mod conditions;
 pub mod duration;
 pub mod keys;
+pub mod name_syntax;
 pub mod names;
 pub mod node_spec;
 pub mod node_update;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::name_syntax;
+use hostel_api::name_syntax;
 use hostel_api::tuned::{LabelMatch, LabelSubject, ProfileText, Recommend, TunedSpec};
 use hostel_api::tuning_status::digest;
 use hostel_tuned::Profiles;

@@ -10,7 +10,6 @@ mod controller;
 mod generated;
 mod invalid;
 mod judge;
-mod name_syntax;
 pub mod node;
 mod offline;
 mod performance;

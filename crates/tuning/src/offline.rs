@@ -12,6 +12,7 @@ use crate::catalog::Catalog;
 use crate::generated::{self, Config};
 use crate::source::{self, Source};
 use crate::target::Target;
+use crate::text::some_of;
 use crate::{Invalid, arguments};
 
 /// What a pool's tuning does to its nodes. Comparing two shows what a change would do.
@@ -154,7 +155,7 @@ pub fn evaluate(
 }
 
 fn tuning_among(documents: Vec<Document>) -> Result<Vec<Document>, Invalid> {
-    let mut found = Vec::new();
+    let (mut found, mut skipped) = (Vec::new(), Vec::new());
     for document in documents {
         match (document.kind(), &document.value["data"][source::KEY]) {
             ("Tuned" | performance::KIND, _) => found.push(document),
@@ -162,11 +163,18 @@ fn tuning_among(documents: Vec<Document>) -> Result<Vec<Document>, Invalid> {
                 let place = format!("{}, key {}", document.origin, source::KEY);
                 found.extend(manifest::parse(&place, text.as_bytes())?);
             }
-            _ => {}
+            (kind, _) => skipped.push(format!("{} has kind {kind:?}", document.origin)),
         }
     }
     if found.is_empty() {
-        return Err(Invalid::Whole("found no Tuned, no PerformanceProfile, and no ConfigMap with one under the key `tuning`".to_owned()));
+        let seen = if skipped.is_empty() {
+            "the input is empty".to_owned()
+        } else {
+            some_of(&skipped, "; ")
+        };
+        return Err(Invalid::Whole(format!(
+            "expected a Tuned, a PerformanceProfile, or a ConfigMap with one under the key `tuning`, but {seen}"
+        )));
     }
     Ok(found)
 }

@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use hostel_api::{keys, names, node_pool::NodePool, node_spec::Registration};
+use hostel_api::keys::{self, INITIALIZING_TAINT};
+use hostel_api::name_syntax::{is_label_value, is_qualified_name};
+use hostel_api::{names, node_pool::NodePool, node_spec::Registration};
 use k8s_openapi::api::core::v1::Taint;
 use kube::ResourceExt;
-
-/// Keeps pods off a new Node until it has the labels that its kubelet may not set.
-pub const INITIALIZING_TAINT: &str = "hostel.dev/initializing";
 
 /// A Node registers with one receipt label for each mark that its payload gave it. They tell
 /// which marks are the pool's even if the pool was edited while the machine booted.
@@ -179,30 +178,6 @@ fn kubelet_may_set(key: &str) -> bool {
         || under("kubelet.kubernetes.io")
         || under("node.kubernetes.io")
         || OPEN_TO_KUBELETS.contains(&key)
-}
-
-fn is_qualified_name(key: &str) -> bool {
-    let is_name = |name: &str| !name.is_empty() && is_label_value(name);
-    let Some((prefix, name)) = key.split_once('/') else {
-        return is_name(key);
-    };
-    let lowercase = !prefix.contains(|c: char| c.is_ascii_uppercase());
-    prefix.len() <= 253
-        && lowercase
-        && prefix.split('.').all(|part| is_word(part, "-"))
-        && is_name(name)
-}
-
-fn is_label_value(value: &str) -> bool {
-    value.is_empty() || (value.len() <= 63 && is_word(value, "-_."))
-}
-
-/// Letters and digits, with `inner` allowed between them.
-fn is_word(text: &str, inner: &str) -> bool {
-    let plain = |c: char| c.is_ascii_alphanumeric();
-    text.starts_with(plain)
-        && text.ends_with(plain)
-        && text.chars().all(|c| plain(c) || inner.contains(c))
 }
 
 #[cfg(test)]

@@ -14,7 +14,7 @@ use kube::ResourceExt;
 use serde_json::json;
 
 pub(crate) use self::marks::new_taint;
-pub use self::marks::{INITIALIZING_TAINT, Marks};
+pub use self::marks::Marks;
 use self::node_plan::{NodeMarks, Record, Step};
 use crate::{
     owner::{PoolRef, annotation},

@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use hostel_api::keys::INITIALIZING_TAINT;
 use hostel_api::node_spec::V1;
 use k8s_openapi::api::core::v1::Taint;
 use serde::{Deserialize, Serialize};
 
-use super::marks::{INITIALIZING_TAINT, Marks, RECEIPT_PREFIX, receipt, taint_id};
+use super::marks::{Marks, RECEIPT_PREFIX, receipt, taint_id};
 
 /// All the labels and taints of a Node, whoever put them there.
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -29,7 +29,7 @@ const RUNTIME_HANDLER: &str = "high-performance";
 /// The nodes' permissions are not watched, but looked at this often.
 const ACCESS_CHECK: Duration = Duration::from_secs(600);
 /// A watch on pods has just been started.
-pub(super) const WARM_UP: Duration = Duration::from_millis(250);
+const WARM_UP: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Work {

@@ -34,9 +34,9 @@ pub(super) async fn reconcile(context: &Context, key: ObjectKey) -> Result<Next,
         .record(&key)?
         .unwrap_or_else(|| stored::recover_record(&writer.live));
     if inputs.texts.is_empty()
-        && pool
-            .as_ref()
-            .is_none_or(|pool| pool.spec.tuning_config.is_empty())
+        && pool.as_ref().is_none_or(|pool| {
+            pool.spec.tuning_config.is_empty() || pool.metadata.deletion_timestamp.is_some()
+        })
     {
         return writer.withdraw().await;
     }

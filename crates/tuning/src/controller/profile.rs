@@ -1,5 +1,7 @@
 //! One pass over one node: its Profile, its startup taint and its PerformanceProfile label.
 
+use std::time::Duration;
+
 use hostel_api::keys;
 use hostel_api::tuned::{
     NAMESPACE, Profile, ProfileConfig, ProfileSpec, ProfileStatus, ProfileText, Recommend,
@@ -16,8 +18,8 @@ use super::{Context, Error, label, pairs};
 use crate::arguments::EDITION;
 use crate::catalog::Catalog;
 
-/// While a node has it, labels that rules may match are still to come.
-const INITIALIZING_TAINT: &str = "hostel.dev/initializing";
+/// However often a hosted cluster changes its nodes, their pool is judged no more often than this.
+const JUDGEMENT_GAP: Duration = Duration::from_millis(250);
 
 pub(super) async fn reconcile(
     context: &Context,
@@ -28,7 +30,7 @@ pub(super) async fn reconcile(
     let machine_pool = management.pool_of_node(&hosted.namespace, name);
     machine_pool
         .iter()
-        .for_each(|pool| context.pools.push(pool.clone()));
+        .for_each(|pool| context.pools.push_after(pool.clone(), JUDGEMENT_GAP));
 
     let is_linux =
         |node: &Node| label(&node.metadata, "kubernetes.io/os").is_none_or(|os| os == "linux");
@@ -86,7 +88,8 @@ pub(super) async fn reconcile(
         .as_deref()
         .filter(|live| is_applied(&desired, live))
         .and_then(|live| report(live, &edition));
-    let is_final = pool.is_some() && !has_taint(&node, INITIALIZING_TAINT);
+    // While a node is initializing, labels that rules may match are still to come.
+    let is_final = pool.is_some() && !has_taint(&node, keys::INITIALIZING_TAINT);
     if let Some(patch) = node_patch(
         &node,
         current.filter(|_| is_final),

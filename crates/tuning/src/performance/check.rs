@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::name_syntax;
+use hostel_api::name_syntax;
 use hostel_api::node_pool::Arch;
 use hostel_api::performance::PerformanceProfileSpec;
 use hostel_tuned::CpuList;

@@ -1,7 +1,7 @@
 //! Bootstrap tokens and Nodes' labels and taints in the hosted cluster.
 
+use hostel_api::keys::INITIALIZING_TAINT;
 use hostel_api::{capi::Machine, names::bootstrap_group};
-use hostel_nodepool::guest::INITIALIZING_TAINT;
 use k8s_openapi::api::{authentication::v1::TokenReview, core::v1::Node};
 use kube::ResourceExt;
 
