@@ -41,10 +41,10 @@ pub fn scaled(value: &IntOrString, total: usize, rounding: Rounding) -> Result<u
     };
     let percent = text
         .strip_suffix('%')
-        .and_then(|digits| digits.parse::<u16>().ok());
+        .and_then(|digits| digits.parse::<u32>().ok());
     let percent =
         percent.ok_or_else(|| format!("{text:?} is not a number or a percentage such as 25%"))?;
-    let hundredths = total.saturating_mul(percent.into());
+    let hundredths = total.saturating_mul(percent as usize);
     Ok(match rounding {
         Rounding::Up => hundredths.div_ceil(100),
         Rounding::Down => hundredths / 100,
@@ -186,6 +186,7 @@ mod tests {
         assert_eq!(scaled(&text("25%"), 5, Rounding::Up), Ok(2));
         assert_eq!(scaled(&text("25%"), 5, Rounding::Down), Ok(1));
         assert_eq!(scaled(&IntOrString::Int(7), 5, Rounding::Down), Ok(7));
+        assert_eq!(scaled(&text("70000%"), 1, Rounding::Up), Ok(700));
         for bad in [
             text("25"),
             text("-1%"),

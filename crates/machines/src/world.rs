@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hostel_api::capi::{Machine, MachineSet};
+use hostel_api::capi::{Machine, MachineDeployment, MachineSet};
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::names;
 use hostel_reconcile::{Cache, Connection, Guests, Object, ObjectKey, Queue, Result, merge_patch};
@@ -29,6 +29,7 @@ pub struct World {
     pub management: Connection,
     pub guests: Guests,
     pub clusters: Cache<HostedCluster>,
+    pub deployments: Cache<MachineDeployment>,
     pub sets: Cache<MachineSet>,
     pub machines: Cache<Machine>,
     /// By control plane namespace.
@@ -40,6 +41,7 @@ impl World {
     pub async fn synced(management: Connection, guests: Guests) -> Self {
         let world = Self {
             clusters: management.cache(),
+            deployments: management.cache(),
             sets: management.cache(),
             machines: management.cache(),
             management,
@@ -48,6 +50,7 @@ impl World {
         };
         tokio::join!(
             world.clusters.ready(),
+            world.deployments.ready(),
             world.sets.ready(),
             world.machines.ready()
         );

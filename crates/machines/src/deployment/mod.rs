@@ -1,12 +1,12 @@
 //! The MachineDeployment controller.
 
-mod plan;
+pub mod plan;
 #[cfg(test)]
 mod properties;
 mod rollout;
 
 use hostel_api::capi::{MachineDeployment, MachineSet};
-use hostel_reconcile::{Cache, Next, ObjectKey, Queue, Result, Severity};
+use hostel_reconcile::{Next, ObjectKey, Queue, Result, Severity};
 use kube::ResourceExt;
 
 use crate::objects::{controller_name, is_deleting};
@@ -18,8 +18,7 @@ const FINALIZER: &str = "cluster.x-k8s.io/machinedeployment";
 
 pub async fn run(world: &World) {
     let queue = Queue::new("machinedeployment");
-    let deployments = world.management.cache::<MachineDeployment>();
-    queue_changes(&deployments, &queue);
+    queue_changes(&world.deployments, &queue);
     queue_parents::<MachineDeployment, _>(&world.sets, &queue);
     let (on_machine, sets) = (queue.clone(), world.sets.clone());
     world.machines.on_touch(move |machine| {
@@ -33,18 +32,11 @@ pub async fn run(world: &World) {
             on_machine.push(ObjectKey::new(namespace, name));
         }
     });
-    deployments.ready().await;
-    queue
-        .run(FEW_WORKERS, |key| reconcile(world, &deployments, key))
-        .await;
+    queue.run(FEW_WORKERS, |key| reconcile(world, key)).await;
 }
 
-async fn reconcile(
-    world: &World,
-    deployments: &Cache<MachineDeployment>,
-    key: ObjectKey,
-) -> Result<Next> {
-    let Some(deployment) = held(world, deployments.find(&key), FINALIZER).await? else {
+async fn reconcile(world: &World, key: ObjectKey) -> Result<Next> {
+    let Some(deployment) = held(world, world.deployments.find(&key), FINALIZER).await? else {
         return Ok(Next::Idle);
     };
     let (sets, machines) = (

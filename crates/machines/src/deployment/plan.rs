@@ -140,7 +140,7 @@ fn revision(spec: &MachineSpec) -> String {
     .to_string()
 }
 
-fn paused(deployment: &MachineDeployment) -> bool {
+pub fn paused(deployment: &MachineDeployment) -> bool {
     is_paused(deployment) || deployment.spec.paused == Some(true)
 }
 

@@ -2,16 +2,21 @@
 
 mod plan;
 
-use hostel_api::capi::{Machine, MachineHealthCheck};
+use std::time::Duration;
+
+use hostel_api::capi::{Machine, MachineDeployment, MachineHealthCheck};
 use hostel_reconcile::{Cache, Next, ObjectKey, Queue, Result, Severity};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
 use self::plan::Candidate;
-use crate::machine::node::expected_name;
-use crate::objects::{is_deleting, is_paused};
+use crate::deployment;
+use crate::machine::node::{belongs_to, expected_name};
+use crate::objects::{controller_name, is_deleting, is_paused};
 use crate::world::{A_WORKER_EACH, World, node_of, queue_changes};
+
+const UNCONFIRMED_RETRY: Duration = Duration::from_secs(1);
 
 pub async fn run(world: &World) {
     let queue = Queue::new("machinehealthcheck");
@@ -26,7 +31,10 @@ pub async fn run(world: &World) {
                 .for_each(|check| queue.push(ObjectKey::of(&**check)));
         }
     };
-    let (on_machine, on_set) = (wake.clone(), wake.clone());
+    let (on_machine, on_set, on_deployment) = (wake.clone(), wake.clone(), wake.clone());
+    world
+        .deployments
+        .on_touch(move |it| on_deployment(&it.namespace().unwrap_or_default()));
     world
         .machines
         .on_touch(move |machine| on_machine(&machine.namespace().unwrap_or_default()));
@@ -62,7 +70,7 @@ async fn reconcile(
         .map(|(machine, node)| Candidate {
             machine,
             node: node.as_deref(),
-            replaceable: world.set_of(machine).is_some_and(|set| !is_paused(&*set)),
+            replaceable: is_replaceable(world, machine),
         })
         .collect();
     let plan = plan::plan(
@@ -74,8 +82,11 @@ async fn reconcile(
     world.management.patch_status(&*check, &plan.status).await?;
 
     for (machine, why) in &plan.replace {
-        if !cluster_answers(world, machine).await? {
-            break;
+        let judged = candidates
+            .iter()
+            .find(|it| std::ptr::eq(it.machine, *machine));
+        if !is_confirmed(world, machine, judged.and_then(|it| it.node)).await? {
+            return Ok(Next::After(UNCONFIRMED_RETRY));
         }
         world.management.delete(*machine).await?;
         let message = format!("replacing Machine {}: {why}", machine.name_any());
@@ -90,8 +101,19 @@ async fn reconcile(
     Ok(Next::at(plan.look_again))
 }
 
-/// A watch on a frozen API server stays open and silent, so only a request shows that it works.
-async fn cluster_answers(world: &World, machine: &Machine) -> Result<bool> {
+/// Whether a set would make another. The sets of a paused deployment carry no mark of the pause.
+fn is_replaceable(world: &World, machine: &Machine) -> bool {
+    let Some(set) = world.set_of(machine) else {
+        return false;
+    };
+    let deployment = controller_name::<MachineDeployment>(&*set)
+        .and_then(|name| world.deployments.get(&set.namespace()?, name));
+    !is_paused(&*set) && !deployment.is_some_and(|it| deployment::plan::paused(&it))
+}
+
+/// Whether the server has the Node as it was `judged`. A watch can stay open and silent, on a
+/// frozen API server or a broken connection, while the Node recovers.
+async fn is_confirmed(world: &World, machine: &Machine, judged: Option<&Node>) -> Result<bool> {
     let Some(guest) = world
         .guests
         .in_namespace(&machine.namespace().unwrap_or_default())
@@ -99,5 +121,7 @@ async fn cluster_answers(world: &World, machine: &Machine) -> Result<bool> {
         return Ok(false);
     };
     let name = expected_name(machine).map_or_else(|| machine.name_any(), str::to_owned);
-    guest.connection.get::<Node>("", &name).await.map(|_| true)
+    let node = guest.connection.get::<Node>("", &name).await?;
+    let node = node.filter(|node| belongs_to(node, machine));
+    Ok(node.map(|node| node.resource_version()) == judged.map(Node::resource_version))
 }

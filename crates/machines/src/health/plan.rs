@@ -11,6 +11,7 @@ use kube::ResourceExt;
 use kube::core::{Selector, SelectorExt};
 
 use crate::machine::node::node_condition;
+use crate::machine::status::HOST_FAILED;
 use crate::objects::{
     Rounding, after, counter, created, deadline, flag_paused, is_deleting, is_paused, scaled,
 };
@@ -23,7 +24,7 @@ const MAX_TARGETS: usize = 10_000;
 pub struct Candidate<'a> {
     pub machine: &'a Machine,
     pub node: Option<&'a Node>,
-    /// A MachineSet that is not paused would make another.
+    /// A MachineSet would make another, and neither it nor its deployment is paused.
     pub replaceable: bool,
 }
 
@@ -208,7 +209,27 @@ fn fault(target: &Candidate, checks: &HealthChecks, reachable_since: Timestamp) 
             due: Some(after(since.max(reachable_since), rule.timeout_seconds)),
         })
     });
-    faults.min_by_key(|fault| fault.due)
+    faults
+        .chain(dead_host(target.machine, checks, reachable_since))
+        .min_by_key(|fault| fault.due)
+}
+
+/// The provider knows of a dead host a minute before Kubernetes marks its Node as silent.
+fn dead_host(
+    machine: &Machine,
+    checks: &HealthChecks,
+    reachable_since: Timestamp,
+) -> Option<Fault> {
+    let failure = machine
+        .condition(condition::INFRASTRUCTURE_READY)
+        .filter(|found| found.reason == HOST_FAILED)?;
+    let mut rules = checks.unhealthy_node_conditions.iter();
+    let rule = rules.find(|rule| rule.type_ == "Ready" && rule.status == "Unknown")?;
+    let since = failure.last_transition_time.0.max(reachable_since);
+    Some(Fault {
+        what: format!("its host has been down for {} s", rule.timeout_seconds),
+        due: Some(after(since, rule.timeout_seconds)),
+    })
 }
 
 #[cfg(test)]
@@ -311,6 +332,22 @@ mod tests {
         );
         let (replaced, again, _) = run(json!(2), &pool, Some(9000), 9001);
         assert_eq!((replaced.len(), again), (0, Some(9100)));
+    }
+
+    #[test]
+    fn a_dead_host_counts_as_a_silent_node() {
+        let mut pool = [member("a", "True", 0)];
+        let mut conditions = Conditions::new(&[], None, at(50));
+        conditions.set(
+            condition::INFRASTRUCTURE_READY,
+            false,
+            HOST_FAILED,
+            "killed",
+        );
+        pool[0].0.status.get_or_insert_default().conditions = conditions.into_vec();
+        assert_eq!(run(json!(1), &pool, Some(0), 149).1, Some(150));
+        assert_eq!(run(json!(1), &pool, Some(0), 150).0, ["a"]);
+        assert!(run(json!(1), &pool, Some(100), 150).0.is_empty());
     }
 
     #[test]

@@ -13,6 +13,8 @@ use crate::objects::{after, flag, flag_paused, is_paused};
 use crate::provider::{Instance, InstanceState};
 use crate::unsupported;
 
+/// The reason of `InfrastructureReady=False` for a host that has stopped for good.
+pub const HOST_FAILED: &str = "Failed";
 const PRESSURES: [&str; 3] = ["MemoryPressure", "DiskPressure", "PIDPressure"];
 
 /// The outcome of the latest attempt to make or remove a Machine's host.
@@ -104,7 +106,7 @@ pub fn status(
     let infrastructure = conditions.get(condition::INFRASTRUCTURE_READY);
     let phase = match infrastructure.map(|condition| condition.reason.as_str()) {
         _ if deleting.is_some() => "Deleting",
-        Some("Failed" | "InvalidConfiguration") => "Failed",
+        Some(HOST_FAILED | "InvalidConfiguration") => "Failed",
         _ if status.node_ref.is_some() => "Running",
         Some("Ready") => "Provisioned",
         Some("WaitingForBootstrapData") | None => "Pending",
@@ -148,7 +150,7 @@ fn describe_host(observed: &Observed, status: &mut MachineStatus, conditions: &m
             match &instance.state {
                 InstanceState::Running => conditions.set(HOST, true, "Ready", ""),
                 InstanceState::Starting(why) => conditions.set(HOST, false, "Starting", why),
-                InstanceState::Failed(why) => conditions.set(HOST, false, "Failed", why),
+                InstanceState::Failed(why) => conditions.set(HOST, false, HOST_FAILED, why),
             }
             status.addresses = instance.all_addresses();
             status.initialization = Some(MachineInitialization {

@@ -1,4 +1,4 @@
-use hostel_api::capi::{Machine, MachineHealthCheck, condition};
+use hostel_api::capi::{Machine, MachineDeployment, MachineHealthCheck, condition};
 use hostel_testkit::eventually;
 use kube::ResourceExt;
 use serde_json::json;
@@ -80,5 +80,32 @@ async fn nothing_is_replaced_while_the_control_plane_is_unreachable() {
     );
 
     rig.publish_kubeconfig(&rig.server.kubeconfig()).await;
+    rig.gone::<Machine>(&name).await;
+}
+
+#[tokio::test]
+async fn nothing_is_replaced_while_the_deployment_is_paused() {
+    let rig = Rig::shared("paused-repair").await;
+    let name = rig.running(1).await[0].name_any();
+    rig.edit(json!({"paused": true})).await;
+    rig.says::<MachineDeployment>(POOL, condition::PAUSED, "Paused")
+        .await;
+    rig.set_ready(&name, "Unknown").await;
+    rig.says::<Machine>(&name, condition::NODE_READY, "NodeNotReady")
+        .await;
+    // The second verdict shows that the pass which gave the first is over.
+    for (limit, left) in [(1, 0), (2, 1)] {
+        rig.apply(health_check(not_ready_for(0), json!(limit)))
+            .await;
+        eventually("a verdict", || async {
+            let status = rig.get::<MachineHealthCheck>(POOL).await?.status?;
+            (status.remediations_allowed == Some(left)).then_some(())
+        })
+        .await;
+    }
+    let machine = rig.get::<Machine>(&name).await.unwrap();
+    assert!(machine.metadata.deletion_timestamp.is_none());
+
+    rig.edit(json!({"paused": false})).await;
     rig.gone::<Machine>(&name).await;
 }
