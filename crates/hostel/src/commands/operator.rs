@@ -52,6 +52,8 @@ enum Controller {
     Machines,
     /// Tuneds and PerformanceProfiles: kernel arguments, kubelet settings and a Profile for each node
     Tuning,
+    /// AppWrappers, ProvisioningRequests and pending pods: pools for the work that waits
+    Scaler,
 }
 
 pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
@@ -146,6 +148,9 @@ impl Operator<'_> {
             }
             Controller::Tuning => {
                 self.tasks.spawn(hostel_tuning::run(management, guests()));
+            }
+            Controller::Scaler => {
+                self.tasks.spawn(hostel_scaler::run(management, guests()));
             }
             Controller::Machines => {
                 let (home, _) = self.claim("machines").await?;

@@ -1,0 +1,282 @@
+//! Pools as NodePool objects, which hostel's controller or HyperShift's turns into machines.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use async_trait::async_trait;
+use hostel_api::{
+    capacity_policy, conditions,
+    node_pool::{Arch, NodePool, NodePoolSpec, PlatformType},
+    shapes::{self, Shape},
+};
+use hostel_reconcile::{Cache, Connection, ObjectKey, merge_patch};
+use kube::{ResourceExt, api::ObjectMeta};
+use serde_json::json;
+
+use super::{Backend, BackendError, Pool, PoolSpec};
+use crate::{
+    claim,
+    packing::NodeShape,
+    pool_nodes::{self, PoolNodes},
+};
+
+/// Real local nodes have no instance type of their own, so the pool is labelled with it.
+const INSTANCE_TYPE: &str = "hostel.dev/instance-type";
+/// Leaves room in the names of Machines and Nodes for what is appended to the pool's.
+const MAX_NAME: usize = 36;
+/// The template's annotations that shape its machines. The others are its state.
+const INHERITED: [&str; 4] = [
+    "hypershift.openshift.io/machine-health-check-",
+    "hypershift.openshift.io/ec2-instance-metadata-http-tokens",
+    "hypershift.openshift.io/enable-spot",
+    "hypershift.openshift.io/aws-machine-public-ips",
+];
+
+/// What a new pool is made from.
+pub(crate) struct Footing {
+    pub template: Arc<NodePool>,
+    /// The value of the pool's policy label.
+    pub policy: String,
+    pub shapes: BTreeMap<String, Shape>,
+}
+
+/// The pools of one hosted cluster.
+pub struct NodePools {
+    connection: Connection,
+    pools: Cache<NodePool>,
+    nodes: PoolNodes,
+    cluster: ObjectKey,
+    footing: Box<dyn Fn() -> Result<Footing, String> + Send + Sync>,
+    /// In the operator one loop follows all clusters' pools, since subscriptions never end.
+    subscribes: bool,
+}
+
+impl NodePools {
+    /// For a management cluster without CapacityPolicies, such as HyperShift's own. New pools are
+    /// copies of the NodePool `template`, and their policy label is `standalone`.
+    pub async fn standalone(
+        management: Connection,
+        template: ObjectKey,
+    ) -> Result<Self, BackendError> {
+        let found = management
+            .get::<NodePool>(&template.namespace, &template.name)
+            .await?;
+        let missing = || BackendError::Refused(format!("NodePool {template} does not exist"));
+        let cluster = ObjectKey::new(
+            &template.namespace,
+            found.ok_or_else(missing)?.spec.cluster_name,
+        );
+        let pools = management.cache::<NodePool>();
+        let of = cluster.clone();
+        let footing = move || {
+            Ok(Footing {
+                template: usable_template(&pools, &of, &template.name)?,
+                policy: "standalone".to_owned(),
+                shapes: BTreeMap::new(),
+            })
+        };
+        let mut backend = Self::new(management, cluster, footing);
+        backend.subscribes = true;
+        Ok(backend)
+    }
+
+    pub(crate) fn new(
+        connection: Connection,
+        cluster: ObjectKey,
+        footing: impl Fn() -> Result<Footing, String> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            pools: connection.cache(),
+            nodes: PoolNodes::new(&connection),
+            footing: Box::new(footing),
+            subscribes: false,
+            connection,
+            cluster,
+        }
+    }
+
+    fn find(&self, name: &str) -> Option<Arc<NodePool>> {
+        let pool = self.pools.get(&self.cluster.namespace, name);
+        pool.filter(|pool| is_for(pool, &self.cluster))
+    }
+}
+
+/// Whether the scaler made the pool for `cluster`. A user's copy of such a pool has another name
+/// than its label, and is the user's.
+pub(crate) fn is_for(pool: &NodePool, cluster: &ObjectKey) -> bool {
+    pool.spec.cluster_name == cluster.name
+        && pool.labels().contains_key(capacity_policy::LABEL)
+        && pool.labels().get(claim::POOL) == pool.metadata.name.as_ref()
+}
+
+pub(crate) fn usable_template(
+    pools: &Cache<NodePool>,
+    cluster: &ObjectKey,
+    name: &str,
+) -> Result<Arc<NodePool>, String> {
+    let problem = match pools.get(&cluster.namespace, name) {
+        None => "does not exist",
+        Some(pool) if pool.spec.cluster_name != cluster.name => "belongs to another cluster",
+        Some(pool) if pool.spec.platform.type_ == PlatformType::None => {
+            "is on platform None, which makes no machines"
+        }
+        Some(pool) if is_for(&pool, cluster) => "was itself made for a workload",
+        Some(pool) => return Ok(pool),
+    };
+    Err(format!(
+        "the template of new pools, NodePool {name}, {problem}"
+    ))
+}
+
+#[async_trait]
+impl Backend for NodePools {
+    fn max_name_length(&self) -> usize {
+        MAX_NAME
+    }
+
+    async fn list(&self) -> Result<Vec<Pool>, BackendError> {
+        if !self.pools.is_live() {
+            let problem = "the management cluster cannot be watched";
+            return Err(BackendError::Unavailable(problem.to_owned()));
+        }
+        let mut pools = self.pools.in_namespace(&self.cluster.namespace);
+        pools.retain(|pool| is_for(pool, &self.cluster));
+        Ok(pools.iter().map(|pool| read(pool)).collect())
+    }
+
+    async fn create(&self, spec: &PoolSpec) -> Result<(), BackendError> {
+        let footing = (self.footing)().map_err(BackendError::Unavailable)?;
+        let pool = derive(&footing, spec).map_err(BackendError::Refused)?;
+        let connection = &self.connection;
+        match connection.create(&pool).await {
+            Err(error) if error.is_conflict() => {
+                match connection.get(&self.cluster.namespace, &spec.name).await? {
+                    Some(there) if is_for(&there, &self.cluster) => Ok(()),
+                    Some(_) => Err(BackendError::Refused(error.to_string())),
+                    None => Err(error.into()),
+                }
+            }
+            created => Ok(created.map(drop)?),
+        }
+    }
+
+    async fn update(&self, spec: &PoolSpec) -> Result<(), BackendError> {
+        let gone = || BackendError::Unavailable(format!("NodePool {} is gone", spec.name));
+        let pool = self.find(&spec.name).ok_or_else(gone)?;
+        let mut wanted = pool.spec.clone();
+        write(spec, &mut wanted);
+        if let Some(patch) = merge_patch(&json!(pool.spec), &json!(wanted)) {
+            let connection = &self.connection;
+            connection
+                .patch_unchanged(&*pool, json!({"spec": patch}))
+                .await?;
+        }
+        Ok(())
+    }
+
+    async fn delete(&self, pool: &Pool) -> Result<(), BackendError> {
+        if let Some(pool) = self.find(&pool.spec.name) {
+            self.connection.delete(&*pool).await?;
+        }
+        Ok(())
+    }
+
+    fn node_shape(&self, instance_type: &str, hardware: Option<Shape>) -> Option<NodeShape> {
+        let mut template = NodePool::clone(&(self.footing)().ok()?.template);
+        write(&PoolSpec::default(), &mut template.spec);
+        let mut shape = self
+            .nodes
+            .predict(&template, Some(instance_type), hardware)?;
+        // A pod that insists on the template's own nodes has no use for a new pool.
+        shape.labels.remove(hostel_api::keys::NODE_POOL);
+        Some(shape)
+    }
+
+    fn on_change(&self, notify: Arc<dyn Fn() + Send + Sync>) {
+        if self.subscribes {
+            self.pools.on_touch(move |_| notify());
+        }
+    }
+}
+
+fn read(pool: &NodePool) -> Pool {
+    let held = pool.status.as_ref().map_or(&[][..], |it| &it.conditions);
+    let problem = ["AllMachinesReady", "Ready"].into_iter().find_map(|kind| {
+        conditions::find(held, kind).filter(|it| it.status == "False" && !it.message.is_empty())
+    });
+    // Someone may have turned autoscaling on; the cap must then allow for the most that it can add.
+    let replicas = (pool.spec.replicas).or(pool.spec.auto_scaling.map(|bounds| bounds.max));
+    let mut labels = pool.spec.node_labels.clone();
+    labels.insert(claim::POOL.to_owned(), pool.name_any());
+    Pool {
+        spec: PoolSpec {
+            name: pool.name_any(),
+            instance_type: pool
+                .labels()
+                .get(INSTANCE_TYPE)
+                .cloned()
+                .unwrap_or_default(),
+            replicas: replicas.unwrap_or_default().unsigned_abs(),
+            labels,
+            taints: pool.spec.taints.clone(),
+        },
+        deleting: pool.metadata.deletion_timestamp.is_some(),
+        problem: problem.map(|condition| condition.message.clone()),
+    }
+}
+
+fn write(from: &PoolSpec, to: &mut NodePoolSpec) {
+    to.replicas = Some(i32::try_from(from.replicas).unwrap_or(i32::MAX));
+    to.auto_scaling = None;
+    to.node_labels = from.labels.clone();
+    to.taints = from.taints.clone();
+}
+
+/// The template, with the size, type and marks of `spec`.
+fn derive(footing: &Footing, spec: &PoolSpec) -> Result<NodePool, String> {
+    let template = &*footing.template;
+    let name = &spec.instance_type;
+    let mut derived = template.spec.clone();
+    write(spec, &mut derived);
+    derived.paused_until = None;
+    if pool_nodes::instance_type(template).is_some() {
+        let hardware = footing.shapes.get(name).copied();
+        let arch = hardware.or_else(|| shapes::lookup(name)).map(|it| it.arch);
+        let arch = arch.and_then(|arch| serde_json::from_value::<Arch>(json!(arch)).ok());
+        derived.arch = arch.unwrap_or(derived.arch);
+        let platform = &mut derived.platform;
+        match (platform.type_, &mut platform.aws, &mut platform.local) {
+            (PlatformType::Aws, Some(aws), _)
+                if aws.ami.is_some() && derived.arch != template.spec.arch =>
+            {
+                return Err(format!(
+                    "the template's AMI is not for the architecture of {name}"
+                ));
+            }
+            (PlatformType::Aws, Some(aws), _) => aws.instance_type = name.clone(),
+            _ if shapes::lookup(name).is_none() => {
+                return Err(format!(
+                    "only built-in instance types can be simulated, and {name} is not one"
+                ));
+            }
+            (_, _, local) => local.get_or_insert_default().instance_type = Some(name.clone()),
+        }
+    }
+    let mut annotations = template.annotations().clone();
+    annotations.retain(|key, _| INHERITED.iter().any(|prefix| key.starts_with(prefix)));
+    let labels = [
+        (capacity_policy::LABEL.to_owned(), footing.policy.clone()),
+        (claim::POOL.to_owned(), spec.name.clone()),
+        (INSTANCE_TYPE.to_owned(), name.clone()),
+    ];
+    Ok(NodePool {
+        metadata: ObjectMeta {
+            name: Some(spec.name.clone()),
+            namespace: template.namespace(),
+            labels: Some(labels.into()),
+            annotations: Some(annotations),
+            ..ObjectMeta::default()
+        },
+        spec: derived,
+        status: None,
+    })
+}

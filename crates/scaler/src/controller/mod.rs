@@ -1,0 +1,224 @@
+//! Serves the workloads of one cluster. One pass covers them all, because they share the cap.
+
+mod cluster;
+mod execute;
+mod nodes;
+mod tolerations;
+
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use hostel_api::shapes;
+use hostel_reconcile::{Connection, Next, Queue};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+
+use self::cluster::Cluster;
+use crate::{
+    Terms,
+    backend::{Backend, BackendError},
+    demand::{Kind, Workload, pods},
+    packing,
+    planner::{self, Catalog, Input, Plan},
+    record::State,
+};
+
+/// Finds pools that changed behind a back end that cannot watch.
+const RESYNC: Duration = Duration::from_secs(60);
+const UNTIL_WATCHING: Duration = Duration::from_millis(100);
+
+/// What the scaler may do in a cluster now.
+pub(crate) struct Mandate {
+    /// `None` where there is no policy. What was begun under an earlier one is still seen through.
+    pub terms: Option<Terms>,
+    /// Why no pool can be made.
+    pub obstacle: Option<String>,
+}
+
+/// Gives the workloads of `cluster` pools from `backend`, until it is dropped.
+pub async fn serve(cluster: Connection, backend: Arc<dyn Backend>, terms: Terms) {
+    let mandate = move || Mandate {
+        terms: Some(terms.clone()),
+        obstacle: None,
+    };
+    Scaler::new(cluster, backend, String::new(), Box::new(mandate))
+        .run()
+        .await;
+}
+
+pub(crate) struct Scaler {
+    cluster: Cluster,
+    backend: Arc<dyn Backend>,
+    /// The cluster's name, where there are several.
+    scope: String,
+    mandate: Box<dyn Fn() -> Mandate + Send + Sync>,
+    queue: Queue<String>,
+    /// By workload ID. This and `swept` only shape messages, so losing them is harmless.
+    errors: Mutex<HashMap<String, String>>,
+    /// The pools whose sweep has been logged.
+    swept: Mutex<HashSet<String>>,
+}
+
+impl Scaler {
+    pub fn new(
+        connection: Connection,
+        backend: Arc<dyn Backend>,
+        scope: String,
+        mandate: Box<dyn Fn() -> Mandate + Send + Sync>,
+    ) -> Self {
+        let queue = Queue::new("scaler");
+        let (waker, key) = (queue.clone(), key(&scope));
+        let wake: Arc<dyn Fn() + Send + Sync> = Arc::new(move || waker.push(key.clone()));
+        backend.on_change(Arc::clone(&wake));
+        Self {
+            cluster: Cluster::new(connection, wake),
+            backend,
+            scope,
+            mandate,
+            queue,
+            errors: Mutex::default(),
+            swept: Mutex::default(),
+        }
+    }
+
+    pub fn wake(&self) {
+        self.queue.push(key(&self.scope));
+    }
+
+    pub async fn run(&self) {
+        self.wake();
+        let passes = self.queue.run(1, |_| self.pass());
+        tokio::join!(passes, self.cluster.tolerations.run());
+    }
+
+    async fn pass(&self) -> Result<Next, BackendError> {
+        let mandate = (self.mandate)();
+        if !self.cluster.is_watching_workloads() {
+            return Ok(Next::After(UNTIL_WATCHING));
+        }
+        // Before the workloads, so that a pool is never newer than the list that lacks its holder.
+        let pools = self.backend.list().await?;
+        let Some((objects, mut workloads)) = self.cluster.workloads(mandate.terms.is_some()) else {
+            return Ok(Next::After(UNTIL_WATCHING));
+        };
+        if mandate.terms.is_none() && workloads.is_empty() && pools.is_empty() {
+            return Ok(Next::Idle);
+        }
+        let Some(contents) = self.cluster.contents() else {
+            return Ok(Next::After(UNTIL_WATCHING));
+        };
+        let (nodes, all_pods) = (contents.nodes.all(), contents.pods.all());
+        pods::measure(&mut workloads, &all_pods, &contents.jobs.all());
+        self.cluster.tolerations.admit(&workloads);
+        (self.errors.lock()).retain(|id, _| workloads.iter().any(|it| it.id == *id));
+        (self.swept.lock()).retain(|name| pools.iter().any(|it| it.spec.name == *name));
+
+        let terms = mandate.terms.unwrap_or_default();
+        let asking: Vec<_> = workloads.iter().filter(|it| may_be_sized(it)).collect();
+        let mut catalog = self.catalog(&terms, &asking).await?;
+        catalog.daemons = packing::daemons(contents.daemon_sets.all().iter().map(Arc::as_ref));
+        let room = if asking
+            .iter()
+            .any(|it| matches!(it.kind, Kind::Check { .. }))
+        {
+            packing::free_room(
+                nodes.iter().map(Arc::as_ref),
+                all_pods.iter().map(Arc::as_ref),
+            )
+        } else {
+            Vec::new()
+        };
+        let input = Input {
+            now: Timestamp::now(),
+            terms,
+            obstacle: mandate.obstacle,
+            scope: self.scope.clone(),
+            max_name_length: self.backend.max_name_length(),
+            nodes: nodes::count(&pools, &nodes, &all_pods),
+            errors: self.errors.lock().clone(),
+            workloads,
+            pools,
+            catalog,
+            room,
+        };
+        // However much a cluster asks for, it holds up no other and takes half a core at most.
+        let planned = tokio::task::spawn_blocking(move || {
+            let began = Instant::now();
+            let plan = planner::plan(&input);
+            (input, plan, began.elapsed())
+        });
+        let (input, plan, took) =
+            (planned.await).map_err(|error| BackendError::Unavailable(error.to_string()))?;
+        let next = self.next(&input, &plan);
+        let done = self.execute(&input, &objects, plan).await;
+        tokio::time::sleep(took).await;
+        done.map(|()| next)
+    }
+
+    async fn catalog(&self, terms: &Terms, asking: &[&Workload]) -> Result<Catalog, BackendError> {
+        if asking.is_empty() {
+            return Ok(Catalog::default());
+        }
+        let mut described = self.backend.shapes().await?;
+        described.extend(terms.shapes.clone());
+        let choices = match &terms.instance_types {
+            Some(allowed) => allowed.clone(),
+            None if !described.is_empty() => described.keys().cloned().collect(),
+            // A pod that does not say which architecture its image is for most likely means this one.
+            None => (shapes::all().filter(|(_, shape)| shape.arch == "amd64"))
+                .map(|(name, _)| name)
+                .collect(),
+        };
+        let named = (asking.iter().filter(|_| terms.instance_types.is_none()))
+            .flat_map(|workload| workload.pod_sets.iter().flatten())
+            .filter_map(|set| set.instance_type.as_ref());
+        let names: BTreeSet<_> = choices.iter().chain(named).collect();
+        let shapes = names.into_iter().filter_map(|name| {
+            let hardware = described
+                .get(name)
+                .copied()
+                .or_else(|| shapes::lookup(name));
+            Some((name.clone(), self.backend.node_shape(name, hardware)?))
+        });
+        Ok(Catalog {
+            shapes: shapes.collect(),
+            choices,
+            daemons: Vec::new(),
+        })
+    }
+
+    fn next(&self, input: &Input, plan: &Plan) -> Next {
+        let is_moving = |step: &planner::Step| {
+            let state = step.record.as_ref().map(|record| record.state);
+            !step.changes.is_empty() || state == Some(State::Provisioning)
+        };
+        let in_flux = !plan.sweep.is_empty()
+            || plan.steps.iter().any(is_moving)
+            || input.pools.iter().any(|pool| pool.deleting);
+        let poll = if in_flux {
+            self.backend.poll_interval()
+        } else {
+            RESYNC
+        };
+        match Next::at(plan.wake) {
+            Next::After(wake) => Next::After(wake.min(poll)),
+            Next::Idle => Next::After(poll),
+        }
+    }
+}
+
+fn key(scope: &str) -> String {
+    format!("workloads {scope}").trim_end().to_owned()
+}
+
+/// Errs towards true. It saves a settled cluster from working out shapes.
+fn may_be_sized(workload: &Workload) -> bool {
+    workload.ended.is_none()
+        && match workload.state() {
+            None | Some(State::Waiting | State::Provisioning) => true,
+            Some(_) => workload.kind == Kind::AppWrapper && workload.asking,
+        }
+}

@@ -1,0 +1,72 @@
+//! Counts each pool's Nodes, the one measure of progress that every back end has.
+
+use std::{collections::HashMap, sync::Arc};
+
+use hostel_api::tuning_status::STARTUP_TAINT;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::ResourceExt;
+
+use crate::{backend::Pool, claim, demand::pods, packing, planner::Nodes};
+
+/// A node with one of these is Ready, but has yet to get its labels or its tuning.
+const STARTING: [&str; 2] = ["hostel.dev/initializing", STARTUP_TAINT];
+
+/// What matters of a Node of one of the scaler's pools.
+#[derive(PartialEq)]
+pub(super) struct Member {
+    pool: String,
+    workload: Option<String>,
+    usable: bool,
+}
+
+impl Member {
+    pub fn of(node: &Node) -> Option<Self> {
+        let pool = node.labels().get(claim::POOL)?.clone();
+        let workload = node.labels().get(claim::WORKLOAD).cloned();
+        let cordoned = node.spec.as_ref().and_then(|spec| spec.unschedulable) == Some(true);
+        let mut taints = node
+            .spec
+            .iter()
+            .flat_map(|spec| spec.taints.iter().flatten());
+        let barred = taints.any(|taint| {
+            STARTING.contains(&taint.key.as_str())
+                || taint.key == claim::WORKLOAD && taint.value != workload
+        });
+        Some(Self {
+            usable: packing::is_ready(node) && !cordoned && !barred,
+            pool,
+            workload,
+        })
+    }
+}
+
+pub(super) fn count(
+    pools: &[Pool],
+    nodes: &[Arc<Node>],
+    pods: &[Arc<Pod>],
+) -> HashMap<String, Nodes> {
+    let holders: HashMap<_, _> = (pools.iter())
+        .map(|pool| (&pool.spec.name, pool.spec.labels.get(claim::WORKLOAD)))
+        .collect();
+    let mut counts = HashMap::<String, Nodes>::new();
+    let mut pool_of = HashMap::new();
+    for node in nodes {
+        if let Some(member) = Member::of(node)
+            && let Some((pool, holder)) = holders.get_key_value(&member.pool)
+        {
+            let count = counts.entry(member.pool).or_default();
+            count.present += 1;
+            count.ready += u32::from(member.usable && member.workload.as_ref() == *holder);
+            pool_of.insert(node.metadata.name.as_deref().unwrap_or_default(), *pool);
+        }
+    }
+    for pod in pods.iter().filter(|pod| !pods::has_ended(pod)) {
+        let comes_with_node = (pod.owner_references().iter())
+            .any(|owner| matches!(owner.kind.as_str(), "DaemonSet" | "Node"));
+        let pool = pods::node_name(pod).and_then(|node| pool_of.get(node));
+        if let Some(count) = pool.and_then(|pool| counts.get_mut(*pool)) {
+            count.busy |= !comes_with_node && pod.metadata.deletion_timestamp.is_none();
+        }
+    }
+    counts
+}

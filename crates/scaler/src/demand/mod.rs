@@ -1,0 +1,147 @@
+//! Workloads of every kind, as the planner sees them.
+
+pub(crate) mod app_wrapper;
+pub(crate) mod pods;
+pub(crate) mod provisioning_request;
+
+use std::collections::BTreeMap;
+
+use hostel_api::names::digest;
+use hostel_reconcile::ObjectKey;
+use jiff::Timestamp;
+use kube::api::ObjectMeta;
+
+use self::pods::Usage;
+use crate::{
+    Claim, Holder,
+    names::{is_label, label_value},
+    packing::PodGroup,
+    record::{Record, State},
+};
+
+/// Stays on a workload until its machines are gone.
+pub(crate) const FINALIZER: &str = "hostel.dev/capacity";
+const MAX_POD_SETS: usize = 32;
+const MAX_PODS: u32 = 20_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    AppWrapper,
+    /// A ProvisioningRequest for new nodes.
+    Provision,
+    /// A ProvisioningRequest for room on the nodes that are there.
+    Check {
+        retry: bool,
+    },
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::AppWrapper => "AppWrapper",
+            Self::Provision | Self::Check { .. } => "ProvisioningRequest",
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct PodSet {
+    pub pods: PodGroup,
+    /// `None` leaves the choice to the planner.
+    pub instance_type: Option<String>,
+}
+
+/// Why a workload's pods are not known.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Fault {
+    /// Something that it refers to, which may be about to appear.
+    Missing(String),
+    Invalid(String),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Workload {
+    pub id: String,
+    pub kind: Kind,
+    pub key: ObjectKey,
+    pub created: Timestamp,
+    pub record: Option<Record>,
+    pub has_finalizer: bool,
+    /// How it ended, such as "was deleted".
+    pub ended: Option<&'static str>,
+    /// Whether it lacks nodes now. An AppWrapper that fits the cluster as it is does not.
+    pub asking: bool,
+    pub pod_sets: Result<Vec<PodSet>, Fault>,
+    /// Changes when the workload is edited to need other nodes.
+    pub demand: String,
+    /// After this it no longer wants what it has not got.
+    pub valid_until: Option<Timestamp>,
+    pub usage: Usage,
+}
+
+impl Workload {
+    /// What all kinds have in common, for a workload that asks for no pods.
+    pub fn new(kind: Kind, meta: &ObjectMeta) -> Self {
+        let id = digest(meta.uid.as_deref().unwrap_or_default().as_bytes(), 20);
+        let annotations = meta.annotations.as_ref();
+        Self {
+            kind,
+            key: ObjectKey::from_meta(meta),
+            created: (meta.creation_timestamp.as_ref()).map_or(Timestamp::UNIX_EPOCH, |at| at.0),
+            record: annotations.and_then(|annotations| Record::read(annotations, &id)),
+            has_finalizer: meta.finalizers.iter().flatten().any(|it| it == FINALIZER),
+            ended: meta.deletion_timestamp.as_ref().map(|_| "was deleted"),
+            asking: true,
+            pod_sets: Ok(Vec::new()),
+            demand: "fixed".to_owned(),
+            valid_until: None,
+            usage: Usage::default(),
+            id,
+        }
+    }
+
+    pub fn state(&self) -> Option<State> {
+        self.record.as_ref().map(|record| record.state)
+    }
+
+    /// The labels of the nodes of `pool`, which is one of `pools`.
+    pub fn node_labels(&self, pool: &str, pools: usize) -> BTreeMap<String, String> {
+        let claim = Claim::Held(Holder {
+            id: self.id.clone(),
+            kind: self.kind.name().to_owned(),
+            namespace: label_value(&self.key.namespace),
+            name: label_value(&self.key.name),
+            demand: self.demand.clone(),
+            pools,
+        });
+        let mut labels = claim.to_labels(pool);
+        labels.extend(self.own_labels().map(|label| (label.clone(), label)));
+        labels
+    }
+
+    /// The labels, each its own value, that the CodeFlare SDK selects on and that InstaScale sets.
+    /// They have no prefix, so a workload's name cannot forge one of Kubernetes' labels or ours.
+    pub fn own_labels(&self) -> impl Iterator<Item = String> {
+        let ObjectKey { namespace, name } = &self.key;
+        [name.clone(), format!("{name}-{namespace}")]
+            .into_iter()
+            .filter(|label| self.kind == Kind::AppWrapper && is_label(label))
+    }
+}
+
+/// Collects pod sets, and stops reading at the limits.
+fn bounded(sets: impl Iterator<Item = Result<PodSet, Fault>>) -> Result<Vec<PodSet>, Fault> {
+    let sets: Vec<_> = sets.take(MAX_POD_SETS + 1).collect::<Result<_, _>>()?;
+    let pods: u64 = sets.iter().map(|set| u64::from(set.pods.count)).sum();
+    if sets.len() > MAX_POD_SETS || pods > MAX_PODS.into() {
+        return Err(Fault::Invalid(format!(
+            "a workload may have at most {MAX_POD_SETS} pod sets and {MAX_PODS} pods; split it"
+        )));
+    }
+    Ok(sets.into_iter().filter(|set| set.pods.count > 0).collect())
+}
+
+/// A count that is too large stays too large for [`bounded`].
+fn pod_count(count: i64) -> u32 {
+    u32::try_from(count.max(0)).unwrap_or(u32::MAX)
+}

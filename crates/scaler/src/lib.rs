@@ -1,0 +1,29 @@
+//! Node pools for workloads that wait.
+//!
+//! `demand` reads workloads, `planner` decides with the help of [`packing`], and `controller` carries
+//! that out on a [`backend`]. [`autoscaler`] resizes existing pools for pods that are pending.
+
+pub mod autoscaler;
+pub mod backend;
+pub mod claim;
+mod controller;
+mod demand;
+mod names;
+pub mod packing;
+mod planner;
+mod policy;
+pub mod pool_nodes;
+mod record;
+mod terms;
+
+pub use claim::{Claim, Holder};
+pub use controller::serve;
+pub use names::pool_name;
+pub use terms::Terms;
+use hostel_reconcile::{Connection, Guests};
+
+/// Scales for the workloads and the pending pods of every hosted cluster, until it is dropped.
+pub async fn run(management: Connection, guests: Guests) {
+    let workloads = policy::serve_hosted(management.clone(), guests.clone());
+    tokio::join!(workloads, autoscaler::run(management, guests));
+}

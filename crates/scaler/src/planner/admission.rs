@@ -1,0 +1,169 @@
+//! Gives waiting workloads all of their pools or none, in order and within the cap.
+
+use super::{Change, Planner, describe, sizing::Need};
+use crate::{
+    backend::{Pool, PoolSpec},
+    demand::PodSet,
+    pool_name,
+    record::{State, reason},
+};
+
+/// A workload's need, set against the pools that exist.
+struct Grant<'a> {
+    changes: Vec<Change>,
+    /// The nodes that it adds.
+    growth: u64,
+    /// The pools that it uses, its own or warm ones.
+    kept: Vec<&'a Pool>,
+}
+
+impl<'a> Planner<'a> {
+    pub(super) fn admit(&mut self, queue: &[(usize, &[PodSet])]) {
+        let input = self.input;
+        let cap = u64::from(input.terms.max_nodes);
+        // What this pass deletes or shrinks still counts: its machines go later, if the call succeeds.
+        let mut used: u64 = input.pools.iter().map(|pool| self.size(pool)).sum();
+        let mut first_waiting = None;
+        for &(index, sets) in queue {
+            let workload = &input.workloads[index];
+            if let Some(obstacle) = &input.obstacle {
+                self.tell(index, State::Waiting, reason::NOT_FOUND, obstacle);
+                continue;
+            }
+            let need = match self.need(index, sets) {
+                Ok(need) => need,
+                Err(why) => {
+                    self.tell(index, State::Failed, reason::NEVER_FITS, &why);
+                    continue;
+                }
+            };
+            let sizes = describe(need.iter().map(|(name, count)| (name, *count)));
+            let grant = self.grant(index, &need);
+            // Other namespaces are other people's, so the one in front is not named.
+            let message = if first_waiting.is_some() {
+                format!(
+                    "needs {sizes}; waits behind an earlier workload for room within the limit of {cap} nodes"
+                )
+            } else if used + grant.growth > cap && grant.growth > 0 {
+                first_waiting = Some(index);
+                self.make_room(used + grant.growth - cap, &grant.kept);
+                format!("needs {sizes}; waits for room within the limit of {cap} nodes")
+            } else {
+                used += grant.growth;
+                self.warm.retain(|pool| !grant.kept.contains(pool));
+                let message = match input.errors.get(&workload.id) {
+                    Some(error) => format!("asking for {sizes} again: {error}"),
+                    None => format!("asking for {sizes}"),
+                };
+                let record = self.record(index, State::Provisioning, "Provisioning", &message);
+                self.settle(index, Some(record), grant.changes);
+                continue;
+            };
+            self.tell(index, State::Waiting, reason::NOT_FOUND, &message);
+        }
+    }
+
+    /// A pool that has shrunk counts with the nodes that it still has.
+    fn size(&self, pool: &Pool) -> u64 {
+        pool.spec.replicas.max(self.nodes(pool).present).into()
+    }
+
+    fn free_warm_pools(&self) -> impl Iterator<Item = &'a Pool> {
+        (self.warm.iter().copied()).filter(|pool| !self.nodes(pool).busy)
+    }
+
+    /// A warm pool that holds the whole workload is better than a tighter fit that has to boot.
+    fn need(&self, index: usize, sets: &[PodSet]) -> Result<Need, String> {
+        let (catalog, terms) = (&self.input.catalog, &self.input.terms);
+        let labels = self.input.workloads[index].node_labels("", 1);
+        let need = catalog.size(sets, &labels, terms)?;
+        if !self.pools(index).is_empty() {
+            return Ok(need);
+        }
+        let on_warm = self.free_warm_pools().filter_map(|pool| {
+            let name = &pool.spec.instance_type;
+            let count = catalog.size_on(name, sets, &labels, terms)?;
+            Some((pool.spec.replicas.checked_sub(count)?, name, count))
+        });
+        Ok(on_warm
+            .min()
+            .map_or(need, |(_, name, count)| Need::from([(name.clone(), count)])))
+    }
+
+    fn grant(&self, index: usize, need: &Need) -> Grant<'a> {
+        let workload = &self.input.workloads[index];
+        let own = self.pools(index);
+        let (mut kept, mut updates, mut creations, mut growth) = (vec![], vec![], vec![], 0);
+        for (instance_type, &replicas) in need {
+            let alike = |pool: &&Pool| pool.spec.instance_type == *instance_type;
+            let existing = own.iter().copied().find(alike).or_else(|| {
+                (self.free_warm_pools().filter(alike)).min_by_key(|it| {
+                    (
+                        it.spec.replicas < replicas,
+                        it.spec.replicas.abs_diff(replicas),
+                    )
+                })
+            });
+            let name = existing.map_or_else(
+                || self.unused_name(index, instance_type),
+                |pool| pool.spec.name.clone(),
+            );
+            let spec = PoolSpec {
+                labels: workload.node_labels(&name, need.len()),
+                taints: self.taints(&workload.id),
+                instance_type: instance_type.clone(),
+                replicas,
+                name,
+            };
+            growth += u64::from(replicas).saturating_sub(existing.map_or(0, |it| self.size(it)));
+            kept.extend(existing);
+            match existing {
+                Some(pool) if pool.spec == spec => {}
+                Some(_) => updates.push(Change::Update(spec)),
+                None => creations.push(Change::Create(spec)),
+            }
+        }
+        let unwanted = own.into_iter().filter(|pool| !kept.contains(pool));
+        // Creations come last, so that a set of pools never looks whole before all are right.
+        let changes = unwanted.cloned().map(Change::Delete);
+        Grant {
+            changes: changes.chain(updates).chain(creations).collect(),
+            growth,
+            kept,
+        }
+    }
+
+    /// The same name on every attempt, so that a creation whose answer was lost is not doubled.
+    fn unused_name(&self, index: usize, instance_type: &str) -> String {
+        let (input, workload) = (self.input, &self.input.workloads[index]);
+        (0..=input.pools.len())
+            .map(|taken| {
+                let identity = [
+                    &input.scope,
+                    &workload.id,
+                    instance_type,
+                    &taken.to_string(),
+                ];
+                pool_name(&workload.key.name, &identity, input.max_name_length)
+            })
+            .find(|name| input.pools.iter().all(|pool| pool.spec.name != *name))
+            .unwrap_or_default()
+    }
+
+    /// Deletes warm pools, if that is all that keeps the first workload waiting.
+    fn make_room(&mut self, lacking: u64, spare: &[&Pool]) {
+        let going = self.input.pools.iter().filter(|pool| pool.deleting);
+        let mut lacking = lacking.saturating_sub(going.map(|pool| self.size(pool)).sum());
+        let mut warm = self.warm.clone();
+        warm.retain(|pool| !spare.contains(pool));
+        if warm.iter().map(|pool| self.size(pool)).sum::<u64>() < lacking {
+            return;
+        }
+        for pool in warm {
+            if lacking > 0 {
+                lacking = lacking.saturating_sub(self.size(pool));
+                self.sweep(pool, "a waiting workload needs its room");
+            }
+        }
+    }
+}

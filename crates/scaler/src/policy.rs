@@ -1,0 +1,234 @@
+//! CapacityPolicies: what they allow each hosted cluster, and their status.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use hostel_api::{
+    capacity_policy::{CapacityPolicy, CapacityPolicyStatus},
+    conditions::{AS_EXPECTED, Conditions},
+    duration,
+    hosted_cluster::HostedCluster,
+    node_pool::NodePool,
+    shapes::Shape,
+};
+use hostel_reconcile::{Cache, Connection, Guest, Guests, Next, ObjectKey, Queue, Result};
+use jiff::Timestamp;
+use kube::ResourceExt;
+
+use crate::{
+    Terms,
+    backend::node_pool::{Footing, NodePools, is_for, usable_template},
+    controller::{Mandate, Scaler},
+    pool_nodes::{self, PoolNodes},
+};
+
+/// Serves the workloads of every hosted cluster under its CapacityPolicy, until it is dropped.
+pub async fn serve_hosted(management: Connection, guests: Guests) {
+    let nodes = PoolNodes::new(&management);
+    let management = Management {
+        policies: management.cache(),
+        clusters: management.cache(),
+        pools: management.cache(),
+        connection: management,
+    };
+    tokio::join!(
+        management.policies.ready(),
+        management.clusters.ready(),
+        management.pools.ready(),
+        nodes.ready(),
+    );
+    let workloads = guests.for_each(|guest| management.clone().serve(guest));
+    tokio::join!(workloads, management.keep_house());
+}
+
+#[derive(Clone)]
+struct Management {
+    connection: Connection,
+    pools: Cache<NodePool>,
+    policies: Cache<CapacityPolicy>,
+    clusters: Cache<HostedCluster>,
+}
+
+impl Management {
+    /// Under whichever policy they were made, so that replacing a policy does not reset the count.
+    fn pools_of(&self, cluster: &ObjectKey) -> Vec<Arc<NodePool>> {
+        let mut pools = self.pools.in_namespace(&cluster.namespace);
+        pools.retain(|pool| is_for(pool, cluster));
+        pools
+    }
+
+    /// Oldest first, which is the one in force.
+    fn policies_of(&self, cluster: &ObjectKey) -> Vec<Arc<CapacityPolicy>> {
+        let mut policies = self.policies.in_namespace(&cluster.namespace);
+        policies.retain(|policy| policy.spec.cluster_name == cluster.name);
+        policies.sort_by_key(|policy| policy.creation_timestamp());
+        policies
+    }
+
+    /// The error says why no pool can be made.
+    fn footing(&self, cluster: &ObjectKey) -> Result<Footing, String> {
+        let policy = self.policies_of(cluster).into_iter().next();
+        let policy =
+            policy.ok_or("the cluster has no CapacityPolicy; ask its administrator for one")?;
+        let hosted = self.clusters.find(cluster);
+        if hosted.is_none_or(|hosted| hosted.metadata.deletion_timestamp.is_some()) {
+            return Err(format!(
+                "HostedCluster {} does not exist or is being deleted",
+                cluster.name
+            ));
+        }
+        Ok(Footing {
+            template: usable_template(&self.pools, cluster, &policy.spec.template)?,
+            policy: policy.name_any(),
+            shapes: shapes(&policy),
+        })
+    }
+
+    fn mandate(&self, cluster: &ObjectKey) -> Mandate {
+        let footing = self.footing(cluster);
+        let template = footing.as_ref().ok().map(|footing| &*footing.template);
+        let policy = self.policies_of(cluster).into_iter().next();
+        Mandate {
+            terms: policy.map(|policy| terms(&policy, template)),
+            obstacle: footing.err(),
+        }
+    }
+
+    async fn serve(self, guest: Guest) {
+        let mut changes = [
+            self.policies.changes(),
+            self.pools.changes(),
+            self.clusters.changes(),
+        ];
+        let (management, cluster) = (self.clone(), guest.key.clone());
+        let footing = move || management.footing(&cluster);
+        let backend = Arc::new(NodePools::new(
+            self.connection.clone(),
+            guest.key.clone(),
+            footing,
+        ));
+        let (management, cluster) = (self.clone(), guest.key.clone());
+        let mandate = Box::new(move || management.mandate(&cluster));
+        let scaler = Scaler::new(guest.connection, backend, guest.key.to_string(), mandate);
+        let follow = async {
+            let [policies, pools, clusters] = &mut changes;
+            let mut seen = None;
+            loop {
+                // Other clusters' changes end here.
+                let now = Some(self.versions(&guest.key));
+                if now != seen {
+                    seen = now;
+                    scaler.wake();
+                }
+                tokio::select! {
+                    () = policies.next() => {}
+                    () = pools.next() => {}
+                    () = clusters.next() => {}
+                }
+            }
+        };
+        tokio::join!(scaler.run(), follow);
+    }
+
+    /// Changes whenever the cluster's mandate or pools may have.
+    fn versions(&self, cluster: &ObjectKey) -> Vec<Option<String>> {
+        let spec =
+            |meta: &kube::api::ObjectMeta| Some(format!("{:?}", (&meta.uid, meta.generation)));
+        let footing = match self.footing(cluster) {
+            Ok(footing) => footing.template.resource_version(),
+            Err(obstacle) => Some(obstacle),
+        };
+        let (policies, pools) = (self.policies_of(cluster), self.pools_of(cluster));
+        (policies.iter().map(|policy| spec(&policy.metadata)))
+            .chain(pools.iter().map(|pool| pool.resource_version()))
+            .chain([footing])
+            .collect()
+    }
+
+    /// What needs no connection to the cluster: policies' status, and the pools of clusters that are gone.
+    async fn keep_house(&self) {
+        let queue = Queue::new("capacity-policy");
+        let push = {
+            let queue = queue.clone();
+            move |namespace: Option<String>, cluster: &str| {
+                queue.push(ObjectKey::new(namespace.unwrap_or_default(), cluster));
+            }
+        };
+        let (on_policy, on_pool, on_cluster) = (push.clone(), push.clone(), push);
+        (self.policies).on_touch(move |it| on_policy(it.namespace(), &it.spec.cluster_name));
+        (self.pools).on_touch(move |it| on_pool(it.namespace(), &it.spec.cluster_name));
+        (self.clusters).on_touch(move |it| on_cluster(it.namespace(), &it.name_any()));
+        queue.run(4, |cluster| self.tidy(cluster)).await;
+    }
+
+    async fn tidy(&self, cluster: ObjectKey) -> Result<Next> {
+        let pools = self.pools_of(&cluster);
+        let ObjectKey { namespace, name } = &cluster;
+        let mut left = pools.clone();
+        left.retain(|pool| pool.metadata.deletion_timestamp.is_none());
+        // The cache may only be behind, so the server is asked.
+        if !left.is_empty()
+            && self.clusters.find(&cluster).is_none()
+            && self
+                .connection
+                .get::<HostedCluster>(namespace, name)
+                .await?
+                .is_none()
+        {
+            for pool in left {
+                self.connection.delete(&*pool).await?;
+                tracing::info!(
+                    "pool {} is deleted: cluster {cluster} is gone",
+                    pool.name_any()
+                );
+            }
+        }
+        let sizes = pools.iter().filter_map(|pool| pool.spec.replicas);
+        let nodes = sizes.fold(0, i32::saturating_add);
+        let policies = self.policies_of(&cluster);
+        for (position, policy) in policies.iter().enumerate() {
+            let held = policy.status.as_ref().map_or(&[][..], |it| &it.conditions);
+            let mut conditions =
+                Conditions::new(held, policy.metadata.generation, Timestamp::now());
+            match self.footing(&cluster) {
+                _ if position > 0 => {
+                    let older = policies[0].name_any();
+                    let message = format!("a cluster has one policy, and {older} is older");
+                    conditions.set("Ready", false, "Duplicate", message);
+                }
+                Ok(_) => conditions.set("Ready", true, AS_EXPECTED, ""),
+                Err(obstacle) => conditions.set("Ready", false, "InvalidReference", obstacle),
+            }
+            let status = CapacityPolicyStatus {
+                nodes: if position == 0 { nodes } else { 0 },
+                conditions: conditions.into_vec(),
+            };
+            self.connection.patch_status(&**policy, &status).await?;
+        }
+        Ok(Next::Idle)
+    }
+}
+
+fn terms(policy: &CapacityPolicy, template: Option<&NodePool>) -> Terms {
+    let (spec, defaults) = (&policy.spec, Terms::default());
+    let duration =
+        |text: &Option<String>| -> Option<Duration> { duration::parse(text.as_ref()?).ok() };
+    let mut instance_types = spec.instance_types.clone();
+    if instance_types.is_empty() {
+        let own = template.and_then(pool_nodes::instance_type);
+        instance_types.push(own.unwrap_or(pool_nodes::HOST_TYPE).to_owned());
+    }
+    Terms {
+        max_nodes: spec.max_nodes.unsigned_abs(),
+        instance_types: Some(instance_types),
+        shapes: shapes(policy),
+        provision_timeout: duration(&spec.provision_timeout).unwrap_or(defaults.provision_timeout),
+        keep_warm: duration(&spec.keep_warm).unwrap_or(defaults.keep_warm),
+        taint_effect: spec.taint_effect,
+    }
+}
+
+fn shapes(policy: &CapacityPolicy) -> BTreeMap<String, Shape> {
+    (policy.spec.shapes.iter())
+        .map(|(name, shape)| (name.clone(), shape.into()))
+        .collect()
+}
