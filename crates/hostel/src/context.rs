@@ -4,7 +4,10 @@ use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context as _, Result, anyhow, bail};
 use hostel_api::{hosted_cluster::HostedCluster, keys};
-use hostel_local::{home::Home, supervisor::Supervisor};
+use hostel_local::{
+    home::Home,
+    supervisor::{self, Supervisor},
+};
 use hostel_packages::Toolchain;
 use hostel_reconcile::Connection;
 use k8s_openapi::api::core::v1::Namespace;
@@ -118,7 +121,8 @@ impl Context {
         }
         if let Ok(home) = self.home()
             && home.kubeconfig().exists()
-            && Supervisor::connect(&home).await?.is_some()
+            // Its processes go on serving when their supervisor is killed.
+            && (Supervisor::connect(&home).await?.is_some() || !supervisor::running_units(&home).is_empty())
         {
             return load(
                 Kubeconfig::read_from(home.kubeconfig()),

@@ -22,6 +22,8 @@ use crate::{
 
 /// Control plane namespaces always hold a dash, so no hosted cluster has this name.
 const PLANE: &str = "management";
+/// The unit that runs the controllers and the Ignition server.
+pub const OPERATOR: &str = "operator";
 const STATE_VERSION: u32 = 1;
 const START_LIMIT: Duration = Duration::from_secs(180);
 /// How long a component may keep failing before that is taken as final.
@@ -92,13 +94,14 @@ impl Frontage {
     }
 }
 
-/// Call it while nothing of `home` runs.
+/// Call it while `home` has no supervisor. Processes that outlived the last one may keep their ports.
 pub fn check_ports_are_free(home: &Home) -> Result<(), Error> {
-    let ignition =
-        Frontage::load(home)?.map(|frontage| ("the Ignition server".to_owned(), frontage.ignition));
+    let ignition = Frontage::load(home)?.map(|frontage| (OPERATOR.to_owned(), frontage.ignition));
+    let running = crate::supervisor::running_units(home);
     for (owner, address) in runtime::listeners(home)?.into_iter().chain(ignition) {
-        if TcpListener::bind(address)
-            .is_err_and(|error| error.kind() == std::io::ErrorKind::AddrInUse)
+        if !running.contains(&owner)
+            && TcpListener::bind(address)
+                .is_err_and(|error| error.kind() == std::io::ErrorKind::AddrInUse)
         {
             return Err(Error::PortTaken { owner, address });
         }

@@ -4,6 +4,7 @@ use std::{
     io::ErrorKind,
     net::{IpAddr, Ipv4Addr, SocketAddr},
     path::PathBuf,
+    sync::atomic::{AtomicBool, Ordering},
 };
 
 use async_trait::async_trait;
@@ -15,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     home::{self, Home},
-    supervisor::{Supervisor, Unit, UnitState},
+    supervisor::{self, Supervisor, Unit, UnitState},
 };
 
 const PLANES: &str = "planes";
@@ -39,6 +40,7 @@ pub struct ProcessRuntime {
     toolchain: Toolchain,
     address: IpAddr,
     network: Option<Ipv4Net>,
+    had_supervisor: AtomicBool,
 }
 
 fn failed(error: impl std::fmt::Display) -> RuntimeError {
@@ -71,7 +73,7 @@ pub fn trouble(state: &UnitState) -> String {
     format!("{exit}{cause}; see {}", state.log.display())
 }
 
-/// Every address that the planes of `home` listen on, with the plane's name.
+/// Every address that the planes of `home` listen on, with the name of its unit.
 pub(crate) fn listeners(home: &Home) -> Result<Vec<(String, SocketAddr)>, home::Error> {
     let mut listeners = Vec::new();
     for entry in std::fs::read_dir(home.path().join(PLANES))
@@ -107,6 +109,7 @@ impl ProcessRuntime {
             toolchain,
             address,
             network,
+            had_supervisor: AtomicBool::new(false),
         }
     }
 
@@ -128,8 +131,16 @@ impl ProcessRuntime {
         })
     }
 
+    /// An operator in the foreground outlives `hostel down`, and must not undo it.
     async fn supervisor(&self) -> Result<Supervisor, RuntimeError> {
-        Supervisor::ensure_running(&self.home).await.map_err(failed)
+        if self.had_supervisor.load(Ordering::Relaxed) {
+            return Supervisor::revive(&self.home).await.map_err(failed);
+        }
+        let supervisor = Supervisor::ensure_running(&self.home)
+            .await
+            .map_err(failed)?;
+        self.had_supervisor.store(true, Ordering::Relaxed);
+        Ok(supervisor)
     }
 }
 
@@ -148,6 +159,10 @@ impl Runtime for ProcessRuntime {
     }
 
     async fn site(&self, plane: &str) -> Result<Site, RuntimeError> {
+        // Files written into a purged home would make the next `up` take it for somebody else's.
+        if !self.home.exists() {
+            return Err(failed(supervisor::Error::Stopped));
+        }
         let directory = self.directory(plane);
         let path = directory.join(ADDRESSES_FILE);
         let Addresses {
@@ -191,9 +206,7 @@ impl Runtime for ProcessRuntime {
         let files = self.site(plane).await?.files_of(component.role);
         for (name, contents) in &component.files {
             let path = files.join(name);
-            if std::fs::read(&path).ok().as_deref() != Some(contents.as_bytes()) {
-                home::write_atomic(&path, contents.as_bytes(), 0o600).map_err(failed)?;
-            }
+            home::write_atomic(&path, contents.as_bytes(), 0o600).map_err(failed)?;
         }
         unit.args.clone_from(&component.args);
         unit.revision = names::digest(

@@ -3,6 +3,7 @@
 use std::process::Stdio;
 
 use hostel_api::{conditions, hosted_cluster::HostedCluster};
+use hostel_local::supervisor::Supervisor;
 use hostel_testkit::eventually;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::config::Kubeconfig;
@@ -86,6 +87,59 @@ fn an_interrupted_a_doubled_and_a_blocked_up_are_resumed() {
             .failed_with(&format!("another program listens on {address}"));
         drop(squatter);
         assert_eq!(host.up("").await["cluster"]["nodes"], nodes);
+    });
+}
+
+#[test]
+fn a_killed_supervisor_and_a_moved_binary_cost_no_process_and_no_node() {
+    Host::with_root(async |host| {
+        let nodes = host.up("").await["cluster"]["nodes"].clone();
+        // An operator would replace the supervisor by itself.
+        host.up("--no-operator").await;
+        let supervisor = Supervisor::connect(&host.home).await.unwrap().unwrap();
+        let pids = async || {
+            let mut units = supervisor.list().await.unwrap();
+            units.retain(|unit| unit.name != "operator");
+            units
+                .into_iter()
+                .map(|unit| unit.pid.unwrap())
+                .collect::<Vec<_>>()
+        };
+        let before = pids().await;
+        kill(
+            Pid::from_raw(supervisor.pid().try_into().unwrap()),
+            Signal::SIGKILL,
+        )
+        .unwrap();
+        eventually("the supervisor to die", || async {
+            Supervisor::connect(&host.home)
+                .await
+                .unwrap()
+                .is_none()
+                .then_some(())
+        })
+        .await;
+        assert!(host.hostel("status").await.ok().contains("demo"));
+        assert_eq!(host.up("").await["cluster"]["nodes"], nodes);
+        assert_eq!(pids().await, before);
+
+        host.hostel("down").await.ok();
+        let moved = host.scratch().join("moved hostel");
+        std::fs::rename(host.program(), &moved).unwrap();
+        let mut up = host.command_of(&moved, "up --timeout 2m -o json");
+        let resumed = run(&mut up, "").await;
+        std::fs::hard_link(&moved, host.program()).unwrap();
+        assert_eq!(resumed.json()["cluster"]["nodes"], nodes);
+
+        // The pipe ends only if nothing that `up` left running holds it.
+        host.hostel("down").await.ok();
+        let mut shell = host.command_of("sh".as_ref(), "-c");
+        shell.arg("./hostel up --no-operator 3>&1 >/dev/null");
+        let limit = std::time::Duration::from_secs(300);
+        tokio::time::timeout(limit, run(&mut shell, ""))
+            .await
+            .unwrap()
+            .ok();
     });
 }
 

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
+use nix::libc;
 use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
 
@@ -67,6 +68,16 @@ impl Supervisor {
         };
         let silent = |_| Error::NotStarted(format!("it does not answer; see {}", log.display()));
         timeout(START_TIMEOUT, answering).await.map_err(silent)?
+    }
+
+    /// Replaces a daemon that was killed, but not one that was told to stop.
+    pub async fn revive(home: &Home) -> Result<Self, Error> {
+        match Self::connect(home).await? {
+            Some(running) => Ok(running),
+            // Stopping removes the socket.
+            None if protocol::socket_path(home).exists() => Self::ensure_running(home).await,
+            None => Err(Error::Stopped),
+        }
     }
 
     /// `None` if the home has no daemon.
@@ -140,6 +151,8 @@ pub async fn stop(home: &Home) -> Result<(), Error> {
             None => sleep(MOMENT).await,
         }
     };
+    // A killed daemon's, which would invite a successor.
+    let _ = std::fs::remove_file(protocol::socket_path(home));
     let units: Vec<Unit> = Unit::stored(home).into_iter().flatten().collect();
     let mut stops = Vec::new();
     for unit in &units {
@@ -148,6 +161,36 @@ pub async fn stop(home: &Home) -> Result<(), Error> {
         );
     }
     in_order(stops).await;
+    Ok(())
+}
+
+/// The names of the units whose processes are alive, with or without a daemon.
+pub fn running_units(home: &Home) -> Vec<String> {
+    let names = Unit::stored(home)
+        .into_iter()
+        .flatten()
+        .map(|unit| unit.name);
+    names
+        .filter(|name| Process::adopt(home, name).is_some())
+        .collect()
+}
+
+/// Has the next daemon start the chosen units from `program`. Does nothing while a daemon runs.
+pub fn repoint(
+    home: &Home,
+    program: &Path,
+    is_chosen: impl Fn(&Unit) -> bool,
+) -> Result<(), Error> {
+    let Some(_lock) = home.try_lock(LOCK)? else {
+        return Ok(());
+    };
+    for unit in Unit::stored(home).into_iter().flatten().filter(is_chosen) {
+        Unit {
+            program: program.to_owned(),
+            ..unit
+        }
+        .store(home)?;
+    }
     Ok(())
 }
 
@@ -169,9 +212,19 @@ fn detach(home: &Home, program: &Path, log: &Path) -> io::Result<Child> {
         .stdout(output.try_clone()?)
         .stderr(output);
     #[allow(unsafe_code)]
-    // SAFETY: setsid is async-signal-safe. A session of its own keeps the terminal's signals from the daemon.
+    // SAFETY: two system calls that take no pointers and are async-signal-safe.
     unsafe {
-        command.pre_exec(|| Ok(nix::unistd::setsid().map(drop)?));
+        command.pre_exec(|| {
+            // The caller's pipes and locks would stay open until `hostel down`. Linux before 5.11 lacks the call.
+            libc::syscall(
+                libc::SYS_close_range,
+                3_u32,
+                u32::MAX,
+                libc::CLOSE_RANGE_CLOEXEC,
+            );
+            // A session of its own keeps the terminal's signals from the daemon.
+            Ok(nix::unistd::setsid().map(drop)?)
+        });
     }
     command.spawn()
 }

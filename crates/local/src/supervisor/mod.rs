@@ -15,7 +15,7 @@ mod unit;
 use std::io;
 use std::path::PathBuf;
 
-pub use client::{Supervisor, stop};
+pub use client::{Supervisor, repoint, running_units, stop};
 pub use daemon::serve;
 pub use unit::{Exit, Restart, Unit, UnitState};
 
@@ -40,6 +40,8 @@ pub enum Error {
     NotStarted(String),
     #[error("hostel is shutting down; try again when `hostel down` has finished")]
     ShuttingDown,
+    #[error("`hostel down` has stopped this home; `hostel up` resumes it")]
+    Stopped,
     #[error("{0}")]
     Refused(String),
 }

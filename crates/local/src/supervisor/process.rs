@@ -150,6 +150,11 @@ impl Process {
         self.signal(Signal::SIGTERM);
         let patience = Duration::from_secs(unit.stop_timeout_seconds);
         if tokio::time::timeout(patience, self.wait()).await.is_err() {
+            tracing::warn!(
+                "{} did not stop within {} s and is killed",
+                unit.name,
+                unit.stop_timeout_seconds
+            );
             self.signal(Signal::SIGKILL);
             self.wait().await;
         }

@@ -159,6 +159,8 @@ async fn a_killed_daemon_is_succeeded_without_doubling_anything() {
     scene.kill_daemon().await;
     assert!(is_alive(&original) && Supervisor::connect(&scene.home).await.unwrap().is_none());
 
+    assert_eq!(running_units(&scene.home), ["a"]);
+
     scene.start_daemon().await;
     assert_eq!(
         supervisor.state("a").await.unwrap().unwrap().pid,
@@ -172,7 +174,30 @@ async fn a_killed_daemon_is_succeeded_without_doubling_anything() {
 
     scene.kill_daemon().await;
     stop(&scene.home).await.unwrap();
-    assert!(!is_alive(&restarted));
+    assert!(!is_alive(&restarted) && running_units(&scene.home).is_empty());
+    assert!(matches!(
+        Supervisor::revive(&scene.home).await,
+        Err(Error::Stopped)
+    ));
+}
+
+#[tokio::test]
+async fn a_program_that_moved_is_found_by_the_next_daemon() {
+    let (mut scene, supervisor) = Scene::start().await;
+    for name in ["chosen", "other"] {
+        let unit = Unit {
+            program: scene.home.path().join("absent"),
+            ..scene.script(name, "exec sleep 600")
+        };
+        supervisor.ensure(&unit).await.unwrap();
+    }
+    scene.kill_daemon().await;
+    repoint(&scene.home, "/bin/sh".as_ref(), |unit| {
+        unit.name == "chosen"
+    })
+    .unwrap();
+    scene.start_daemon().await;
+    assert_eq!(running_units(&scene.home), ["chosen"]);
 }
 
 #[tokio::test]

@@ -4,13 +4,13 @@ mod demo;
 mod progress;
 mod summary;
 
-use std::{process::ExitCode, time::Duration};
+use std::{path::Path, process::ExitCode, time::Duration};
 
 use anyhow::{Context as _, Result, anyhow, bail};
 use hostel_api::version::KubeVersion;
 use hostel_local::{
     home::{Home, Lock},
-    management::{self, Frontage},
+    management::{self, Frontage, OPERATOR},
     network::{Network, real_nodes_possible},
     supervisor::{self, Supervisor, Unit},
 };
@@ -22,8 +22,6 @@ use crate::{
     context::Context,
     output::{self, OutputArgs},
 };
-
-const OPERATOR: &str = "operator";
 
 /// Start a management plane and a hosted cluster on this machine, or resume them
 #[derive(clap::Args)]
@@ -85,6 +83,8 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
 }
 
 async fn start(args: &Args, home: &Home, toolchain: &Toolchain) -> Result<Summary> {
+    // Read at once: after a rebuild, the kernel reports the file as deleted.
+    let program = std::env::current_exe().context("cannot find this program's own path")?;
     let with_demo = !args.empty && !args.no_operator;
     let version = args.kubernetes_version.unwrap_or(DEFAULT_VERSION);
     let no_real_nodes = why_no_real_nodes(home)?;
@@ -109,22 +109,21 @@ async fn start(args: &Args, home: &Home, toolchain: &Toolchain) -> Result<Summar
     }
 
     let mut progress = Progress::new();
-    let resumed_at = Supervisor::connect(home)
-        .await?
-        .is_none()
-        .then(Timestamp::now);
-    if resumed_at.is_some() {
-        // A supervisor that was killed has left its processes behind, holding their ports.
-        supervisor::stop(home).await?;
-    }
+    let unsupervised = Supervisor::connect(home).await?.is_none();
+    // What a killed supervisor left running is adopted by the next, and needs no resuming.
+    let survivors = supervisor::running_units(home);
+    let resumed_at =
+        (unsupervised && !survivors.iter().any(|name| name == OPERATOR)).then(Timestamp::now);
     let mut gateway = None;
     if no_real_nodes.is_none() {
         let isolated =
             args.isolated || Network::load(home)?.is_some_and(|network| network.is_isolated());
         gateway = Some(Network::ensure(home, isolated, toolchain).await?.gateway());
     }
-    if resumed_at.is_some() {
+    if unsupervised {
         management::check_ports_are_free(home)?;
+        // Nodes run hostel too, and the file that made them may be gone.
+        supervisor::repoint(home, &program, |unit| unit.name.starts_with("node."))?;
     }
     Frontage::ensure(home, gateway)?;
     let supervisor = Supervisor::ensure_running(home).await?;
@@ -136,7 +135,9 @@ async fn start(args: &Args, home: &Home, toolchain: &Toolchain) -> Result<Summar
     let management = management::start(home, toolchain).await?;
     progress.done("The management plane is ready");
     if !args.no_operator {
-        supervisor.ensure(&operator_unit(home, toolchain)?).await?;
+        supervisor
+            .ensure(&operator_unit(&program, home, toolchain)?)
+            .await?;
     }
 
     let mut summary = Summary {
@@ -172,8 +173,7 @@ fn why_no_real_nodes(home: &Home) -> Result<Option<String>> {
     })
 }
 
-fn operator_unit(home: &Home, toolchain: &Toolchain) -> Result<Unit> {
-    let program = std::env::current_exe().context("cannot find this program's own path")?;
+fn operator_unit(program: &Path, home: &Home, toolchain: &Toolchain) -> Result<Unit> {
     let built = program
         .metadata()
         .and_then(|file| file.modified())

@@ -171,7 +171,11 @@ impl Host {
 
     /// `hostel` with the words of `arguments`, for this home.
     pub fn command(&self, arguments: &str) -> Command {
-        let mut command = Command::new(self.program());
+        self.command_of(&self.program(), arguments)
+    }
+
+    pub fn command_of(&self, program: &Path, arguments: &str) -> Command {
+        let mut command = Command::new(program);
         command
             .args(arguments.split_whitespace())
             .current_dir(self.scratch());
