@@ -116,6 +116,14 @@ impl Home {
         self.path.join(MARKER).exists()
     }
 
+    /// Like `exists`, but a home that this user may not enter is an error.
+    pub fn try_exists(&self) -> Result<bool, Error> {
+        self.path
+            .join(MARKER)
+            .try_exists()
+            .map_err(failed_to("look into", &self.path))
+    }
+
     /// Makes the home if it is missing. A directory with other files in it is refused, as `purge` would delete them.
     pub fn create(&self) -> Result<(), Error> {
         let marker = self.path.join(MARKER);

@@ -3,10 +3,13 @@
 use std::{fmt, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
-use hostel_local::{network::Network, supervisor};
+use hostel_local::{NodeError, home, network::Network, supervisor};
 use serde::Serialize;
 
-use crate::{context::Context, output::OutputArgs};
+use crate::{
+    context::Context,
+    output::{self, OutputArgs},
+};
 
 /// Stop the local management plane, its clusters and their nodes
 #[derive(clap::Args)]
@@ -44,11 +47,21 @@ impl fmt::Display for Stopped {
 
 pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
     let home = context.home()?;
-    let existed = home.exists();
+    let existed = home.try_exists()?;
     if existed {
         let _lock = super::up::lock(&home)?;
         supervisor::stop(&home).await?;
-        Network::stop(&home).await?;
+        match Network::stop(&home).await {
+            // The remedy for a damaged file is this very command.
+            Err(NodeError::Home(home::Error::Damaged { path, .. })) if args.purge => {
+                output::note(format_args!(
+                    "{} is damaged, so the bridge hostel{} and its rules may stay until this machine restarts.",
+                    path.display(),
+                    home.id()
+                ))
+            }
+            stopped => stopped?,
+        }
         if args.purge {
             home.purge()?;
         }
