@@ -76,4 +76,16 @@ impl NodeConfig {
         let paths = paths.map(|path| format!("path {path} (on local nodes it is the host's)"));
         units.chain(users).chain(paths).collect()
     }
+
+    /// What has no effect on a machine that its user brings, where the agent only writes files.
+    pub fn not_applied_when_joining(&self) -> Vec<String> {
+        let users = self.system.users.keys();
+        let users =
+            users.map(|name| format!("user {name} (accounts and SSH keys are yours to set up)"));
+        let arguments = (!self.kernel_arguments().is_empty()).then(|| {
+            let arguments = self.kernel_arguments().join(" ");
+            format!("kernel arguments {arguments} (the boot loader is yours to edit)")
+        });
+        users.chain(arguments).collect()
+    }
 }

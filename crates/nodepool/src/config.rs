@@ -21,6 +21,8 @@ pub const CORE_LABEL: &str = "hypershift.openshift.io/core-ignition-config";
 
 const CONFIG_KEY: &str = "config";
 const SSH_KEY: &str = "id_rsa.pub";
+pub(crate) const PULL_SECRET_KEY: &str = ".dockerconfigjson";
+pub(crate) const TRUST_BUNDLE_KEY: &str = "ca-bundle.crt";
 /// What fits in a Secret, less room for the token's other keys.
 const MAX_PACKED_BYTES: usize = 1000 * 1024;
 
@@ -29,7 +31,7 @@ const MAX_PACKED_BYTES: usize = 1000 * 1024;
 pub struct Sources {
     /// From the pool's namespace.
     pub config_maps: Vec<Arc<ConfigMap>>,
-    /// From the pool's namespace; only the cluster's SSH key is read.
+    /// From the pool's namespace; of these, only the cluster's SSH key is in the revision.
     pub secrets: Vec<Arc<Secret>>,
     /// From the control plane namespace: the pool's generated and the cluster's core ConfigMaps.
     pub generated: Vec<Arc<ConfigMap>>,
@@ -45,6 +47,15 @@ pub enum ConfigError {
     NoKey { name: String, key: &'static str },
     #[error("the cluster's spec.sshKey names Secret {0}, which must exist and have key {SSH_KEY}")]
     NoSshKey(String),
+    #[error(
+        "the cluster's spec.pullSecret names Secret {0}, which must exist and have key {PULL_SECRET_KEY}"
+    )]
+    NoPullSecret(String),
+    #[error(
+        "the cluster's spec.additionalTrustBundle names ConfigMap {0}, which must exist and have \
+         key {TRUST_BUNDLE_KEY}"
+    )]
+    NoTrustBundle(String),
     #[error(transparent)]
     Document(#[from] hostel_machine_config::Error),
     #[error(
@@ -76,6 +87,7 @@ pub(crate) struct Config {
     pub revision: Option<PackedRevision>,
     pub unsupported: Vec<String>,
     pub not_applied_locally: Vec<String>,
+    pub not_applied_when_joining: Vec<String>,
     pub copies: Vec<ConfigCopy>,
 }
 
@@ -90,6 +102,7 @@ impl Config {
             config,
             mut unsupported,
         } = merged(cluster, &documents, sources)?;
+        check_payload_inputs(cluster, &sources.secrets, &sources.config_maps)?;
         let keyless = |map: &&Arc<ConfigMap>| text(map, CONFIG_KEY).is_err();
         let listed = listed("spec.config", &pool.spec.config, sources)?;
         unsupported.extend((listed.into_iter().filter(keyless)).map(|map| {
@@ -99,6 +112,7 @@ impl Config {
             )
         }));
         let not_applied_locally = config.not_applied_locally();
+        let not_applied_when_joining = config.not_applied_when_joining();
         let release = pool.spec.release.image.parse::<Release>().ok();
         let revision = release.map(|it| {
             pack(&Revision {
@@ -110,9 +124,30 @@ impl Config {
             revision: revision.transpose()?,
             unsupported,
             not_applied_locally,
+            not_applied_when_joining,
             copies: copies(pool, documents)?,
         })
     }
+}
+
+/// Whether the cluster's pull secret and trust bundle are among these objects. Their contents are
+/// outside the revision, but a rollout without them would give up nodes for ones that cannot boot.
+pub fn check_payload_inputs(
+    cluster: &HostedCluster,
+    secrets: &[Arc<Secret>],
+    config_maps: &[Arc<ConfigMap>],
+) -> Result<(), ConfigError> {
+    if let Some(name) = cluster.spec.pull_secret_name() {
+        named(secrets, name)
+            .and_then(|it| it.data.as_ref()?.get(PULL_SECRET_KEY))
+            .ok_or_else(|| ConfigError::NoPullSecret(name.to_owned()))?;
+    }
+    if let Some(name) = cluster.spec.trust_bundle_name() {
+        named(config_maps, name)
+            .and_then(|it| text(it, TRUST_BUNDLE_KEY).ok())
+            .ok_or_else(|| ConfigError::NoTrustBundle(name.to_owned()))?;
+    }
+    Ok(())
 }
 
 fn pack(revision: &Revision) -> Result<PackedRevision, ConfigError> {

@@ -10,11 +10,14 @@ pub(crate) mod size;
 
 use std::collections::BTreeMap;
 
+use hostel_api::capi::Machine;
 use hostel_api::hosted_cluster::HostedCluster;
+use hostel_api::infra::UserMachine;
 use hostel_api::names;
 use hostel_api::node_pool::NodePool;
+use kube::Resource;
 pub(crate) use size::share;
-pub use size::{desired_replicas, in_place_budget};
+pub use size::{desired_replicas, in_place_budget, replace_budget};
 
 use crate::owned::Owned;
 use crate::owner::PoolRef;
@@ -45,6 +48,11 @@ pub fn template(cluster: &HostedCluster, pool: &NodePool) -> Option<String> {
     platform::of(cluster, pool)
         .template()
         .map(|template| template.name)
+}
+
+/// A Machine that waits for its user to join it. Nobody may ever do so, so it counts as no node.
+pub fn is_open_invitation(machine: &Machine) -> bool {
+    machine.node_name().is_none() && machine.spec.infrastructure_ref.kind == UserMachine::kind(&())
 }
 
 /// What the builders of Cluster API objects read.

@@ -22,15 +22,31 @@ pub fn in_place_budget(pool: &NodePool, replicas: i32) -> i32 {
         .max(1)
 }
 
+/// How many of `replicas` machines a rolling update may replace at once.
+pub fn replace_budget(pool: &NodePool, replicas: i32) -> i32 {
+    let management = &pool.spec.management;
+    let surge = hundredths(&management.max_surge(), replicas).map_or(0, |it| it.div_ceil(100));
+    let unavailable = share(&management.max_unavailable(), replicas).unwrap_or(0);
+    i32::try_from(surge)
+        .unwrap_or(i32::MAX)
+        .saturating_add(unavailable)
+        .max(1)
+}
+
 /// A count, or a percentage of `total` rounded down. `None` if it is neither, or negative.
 pub(crate) fn share(value: &IntOrString, total: i32) -> Option<i32> {
-    let share = match value {
-        IntOrString::Int(count) => i64::from(u32::try_from(*count).ok()?),
+    Some(i32::try_from(hundredths(value, total)? / 100).unwrap_or(i32::MAX))
+}
+
+/// In hundredths of a node, so that the caller can round either way.
+fn hundredths(value: &IntOrString, total: i32) -> Option<u64> {
+    Some(match value {
+        IntOrString::Int(count) => 100 * u64::try_from(*count).ok()?,
         IntOrString::String(text) => {
-            i64::from(text.strip_suffix('%')?.parse::<u32>().ok()?) * i64::from(total) / 100
+            let percent: u32 = text.strip_suffix('%')?.parse().ok()?;
+            u64::from(percent) * u64::try_from(total).unwrap_or(0)
         }
-    };
-    Some(i32::try_from(share).unwrap_or(i32::MAX))
+    })
 }
 
 fn within(bounds: Option<AutoScaling>, pool: &NodePool, current: Option<i32>) -> i32 {

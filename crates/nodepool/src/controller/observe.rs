@@ -175,8 +175,8 @@ impl View {
         });
         let pools = waker();
         self.user_config_maps.on_change(move |key| {
-            let names = |pool: &NodePool| config_map_names(pool).any(|name| name == key.name);
-            pools.wake_in(&Some(key.namespace.clone()), names);
+            // Not only the pools that list it: it may be their cluster's trust bundle.
+            pools.wake_in(&Some(key.namespace.clone()), |_| true);
         });
         let pools = waker();
         self.user_secrets.on_change(move |key| {
@@ -196,12 +196,13 @@ impl View {
         };
         let home = control_plane_namespace(pool);
         let mut sources = Sources::default();
-        for name in config_map_names(pool) {
+        for name in config_map_names(pool).chain(cluster.spec.trust_bundle_name()) {
             sources
                 .config_maps
                 .extend(self.user_config_maps.get(&key.namespace, name).await?);
         }
-        if let Some(name) = cluster.spec.ssh_key_name() {
+        for name in (cluster.spec.ssh_key_name().into_iter()).chain(cluster.spec.pull_secret_name())
+        {
             sources
                 .secrets
                 .extend(self.user_secrets.get(&key.namespace, name).await?);

@@ -14,11 +14,10 @@ use super::{
     facts::{self, Obstacle},
     metrics::METRICS,
 };
+use crate::config::{PULL_SECRET_KEY, TRUST_BUNDLE_KEY};
 use crate::tokens::{self, Report, Token};
 
 const CLUSTER_CA_KEY: &str = "ca.crt";
-const PULL_SECRET_KEY: &str = ".dockerconfigjson";
-const TRUST_BUNDLE_KEY: &str = "ca-bundle.crt";
 
 enum Failure {
     /// Lasts until an input changes, so it is reported and not retried.

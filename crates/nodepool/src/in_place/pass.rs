@@ -4,14 +4,13 @@ use std::{sync::Arc, time::Duration};
 
 use hostel_api::{
     capi::{Machine, MachineSet, PAUSED_ANNOTATION, SKIP_REMEDIATION_ANNOTATION},
-    infra::UserMachine,
     keys,
     node_update::{self, NodeUpdate},
 };
 use hostel_reconcile::{Cache, Connection, Guest, Next, Object, ObjectKey, Result, Severity};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Secret};
-use kube::{Resource, ResourceExt};
+use kube::ResourceExt;
 use serde_json::{Map, json};
 
 use super::{
@@ -20,7 +19,7 @@ use super::{
     plan::{Member, Outcome, Plan, Pool, plan},
 };
 use crate::{
-    capi::{RELEASE_VERSION, handshake},
+    capi::{RELEASE_VERSION, handshake, is_open_invitation},
     owner::annotation,
     tokens,
 };
@@ -223,11 +222,6 @@ impl Updater {
         }
         Ok(())
     }
-}
-
-/// Nobody may ever take it up, so it must not hold the pool back.
-fn is_open_invitation(machine: &Machine) -> bool {
-    machine.node_name().is_none() && machine.spec.infrastructure_ref.kind == UserMachine::kind(&())
 }
 
 /// Sets or removes those of the annotations that differ, provided `object` is up to date.

@@ -1,5 +1,8 @@
 //! Chooses the revision and template that a pool's new machines get, and what follows from that.
 
+use std::sync::Arc;
+
+use hostel_api::capi::Machine;
 use hostel_api::keys;
 use hostel_api::tuning_status::{Gate, VALID_TUNING_CONFIG};
 use jiff::Timestamp;
@@ -8,13 +11,14 @@ use kube::Resource;
 
 use super::{Inputs, Observed};
 use crate::capi::fleet::{self, Blueprint, Fleet, State};
+use crate::capi::is_open_invitation;
 use crate::capi::{Scope, health, infra_id};
 use crate::checks::{self, Consequence, Finding, Pause};
 use crate::owned::boots_from;
 use crate::owner::annotate;
 use crate::revision::PackedRevision;
 use crate::tokens::lifecycle::{self, Endpoint, Keeper, Usage};
-use crate::tokens::{self, Credential, Token};
+use crate::tokens::{self, Credential, Token, user_data_secret_name};
 use crate::write::Writes;
 use crate::{condition, config, tuning};
 
@@ -290,11 +294,29 @@ impl<'a> Pass<'a> {
         proven.then_some(true)
     }
 
+    /// The Machines that booted from another of the pool's revisions than `revision`.
+    pub fn booted_otherwise(&self, revision: &str) -> impl Iterator<Item = &Arc<Machine>> {
+        let pool = &self.scope.owner.name;
+        let (wanted, ours) = (
+            user_data_secret_name(pool, revision),
+            user_data_secret_name(pool, ""),
+        );
+        let machines = self.scope.owned.machines.iter();
+        machines
+            .filter(|it| !is_open_invitation(it))
+            .filter(move |it| {
+                boots_from(&it.spec).is_some_and(|name| name != wanted && name.starts_with(&ours))
+            })
+    }
+
     /// The target, if every node runs it.
     pub fn finished(&self) -> Option<&Target> {
         let target = self.target.as_ref()?;
         let finished = match (&target.blueprint, &self.state) {
-            (None, None) => true,
+            (None, None) => {
+                let revision = &target.revision.as_ref()?.id;
+                self.fleet.updates_in_place() || self.booted_otherwise(revision).next().is_none()
+            }
             (None, Some(state)) => {
                 let live = state.blueprint(&self.scope.owner.name)?;
                 state.finished && live.revision == target.revision.as_ref()?.id

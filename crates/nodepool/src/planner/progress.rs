@@ -10,9 +10,7 @@ use super::machines;
 use super::pass::{CURRENT_CONFIG, CURRENT_TEMPLATE, Pass};
 use crate::capi::handshake;
 use crate::condition::*;
-use crate::owned::boots_from;
 use crate::owner::annotation;
-use crate::tokens::user_data_secret_name;
 
 /// How long one machine may take to join or to drain before the rollout is called blocked.
 const PATIENCE: SignedDuration = SignedDuration::from_mins(10);
@@ -35,15 +33,16 @@ impl Pass<'_> {
         let template = target.blueprint.as_ref().map(|it| &it.template.name);
         let new_template = differs(CURRENT_TEMPLATE, template) && !self.fleet.updates_in_place();
         let new_version = version != Some(&revision.kubernetes_version.to_string());
-        let user_data = user_data_secret_name(&self.scope.owner.name, &revision.id);
         // Undoing a change that never finished leaves nothing new, and yet nodes to bring back.
-        let undoing = !new_version && !new_template && self.has_nodes_off(&user_data);
+        let undoing = !new_version && !new_template && self.has_nodes_off(&revision.id);
         let new_config = differs(CURRENT_CONFIG, Some(&revision.config_id)) || undoing;
 
         let noted = |key| annotation(self.state.as_ref()?.metadata, key);
         let failure = noted(handshake::FAILED);
         let progress = noted(handshake::IN_PROGRESS).map(|text| format!("; {text}"));
-        let progress = progress.unwrap_or_default();
+        let progress = progress
+            .or_else(|| self.left_to_user(&revision.id))
+            .unwrap_or_default();
         for (kind, updating, to) in [
             (
                 UPDATING_CONFIG,
@@ -79,29 +78,30 @@ impl Pass<'_> {
             conditions.set(ROLLOUT_BLOCKED, true, "InplaceUpgradeFailed", failure);
             return None;
         }
-        let replacing =
-            (new_config || new_version || new_template) && !self.fleet.updates_in_place();
+        let replacing = (new_config || new_version || new_template)
+            && !self.fleet.updates_in_place()
+            && self.scope.makes_machines();
         replacing
             .then(|| self.report_slow_machines(conditions))
             .flatten()
     }
 
-    /// Whether some node runs another revision than the one of `user_data`.
-    fn has_nodes_off(&self, user_data: &str) -> bool {
-        let Some(state) = &self.state else {
-            return false;
-        };
+    /// Whether some node runs another revision than `revision`.
+    fn has_nodes_off(&self, revision: &str) -> bool {
         if self.fleet.updates_in_place() {
-            return !state.finished;
+            return self.state.as_ref().is_some_and(|state| !state.finished);
         }
-        let ours = user_data_secret_name(&self.scope.owner.name, "");
-        let mut booted = self
-            .scope
-            .owned
-            .machines
-            .iter()
-            .filter_map(|it| boots_from(&it.spec));
-        booted.any(|name| name != user_data && name.starts_with(&ours))
+        self.booted_otherwise(revision).next().is_some()
+    }
+
+    /// What the rollout waits for, where nobody but the user can replace machines.
+    fn left_to_user(&self, revision: &str) -> Option<String> {
+        if self.scope.makes_machines() || self.fleet.updates_in_place() {
+            return None;
+        }
+        let outdated = Vec::from_iter(self.booted_otherwise(revision).cloned());
+        let named = machines::summary(&outdated, |_| Some(String::new()))?;
+        Some(format!("; delete these and invite them again: {named}"))
     }
 
     fn report_slow_machines(&self, conditions: &mut Conditions) -> Option<Timestamp> {

@@ -6,9 +6,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use super::world::{World, file, typed};
+use super::world::{World, config_map, file, typed};
 use crate::capi::handshake;
 use crate::condition::*;
+use crate::tokens;
 
 fn condition(kind: &str, status: &str, reason: &str, message: &str) -> Value {
     let time = "2030-01-01T00:00:00Z";
@@ -21,7 +22,8 @@ fn joined() -> Value {
 }
 
 fn brought() -> Arc<hostel_api::capi::Machine> {
-    let spec = hostel_api::capi::MachineSpec::default();
+    let mut spec = hostel_api::capi::MachineSpec::default();
+    spec.infrastructure_ref.kind = "UserMachine".to_owned();
     typed(json!({"metadata": {"name": "mine"}, "spec": spec, "status": joined()}))
 }
 
@@ -409,4 +411,84 @@ fn machines_that_users_bring_update_in_place_and_a_revert_is_an_update_too() {
         .remove(handshake::IN_PROGRESS);
     world.settle();
     assert_eq!(world.verdict(UPDATING_CONFIG), "False/AsExpected");
+}
+
+#[test]
+fn a_rollout_to_brought_machines_is_not_finished_until_their_user_has_replaced_them() {
+    let mut world =
+        World::settled(json!({"platform": {"type": "None"}, "release": {"image": "1.34.1"}}));
+    let invite = |world: &World| {
+        let revision = tokens::target(&world.tokens()).unwrap().revision.clone();
+        let mut machine = brought();
+        Arc::make_mut(&mut machine).spec.bootstrap.data_secret_name =
+            Some(tokens::user_data_secret_name("p", &revision));
+        machine
+    };
+    let version = |world: &World| world.pool.status.clone().unwrap().version.unwrap();
+    let mut never_joined = invite(&world);
+    Arc::make_mut(&mut never_joined).status = None;
+    world.owned.machines = vec![invite(&world)];
+    world.settle();
+
+    world.configure(file("a", "b"));
+    world.set(json!({"release": {"image": "1.34.3"}}));
+    world.settle();
+    assert_eq!(version(&world), "1.34.1");
+    for kind in [UPDATING_CONFIG, UPDATING_VERSION] {
+        assert_eq!(world.verdict(kind), "True/AsExpected");
+        assert!(
+            world
+                .message(kind)
+                .ends_with("invite them again: Machine mine")
+        );
+    }
+
+    world.owned.machines = vec![invite(&world), never_joined];
+    world.settle();
+    assert_eq!(version(&world), "1.34.3");
+    assert_eq!(world.verdict(UPDATING_CONFIG), "False/AsExpected");
+}
+
+#[test]
+fn what_a_brought_machine_cannot_apply_is_named() {
+    let mut world = World::new(json!({"platform": {"type": "None"}}));
+    let mut config = file("a", "b");
+    config["spec"]["kernelArguments"] = json!(["nosmt"]);
+    config["spec"]["config"]["passwd"] =
+        json!({"users": [{"name": "core", "sshAuthorizedKeys": ["ssh-ed25519 AAAA"]}]});
+    world.configure(config);
+    world.settle();
+    let message = world.message(UNSUPPORTED_FIELDS);
+    assert!(
+        message.contains("user core") && message.contains("kernel arguments nosmt"),
+        "{message}"
+    );
+}
+
+#[test]
+fn no_rollout_starts_towards_a_pull_secret_or_trust_bundle_that_is_missing() {
+    let mut world = running();
+    let template = world.deployment().spec.template.clone();
+    let mut spec = json!(world.cluster.spec);
+    spec["pullSecret"] = json!({"name": "pull"});
+    spec["additionalTrustBundle"] = json!({"name": "trust"});
+    world.cluster.spec = typed(spec);
+    world.set(json!({"replicas": 3}));
+    world.settle();
+    assert!(world.message(ROLLOUT_BLOCKED).contains("Secret pull"));
+
+    let secret = json!({"metadata": {"name": "pull"}, "data": {".dockerconfigjson": "e30="}});
+    world.sources.secrets.push(typed(secret));
+    world
+        .sources
+        .config_maps
+        .push(config_map("trust", "misspelt", "PEM"));
+    world.settle();
+    assert!(world.message(ROLLOUT_BLOCKED).contains("ConfigMap trust"));
+    let spec = &world.deployment().spec;
+    assert_eq!((spec.replicas, &spec.template), (Some(3), &template));
+
+    world.sources.config_maps = vec![config_map("trust", "ca-bundle.crt", "PEM")];
+    world.settle();
+    assert_ne!(world.deployment().spec.template, template);
 }

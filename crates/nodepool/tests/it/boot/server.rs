@@ -224,19 +224,10 @@ async fn a_token_keeps_its_own_configuration_while_the_rest_stays_current() {
 #[tokio::test]
 async fn a_failure_is_written_once_and_heals() {
     let site = Site::start().await;
-    site.operator
-        .delete(&site.namespace, "Secret", "pull")
-        .await;
+    let ca = keys::CLUSTER_CA_CONFIG_MAP;
+    site.operator.delete(&site.home, "ConfigMap", ca).await;
     let token = site.pool("p", json!({})).await;
-    assert_eq!(reason(&token), "InvalidConfig");
-    assert!(
-        token
-            .report
-            .as_ref()
-            .unwrap()
-            .message
-            .contains(&format!("{}/pull", site.namespace))
-    );
+    assert_eq!(reason(&token), "ClusterNotReady");
     for round in 0..5 {
         assert_eq!(
             site.client.fetch(&token.current.bearer, "").await.status,
@@ -248,8 +239,8 @@ async fn a_failure_is_written_once_and_heals() {
     site.pool("later", json!({})).await;
     assert_eq!(site.writes_to(&token), 1);
 
-    site.put(secret("pull", ".dockerconfigjson", PULL_SECRET))
-        .await;
+    let restored = config_map(ca, "ca.crt", "the cluster's CA");
+    site.operator.put(&site.home, restored).await.unwrap();
     site.token("p", |token| reason(token) == "AsExpected").await;
     site.payload(&token, any).await;
 
@@ -257,8 +248,11 @@ async fn a_failure_is_written_once_and_heals() {
     site.operator
         .delete(&site.namespace, "Secret", "pull")
         .await;
-    site.token("p", |token| reason(token) == "InvalidConfig")
+    let failed = site
+        .token("p", |token| reason(token) == "InvalidConfig")
         .await;
+    let missing = format!("{}/pull", site.namespace);
+    assert!(failed.report.unwrap().message.contains(&missing));
     assert_eq!(
         site.client.fetch(&token.current.bearer, "").await.status,
         200
