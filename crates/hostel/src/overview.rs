@@ -11,6 +11,8 @@ use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::keys;
 use hostel_api::node_pool::{AutoScaling, NodePool, PlatformType};
 use hostel_reconcile::{Cache, Connection, Filter, Object, ObjectKey};
+use hostel_scaler::Claim;
+use jiff::Timestamp;
 use kube::api::ObjectMeta;
 use serde::Serialize;
 use tokio::time::Instant;
@@ -85,7 +87,18 @@ pub struct PoolView {
     pub replicas: Option<i32>,
     pub auto_scaling: Option<AutoScaling>,
     pub ready_replicas: i32,
+    /// The workload that the scaler keeps the pool's nodes for.
+    pub workload: Option<WorkloadView>,
+    /// Since when the scaler keeps them for the next workload.
+    pub warm_since: Option<Timestamp>,
     pub machines: Vec<MachineView>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct WorkloadView {
+    pub kind: String,
+    pub namespace: String,
+    pub name: String,
 }
 
 #[derive(Debug, Serialize)]
@@ -315,8 +328,22 @@ fn pool_view(pool: &NodePool, machines: Vec<MachineView>) -> PoolView {
             )
         }))
     });
+    let (workload, warm_since) = match Claim::from_labels(&pool.spec.node_labels) {
+        Some(Claim::Held(holder)) => {
+            let workload = WorkloadView {
+                kind: holder.kind,
+                namespace: holder.namespace,
+                name: holder.name,
+            };
+            (Some(workload), None)
+        }
+        Some(Claim::Warm { since }) => (None, Some(since)),
+        None => (None, None),
+    };
     PoolView {
         standing,
+        workload,
+        warm_since,
         version: status.version,
         simulated: pool
             .spec

@@ -8,6 +8,7 @@ mod load;
 pub mod node;
 mod operator;
 mod plan;
+mod scaler;
 mod status;
 mod supervise;
 mod tuning;
@@ -29,6 +30,7 @@ pub enum Command {
     Load(load::Args),
     Node(node::Args),
     Operator(operator::Args),
+    Scaler(Box<scaler::Args>),
     Completions(completions::Args),
     /// The daemon that keeps a home's processes running
     #[command(hide = true)]
@@ -42,6 +44,7 @@ impl Command {
             Self::Down(args) => down::run(args, context).await,
             Self::Node(args) => node::run(args, context).await,
             Self::Operator(args) => operator::run(args, context).await,
+            Self::Scaler(args) => scaler::run(*args, context).await,
             Self::Status(args) => status::run(args, context).await,
             Self::Create(args) => create::run(args, context).await,
             Self::Destroy(args) => destroy::run(args, context).await,

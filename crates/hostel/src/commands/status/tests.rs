@@ -141,3 +141,19 @@ fn a_large_pool_shows_its_troubled_machines_first() {
         "{text}"
     );
 }
+
+#[test]
+fn a_released_pool_is_shown_as_warm() {
+    let since = "2026-01-01T00:00:00Z";
+    let claim = hostel_scaler::Claim::Warm {
+        since: since.parse().unwrap(),
+    };
+    let mut warm = pool("a");
+    warm["spec"]["nodeLabels"] = json!(claim.to_labels("spare"));
+    let status = Status {
+        overview: Overview::of(&[], &[object("spare", warm, &[])], &[]),
+        local: None,
+    };
+    assert!(status.to_string().contains(&format!("warm since {since}")));
+    assert_eq!(json!(status)["poolsWithoutCluster"][0]["warmSince"], since);
+}

@@ -118,6 +118,8 @@ fn pool(name: &str, view: &PoolView) -> Branch {
         view.version.clone(),
         Some(size),
         view.simulated.then(|| "simulated".to_owned()),
+        (view.workload.as_ref()).map(|it| format!("for {} {}/{}", it.kind, it.namespace, it.name)),
+        view.warm_since.map(|since| format!("warm since {since}")),
     ];
     Branch {
         children,
