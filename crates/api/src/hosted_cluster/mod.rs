@@ -171,6 +171,7 @@ impl HostedClusterSpec {
     pub fn unsupported_fields(&self) -> Vec<String> {
         let configuration = self.configuration.as_ref().map(|c| &c.other);
         let aws = self.platform.aws.as_ref().map(|aws| &aws.other);
+        let autoscaling = self.other.get("autoscaling");
         [
             ("spec", Some(&self.other)),
             ("spec.configuration", configuration),
@@ -183,6 +184,8 @@ impl HostedClusterSpec {
                 .filter(|(name, value)| !other::asks_for_nothing(name, value))
                 .map(move |(name, _)| format!("{parent}.{name}"))
         })
+        .filter(|path| path != "spec.autoscaling")
+        .chain(autoscaling.into_iter().flat_map(other::ignored_autoscaling))
         .collect()
     }
 }

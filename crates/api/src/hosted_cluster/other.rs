@@ -1,4 +1,4 @@
-//! Schemas of the fields that hostel validates and stores, but does not act on.
+//! Schemas of the fields that hostel validates and stores untyped. It acts only on `autoscaling`.
 #![expect(dead_code, reason = "only the schemas of these types are used")]
 
 use std::collections::BTreeMap;
@@ -24,9 +24,23 @@ pub(super) fn asks_for_nothing(name: &str, value: &Value) -> bool {
         (_, Value::Object(fields)) => (fields.iter()).all(|(name, v)| asks_for_nothing(name, v)),
         ("olmCatalogPlacement", _) => value == DEFAULT_CATALOG_PLACEMENT,
         ("infrastructureAvailabilityPolicy", _) => value == DEFAULT_INFRASTRUCTURE_POLICY,
-        ("scaling", _) => value == DEFAULT_SCALING,
         _ => value == "",
     }
+}
+
+/// The paths of the settings in `spec.autoscaling` that the autoscaler does not follow.
+pub(super) fn ignored_autoscaling(settings: &Value) -> impl Iterator<Item = String> {
+    const IGNORED: [&str; 4] = [
+        "balancingIgnoredLabels",
+        "expanders",
+        "maxFreeDifferenceRatioPercent",
+        "maxPodGracePeriod",
+    ];
+    IGNORED
+        .into_iter()
+        .filter(|name| !asks_for_nothing(name, &settings[name]))
+        .filter(|name| *name != "expanders" || settings[name] != json!(["LeastWaste"]))
+        .map(|name| format!("spec.autoscaling.{name}"))
 }
 
 /// Empty, one label, or a name with a top-level domain.
@@ -41,7 +55,7 @@ pub(super) fn domain_name() -> Rules {
 pub(super) struct OtherSpec {
     /// Not acted on.
     auto_node: Option<Opaque>,
-    /// Not acted on.
+    /// How pools with autoScaling grow and shrink.
     autoscaling: Option<Autoscaling>,
     /// Not acted on.
     #[schemars(transform = rules().default_to(json!({})).immutable())]

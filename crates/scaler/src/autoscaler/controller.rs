@@ -1,0 +1,271 @@
+//! Observes one hosted cluster, plans, and applies.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures::{FutureExt, future::select_all};
+use hostel_api::{
+    capacity_policy,
+    capi::{DELETE_MACHINE_ANNOTATION, Machine, MachineDeployment, MachineSet},
+    hosted_cluster::HostedCluster,
+    keys,
+    node_pool::{NodePool, PlatformType, UpgradeType},
+    pause::Pause,
+};
+use hostel_reconcile::{
+    Cache, Connection, Guest, Guests, Next, ObjectKey, Queue, Result, Severity,
+};
+use jiff::Timestamp;
+use k8s_openapi::api::{
+    apps::v1::DaemonSet,
+    core::v1::{Node, Pod, Taint},
+    policy::v1::PodDisruptionBudget,
+};
+use kube::ResourceExt;
+use parking_lot::Mutex;
+use serde_json::json;
+
+use super::{
+    fleet::Fleet,
+    plan::{Memory, Plan, World, plan},
+    settings::Settings,
+    survey::{CLOSING_TAINT, OURS, is_closing},
+};
+use crate::{packing, pool_nodes::PoolNodes};
+
+/// Before each pass, so that a job's pods are planned together and a busy cluster costs little.
+const GATHERING: Duration = Duration::from_millis(500);
+const RECHECK_CONNECTION: Duration = Duration::from_secs(2);
+const MAX_REFUSALS_TOLD: usize = 20;
+
+/// Serves every hosted cluster, until dropped.
+pub async fn run(management: Connection, guests: Guests) {
+    (guests.for_each(|guest| serve(management.clone(), guest))).await;
+}
+
+async fn serve(management: Connection, guest: Guest) {
+    // A cluster's pods are not watched until it has a pool to scale.
+    let pools = management.cache::<NodePool>();
+    let mut changes = pools.changes();
+    while autoscaled(&pools, &guest).is_empty() {
+        changes.next().await;
+    }
+    Autoscaler::new(management, guest).run().await;
+}
+
+fn autoscaled(pools: &Cache<NodePool>, guest: &Guest) -> Vec<Arc<NodePool>> {
+    let mut pools = pools.in_namespace(&guest.key.namespace);
+    pools.retain(|pool| {
+        pool.spec.cluster_name == guest.key.name
+            && pool.spec.auto_scaling.is_some()
+            && pool.spec.platform.type_ != PlatformType::None
+            && pool.metadata.deletion_timestamp.is_none()
+            && !pool.labels().contains_key(capacity_policy::LABEL)
+    });
+    pools
+}
+
+struct Autoscaler {
+    management: Connection,
+    guest: Guest,
+    pool_nodes: PoolNodes,
+    clusters: Cache<HostedCluster>,
+    pools: Cache<NodePool>,
+    deployments: Cache<MachineDeployment>,
+    sets: Cache<MachineSet>,
+    machines: Cache<Machine>,
+    nodes: Cache<Node>,
+    pods: Cache<Pod>,
+    daemon_sets: Cache<DaemonSet>,
+    budgets: Cache<PodDisruptionBudget>,
+    memory: Mutex<Memory>,
+    /// Pods' UIDs, with the refusal that they have been given.
+    told: Mutex<HashSet<(Option<String>, String)>>,
+}
+
+/// By pool name.
+type Targets = BTreeMap<String, (Arc<NodePool>, Fleet)>;
+
+impl Autoscaler {
+    fn new(management: Connection, guest: Guest) -> Self {
+        Self {
+            pool_nodes: PoolNodes::new(&management),
+            clusters: management.cache(),
+            pools: management.cache(),
+            deployments: management.cache(),
+            sets: management.cache(),
+            machines: management.cache(),
+            nodes: guest.connection.cache(),
+            pods: guest.connection.cache(),
+            daemon_sets: guest.connection.cache(),
+            budgets: guest.connection.cache(),
+            memory: Mutex::default(),
+            told: Mutex::default(),
+            management,
+            guest,
+        }
+    }
+
+    async fn run(&self) {
+        let mut changes = [
+            self.clusters.changes(),
+            self.pools.changes(),
+            self.deployments.changes(),
+            self.sets.changes(),
+            self.machines.changes(),
+            self.nodes.changes(),
+            self.pods.changes(),
+            self.daemon_sets.changes(),
+            self.budgets.changes(),
+        ];
+        self.pool_nodes.ready().await;
+        let queue = Queue::new("autoscaler");
+        let notice_changes = async {
+            loop {
+                queue.push(self.guest.key.clone());
+                select_all(changes.iter_mut().map(|it| it.next().boxed())).await;
+            }
+        };
+        tokio::select! {
+            () = notice_changes => {}
+            () = queue.run(1, |_| self.pass()) => {}
+        }
+    }
+
+    async fn pass(&self) -> Result<Next> {
+        tokio::time::sleep(GATHERING).await;
+        let Some((world, targets)) = self.observe() else {
+            // What happened meanwhile is unknown, so no node has been unneeded all along.
+            self.memory.lock().unneeded.clear();
+            return Ok(Next::After(RECHECK_CONNECTION));
+        };
+        let plan = plan(&world, &mut self.memory.lock());
+        self.explain(&plan);
+        self.apply(&plan, &world, &targets).await?;
+        Ok(Next::at(plan.wake))
+    }
+
+    /// `None` unless all that a decision rests on is up to date.
+    fn observe(&self) -> Option<(World, Targets)> {
+        let is_live = self.pools.is_live()
+            && self.deployments.is_live()
+            && self.sets.is_live()
+            && self.machines.is_live()
+            && self.nodes.is_live()
+            && self.pods.is_live()
+            && self.daemon_sets.is_live()
+            && self.budgets.is_live();
+        let cluster = (self.clusters.find(&self.guest.key))
+            .filter(|cluster| is_live && cluster.metadata.deletion_timestamp.is_none())?;
+        let namespace = &self.guest.control_plane_namespace;
+        let mut world = World {
+            now: Timestamp::now(),
+            settings: Settings::of(&cluster.spec),
+            pools: Vec::new(),
+            machines: self.machines.in_namespace(namespace),
+            nodes: self.nodes.all(),
+            pods: self.pods.all(),
+            daemons: packing::daemons(self.daemon_sets.all().iter().map(Arc::as_ref)),
+            budgets: self.budgets.all(),
+        };
+        let mut targets = Targets::new();
+        for pool in autoscaled(&self.pools, &self.guest) {
+            let (key, spec) = (ObjectKey::of(&*pool), &pool.spec);
+            let fleet = match spec.management.upgrade_type {
+                UpgradeType::Replace => {
+                    (self.deployments.get(namespace, &key.name)).map(Fleet::Replace)
+                }
+                UpgradeType::InPlace => self.sets.get(namespace, &key.name).map(Fleet::InPlace),
+            };
+            let described = (fleet.as_ref().zip(spec.auto_scaling))
+                .and_then(|(fleet, bounds)| fleet.describe(bounds, &spec.taints));
+            let (Some(fleet), Some(mut state)) = (fleet, described) else {
+                continue;
+            };
+            state.is_paused |= [&spec.paused_until, &cluster.spec.paused_until]
+                .iter()
+                .any(|until| Pause::of(until.as_deref(), world.now).is_active());
+            state.predicted = self.pool_nodes.predict(&pool, None, None);
+            state.machines = (world.machines.iter())
+                .filter(|it| ObjectKey::annotated(&***it, keys::NODE_POOL).as_ref() == Some(&key))
+                .cloned()
+                .collect();
+            world.pools.push(state);
+            targets.insert(key.name, (pool, fleet));
+        }
+        Some((world, targets))
+    }
+
+    async fn apply(&self, plan: &Plan, world: &World, targets: &Targets) -> Result<()> {
+        self.mark(world, |name| plan.unmark.contains(name), None)
+            .await?;
+        for node in &world.nodes {
+            let name = node.name_any();
+            if plan.reopen.contains(&name) || plan.close.contains(&name) {
+                self.set_closed(node, plan.close.contains(&name)).await?;
+            }
+        }
+        self.mark(world, |name| plan.mark.contains(name), Some(OURS))
+            .await?;
+        for state in &world.pools {
+            let (Some(resize), Some((pool, fleet))) =
+                (plan.resize.get(&state.name), targets.get(&state.name))
+            else {
+                continue;
+            };
+            let (from, to) = (state.replicas, resize.replicas);
+            fleet.resize(&self.management, to).await?;
+            let reason = if to > from { "ScaledUp" } else { "ScaledDown" };
+            let message = format!("from {from} to {to}; {}", resize.why);
+            tracing::info!(pool = %ObjectKey::of(&**pool), "autoscaled {message}");
+            (self.management).event(&**pool, Severity::Normal, reason, message);
+        }
+        Ok(())
+    }
+
+    async fn mark(
+        &self,
+        world: &World,
+        is_chosen: impl Fn(&str) -> bool,
+        value: Option<&str>,
+    ) -> Result<()> {
+        for machine in &world.machines {
+            if is_chosen(&machine.name_any()) {
+                let patch =
+                    json!({"metadata": {"annotations": {DELETE_MACHINE_ANNOTATION: value}}});
+                self.management.patch(&**machine, patch).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn set_closed(&self, node: &Node, closed: bool) -> Result<()> {
+        let mut taints = (node.spec.as_ref().and_then(|it| it.taints.clone())).unwrap_or_default();
+        taints.retain(|taint| !(is_closing(taint) || closed && taint.key == CLOSING_TAINT));
+        taints.extend(closed.then(|| Taint {
+            key: CLOSING_TAINT.to_owned(),
+            value: Some(OURS.to_owned()),
+            effect: "NoSchedule".to_owned(),
+            time_added: None,
+        }));
+        let patch = json!({"spec": {"taints": taints}});
+        self.guest.connection.patch_unchanged(node, patch).await?;
+        Ok(())
+    }
+
+    /// Tells each refused pod why, once.
+    fn explain(&self, plan: &Plan) {
+        let mut told = self.told.lock();
+        let before = std::mem::take(&mut *told);
+        for (pod, why) in plan.refusals.iter().take(MAX_REFUSALS_TOLD) {
+            let refusal = (pod.uid(), why.clone());
+            if !before.contains(&refusal) {
+                (self.guest.connection).event(&**pod, Severity::Normal, "NotTriggerScaleUp", why);
+            }
+            told.insert(refusal);
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! The object whose replicas are an autoscaled pool's size.
+
+use std::sync::Arc;
+
+use hostel_api::{
+    capi::{MachineDeployment, MachineSet, PAUSED_ANNOTATION, condition::ROLLING_OUT},
+    conditions,
+    node_pool::{AutoScaling, Taint},
+};
+use hostel_reconcile::{Connection, Result};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde_json::json;
+
+use super::plan::Pool;
+
+const MIN_SIZE: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group-min-size";
+const MAX_SIZE: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group-max-size";
+const TARGET_REVISION: &str = "hypershift.openshift.io/nodePoolTargetConfigVersion";
+const CURRENT_REVISION: &str = "hypershift.openshift.io/nodePoolCurrentConfigVersion";
+const UPDATE_IN_PROGRESS: &str = "hypershift.openshift.io/nodePoolUpgradeInProgressTrue";
+
+pub(super) enum Fleet {
+    Replace(Arc<MachineDeployment>),
+    InPlace(Arc<MachineSet>),
+}
+
+impl Fleet {
+    /// The pool as far as this object tells. `None` until the node pool controller has noted bounds on it.
+    pub fn describe(&self, bounds: AutoScaling, taints: &[Taint]) -> Option<Pool> {
+        let meta = self.metadata();
+        let noted = |key: &str| meta.annotations.as_ref()?.get(key);
+        let (replicas, observed, is_paused, is_rolling_out) = match self {
+            Self::Replace(it) => {
+                let status = it.status.clone().unwrap_or_default();
+                let rollout = conditions::find(&status.conditions, ROLLING_OUT);
+                (
+                    it.spec.replicas,
+                    status.observed_generation,
+                    it.spec.paused == Some(true),
+                    rollout.is_some_and(|condition| condition.status == "True"),
+                )
+            }
+            Self::InPlace(it) => (
+                it.spec.replicas,
+                (it.status.as_ref()).and_then(|status| status.observed_generation),
+                false,
+                noted(TARGET_REVISION) != noted(CURRENT_REVISION)
+                    || noted(UPDATE_IN_PROGRESS).is_some(),
+            ),
+        };
+        // Outside the noted bounds, which can be narrower, the two controllers would undo each other.
+        let limit = |key| noted(key)?.parse::<i32>().ok();
+        let count = |number: i32| u32::try_from(number).ok();
+        Some(Pool {
+            name: meta.name.clone()?,
+            min: count(bounds.min.max(limit(MIN_SIZE)?))?,
+            max: count(bounds.max.min(limit(MAX_SIZE).filter(|max| *max > 0)?))?,
+            replicas: count(replicas?)?,
+            is_paused: is_paused
+                || noted(PAUSED_ANNOTATION).is_some()
+                || meta.deletion_timestamp.is_some(),
+            is_rolling_out,
+            is_observed: observed >= meta.generation,
+            taints: taints.iter().map(Into::into).collect(),
+            ..Pool::default()
+        })
+    }
+
+    /// Fails if the object has changed since the plan was made from it.
+    pub async fn resize(&self, management: &Connection, replicas: u32) -> Result<()> {
+        let patch = json!({"spec": {"replicas": replicas}});
+        match self {
+            Self::Replace(it) => management.patch_unchanged(&**it, patch).await.map(drop),
+            Self::InPlace(it) => management.patch_unchanged(&**it, patch).await.map(drop),
+        }
+    }
+
+    fn metadata(&self) -> &ObjectMeta {
+        match self {
+            Self::Replace(it) => &it.metadata,
+            Self::InPlace(it) => &it.metadata,
+        }
+    }
+}

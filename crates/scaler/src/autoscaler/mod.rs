@@ -1,0 +1,14 @@
+//! Grows pools with `autoScaling` for pending pods, and drains away the nodes that they do not need.
+
+mod controller;
+mod fleet;
+mod grow;
+mod plan;
+mod pods;
+mod settings;
+mod shrink;
+mod survey;
+#[cfg(test)]
+mod tests;
+
+pub use controller::run;

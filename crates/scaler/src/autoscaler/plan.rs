@@ -1,0 +1,122 @@
+//! Decides how a cluster's autoscaled pools change. No I/O.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use hostel_api::capi::Machine;
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::{
+    core::v1::{Node, Pod, Taint},
+    policy::v1::PodDisruptionBudget,
+};
+
+use super::{
+    grow,
+    settings::Settings,
+    shrink,
+    survey::{Stage, Survey},
+};
+use crate::packing::{NodeShape, PodShape};
+
+/// One hosted cluster at one moment.
+pub(super) struct World {
+    pub now: Timestamp,
+    pub settings: Settings,
+    /// The autoscaled ones.
+    pub pools: Vec<Pool>,
+    /// Of all pools.
+    pub machines: Vec<Arc<Machine>>,
+    pub nodes: Vec<Arc<Node>>,
+    pub pods: Vec<Arc<Pod>>,
+    pub daemons: Vec<PodShape>,
+    pub budgets: Vec<Arc<PodDisruptionBudget>>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Pool {
+    pub name: String,
+    pub min: u32,
+    pub max: u32,
+    pub replicas: u32,
+    pub is_paused: bool,
+    pub is_rolling_out: bool,
+    /// The machine controllers have seen `replicas`.
+    pub is_observed: bool,
+    pub predicted: Option<NodeShape>,
+    pub taints: Vec<Taint>,
+    pub machines: Vec<Arc<Machine>>,
+}
+
+/// What one pass tells the next. Losing it starts the waits again, and harms nothing.
+#[derive(Default)]
+pub(super) struct Memory {
+    /// By node, since when it could have gone.
+    pub unneeded: BTreeMap<String, Timestamp>,
+    /// By node, when it was first seen closed.
+    pub closed: BTreeMap<String, Timestamp>,
+    pub last_removal: Option<Timestamp>,
+    pub last_called_off: Option<Timestamp>,
+    /// By pool, until when it is not grown because a machine of it did not start.
+    pub resting: BTreeMap<String, Timestamp>,
+    /// By pool, a prediction and the node that was seen under it.
+    pub samples: BTreeMap<String, (Option<NodeShape>, NodeShape)>,
+}
+
+/// Carried out in the order of the fields, so that a set never shrinks before the right Machine
+/// is marked.
+#[derive(Debug, Default, PartialEq)]
+pub(super) struct Plan {
+    /// Machines.
+    pub unmark: BTreeSet<String>,
+    /// Nodes.
+    pub reopen: BTreeSet<String>,
+    /// Nodes.
+    pub close: BTreeSet<String>,
+    /// Machines.
+    pub mark: BTreeSet<String>,
+    /// By pool.
+    pub resize: BTreeMap<String, Resize>,
+    /// One of each kind of pod that no pool can be grown for, and why.
+    pub refusals: Vec<(Arc<Pod>, String)>,
+    pub wake: Option<Timestamp>,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) struct Resize {
+    pub replicas: u32,
+    pub why: String,
+}
+
+impl Plan {
+    /// Whether `time` has come. If not, there will be a pass when it does.
+    pub fn has_come(&mut self, time: Timestamp, now: Timestamp) -> bool {
+        if time > now {
+            self.wake = Some(self.wake.map_or(time, |wake| wake.min(time)));
+        }
+        time <= now
+    }
+}
+
+pub(super) fn plan(world: &World, memory: &mut Memory) -> Plan {
+    let mut plan = Plan::default();
+    let exists = |name: &String| world.pools.iter().any(|pool| pool.name == *name);
+    memory.samples.retain(|name, _| exists(name));
+    (memory.resting).retain(|name, until| exists(name) && !plan.has_come(*until, world.now));
+
+    let survey = Survey::new(world, memory);
+    for member in survey.pools.iter().flat_map(|pool| &pool.members) {
+        if let Stage::Starting(deadline) = member.stage {
+            plan.has_come(deadline, world.now);
+        }
+    }
+    shrink::give_up_on_overdue(world, &survey, memory, &mut plan);
+    let room = grow::for_waiting_pods(world, &survey, memory, &mut plan);
+    shrink::remove_unneeded(world, &survey, room, memory, &mut plan);
+    plan
+}
+
+pub(super) fn later(time: Timestamp, by: SignedDuration) -> Timestamp {
+    time.checked_add(by).unwrap_or(Timestamp::MAX)
+}
