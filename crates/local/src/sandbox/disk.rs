@@ -31,7 +31,13 @@ const DIRECTORIES: [(&str, u32); 14] = [
     ("var/tmp", 0o1777),
     ("var/usrlocal", 0o755),
 ];
-const COPIED_FROM_HOST: [&str; 4] = ["ld.so.cache", "os-release", "protocols", "services"];
+const COPIED_FROM_HOST: [&str; 5] = [
+    "debian_version",
+    "ld.so.cache",
+    "os-release",
+    "protocols",
+    "services",
+];
 /// Debian's, Fedora's and SUSE's.
 const CA_BUNDLES: [&str; 3] = [
     "/etc/ssl/certs/ca-certificates.crt",

@@ -17,6 +17,7 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::{Resource, ResourceExt, api::ObjectMeta};
 
 use super::invitation::Invitation;
+use crate::commands::create::{dns_label, manifests::DEFAULT_NAMESPACE};
 use crate::context::{Context, Intent};
 
 const USER_DATA_TIMEOUT: Duration = Duration::from_secs(120);
@@ -32,10 +33,10 @@ pub struct Args {
     /// The NodePool
     pool: String,
     /// The NodePool's namespace
-    #[arg(short, long, default_value = "clusters")]
+    #[arg(short, long, default_value = DEFAULT_NAMESPACE, value_parser = dns_label)]
     namespace: String,
     /// The name of the Node, and of its Machine
-    #[arg(long, value_parser = node_name)]
+    #[arg(long, value_parser = dns_label)]
     name: String,
     /// The machine's address, at which the API server and the other nodes reach it
     #[arg(long)]
@@ -183,19 +184,4 @@ async fn admit(
         None => drop(management.create(&UserMachine { metadata, spec }).await?),
     }
     Ok(())
-}
-
-fn node_name(text: &str) -> Result<String, &'static str> {
-    let is_label = |label: &str| {
-        let is_plain = label
-            .bytes()
-            .all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-');
-        is_plain && !label.is_empty() && !label.starts_with('-') && !label.ends_with('-')
-    };
-    // The kubelet also uses it as a label's value.
-    if text.len() <= 63 && text.split('.').all(is_label) {
-        Ok(text.to_owned())
-    } else {
-        Err("a node's name is a host name in lower case, of at most 63 characters")
-    }
 }
