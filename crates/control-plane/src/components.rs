@@ -130,6 +130,11 @@ impl Builder<'_> {
         self.flag("profiling", false);
         // Without it, open watches hold a stopping server for a minute.
         self.flag("shutdown-watch-termination-grace-period", "1s");
+        if self.settings.version.minor == 34 {
+            // Each minute it waits on every watch cache for progress that etcd 3.4 cannot report,
+            // and a stopping server sits out those waits one after another.
+            self.flag("feature-gates", "SizeBasedListCostEstimate=false");
+        }
 
         self.flag("etcd-servers", format!("https://{}", self.site.etcd));
         self.certificate("etcd-cafile", ETCD_CA);
