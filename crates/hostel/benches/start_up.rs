@@ -4,6 +4,7 @@
 #[allow(dead_code, reason = "the end-to-end tests use the rest")]
 #[path = "../tests/e2e/harness/mod.rs"]
 mod harness;
+mod report;
 
 use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr},
@@ -18,7 +19,7 @@ use hostel_packages::DEFAULT_VERSION;
 use hostel_reconcile::Connection;
 use serde_json::json;
 
-use crate::harness::Host;
+use crate::{harness::Host, report::report};
 
 const ROUNDS: usize = 5;
 
@@ -50,21 +51,6 @@ fn main() {
         let hosted = report("new HostedCluster, Available", hosted);
         println!("ratio of the medians (target: 1.25): {:.2}", hosted / bare);
     });
-}
-
-/// Returns the median.
-fn report(what: &str, mut seconds: Vec<f64>) -> f64 {
-    seconds.sort_by(f64::total_cmp);
-    let (fastest, median, slowest) = (
-        seconds[0],
-        seconds[seconds.len() / 2],
-        seconds[seconds.len() - 1],
-    );
-    println!(
-        "{what}: median {median:.2} s, {fastest:.2} to {slowest:.2} s in {} rounds",
-        seconds.len()
-    );
-    median
 }
 
 /// The two programs alone, with hostel's own flags, and keys that are made before the clock starts.

@@ -1,0 +1,16 @@
+//! One line for a series of timings.
+
+/// Returns the median.
+pub fn report(what: &str, mut seconds: Vec<f64>) -> f64 {
+    seconds.sort_by(f64::total_cmp);
+    let (fastest, median, slowest) = (
+        seconds[0],
+        seconds[seconds.len() / 2],
+        seconds[seconds.len() - 1],
+    );
+    println!(
+        "{what}: median {median:.3} s, {fastest:.3} to {slowest:.3} s in {} rounds",
+        seconds.len()
+    );
+    median
+}
