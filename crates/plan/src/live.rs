@@ -16,6 +16,7 @@ use hostel_api::{
 };
 use hostel_nodepool::{
     PoolRef,
+    capi::is_open_invitation,
     config::{CORE_LABEL, GENERATED_LABEL},
     tokens::{self, Token},
 };
@@ -173,7 +174,7 @@ async fn running(
     }
     for machine in machines
         .into_iter()
-        .filter(|it| it.metadata.deletion_timestamp.is_none())
+        .filter(|it| it.metadata.deletion_timestamp.is_none() && !is_open_invitation(it))
     {
         if let Some(pool) = PoolRef::owner_of(&machine.metadata) {
             let user_data = machine.spec.bootstrap.data_secret_name.unwrap_or_default();

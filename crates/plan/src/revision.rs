@@ -68,7 +68,16 @@ impl Side {
                     let secret = found.or_else(|| assume(role, &key).then(|| stand_in_key(name)));
                     sources.secrets.extend(secret);
                 }
-                Dependency::PullSecret | Dependency::TrustBundle => {}
+                Dependency::PullSecret => {
+                    let found = objects.secrets.get(&key);
+                    sources.secrets.extend(found.map(|it| it.object.clone()));
+                }
+                Dependency::TrustBundle => {
+                    let found = objects.config_maps.get(&key);
+                    sources
+                        .config_maps
+                        .extend(found.map(|it| it.object.clone()));
+                }
             }
         }
         Some(Self {
@@ -76,6 +85,17 @@ impl Side {
             cluster: cluster?,
             sources,
         })
+    }
+
+    /// What the cluster names for every payload, and is not there.
+    pub fn payload_problem(&self) -> Option<String> {
+        let Sources {
+            secrets,
+            config_maps,
+            ..
+        } = &self.sources;
+        let error = config::check_payload_inputs(&self.cluster, secrets, config_maps).err()?;
+        Some(error.to_string())
     }
 
     fn tuning(&self) -> Result<Preview, String> {

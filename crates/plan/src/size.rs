@@ -1,7 +1,7 @@
 //! How many nodes a pool has, and in how many waves a rollout goes through them.
 
-use hostel_api::node_pool::{IntOrString, NodePool, PlatformType, UpgradeStrategy, UpgradeType};
-use hostel_nodepool::capi::{desired_replicas, in_place_budget};
+use hostel_api::node_pool::{NodePool, PlatformType, UpgradeStrategy, UpgradeType};
+use hostel_nodepool::capi::{desired_replicas, in_place_budget, replace_budget};
 
 use crate::baseline::Running;
 
@@ -62,31 +62,18 @@ pub(crate) fn left_to_user(pool: &NodePool) -> Option<&'static str> {
 
 /// The steps in which `outdated` of a pool's `size` nodes are brought to `pool`'s revision.
 pub(crate) fn waves(pool: &NodePool, size: Size, outdated: u32) -> u32 {
-    let desired = match pool.spec.platform.type_ {
+    let desired = desired_replicas(pool, Some(size.most));
+    // Machines that users bring stay whatever `spec.replicas` says, but budgets go by it.
+    let staying = match pool.spec.platform.type_ {
         PlatformType::None => size.most,
-        _ => desired_replicas(pool, Some(size.most)),
+        _ => desired,
     };
-    let management = &pool.spec.management;
-    let staying = desired.unsigned_abs();
-    let at_once = match management.upgrade_type {
+    let at_once = match pool.spec.management.upgrade_type {
         _ if left_to_user(pool).is_some() => return 0,
-        UpgradeType::InPlace => in_place_budget(pool, desired).unsigned_abs().into(),
-        UpgradeType::Replace => {
-            let surge = hundredths(&management.max_surge(), staying).div_ceil(100);
-            surge + hundredths(&management.max_unavailable(), staying) / 100
-        }
+        UpgradeType::InPlace => in_place_budget(pool, desired),
+        UpgradeType::Replace => replace_budget(pool, desired),
     };
-    let at_once = u32::try_from(at_once).unwrap_or(u32::MAX).max(1);
-    outdated.min(staying).div_ceil(at_once)
-}
-
-/// A budget in hundredths of a node, so that the caller can round it either way.
-fn hundredths(budget: &IntOrString, nodes: u32) -> u64 {
-    match budget {
-        IntOrString::Int(count) => 100 * u64::from(count.unsigned_abs()),
-        IntOrString::String(percent) => {
-            let percent: u32 = percent.trim_end_matches('%').parse().unwrap_or_default();
-            u64::from(percent) * u64::from(nodes)
-        }
-    }
+    outdated
+        .min(staying.unsigned_abs())
+        .div_ceil(at_once.unsigned_abs())
 }

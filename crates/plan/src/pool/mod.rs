@@ -196,6 +196,10 @@ impl<'a> Planner<'a> {
         running: Option<&Running>,
     ) -> Result<(Target, Target), Vec<String>> {
         let mut problems = checks::problems(&after.cluster, &after.pool);
+        // Offline, what is missing may just be kept elsewhere.
+        let unbootable = |side: &Side| side.payload_problem().filter(|_| self.baseline.is_live);
+        problems.extend(unbootable(after));
+        let was_unbootable = before.and_then(unbootable).is_some();
         let tuning = self
             .new_answers
             .tuning(after)
@@ -222,6 +226,7 @@ impl<'a> Planner<'a> {
             .and_then(|(side, tuning)| self.old_answers.revision(side, &generated(tuning)).ok());
         let held = before.is_none_or(|Side { cluster, pool, .. }| {
             old_revision.is_none()
+                || was_unbootable
                 || checks::is_paused(cluster, pool, self.now)
                 || !checks::problems(cluster, pool).is_empty()
         });

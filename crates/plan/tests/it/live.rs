@@ -181,3 +181,27 @@ async fn the_controller_does_what_was_predicted() {
     );
     controller.abort();
 }
+
+#[tokio::test]
+async fn a_pool_is_invalid_while_its_clusters_pull_secret_cannot_be_used() {
+    let site = Site::with(&[
+        cluster(json!({"pullSecret": {"name": "pull"}})),
+        pool(json!({})),
+    ])
+    .await;
+    let upgrade = pool(json!({"release": {"image": "1.34.2"}}));
+    for (key, outcome) in [
+        ("misspelt", ("invalid", 0, 0)),
+        (".dockerconfigjson", ("replace", 4, 4)),
+    ] {
+        let plan = site
+            .plan(&[upgrade.clone(), secret("pull", key, "{}")])
+            .await;
+        expect(&plan, outcome, "pull");
+    }
+    expect(
+        &site.plan(&[upgrade]).await,
+        ("invalid", 0, 0),
+        "Secret pull",
+    );
+}
