@@ -45,6 +45,7 @@ pub(crate) fn check() -> Result<()> {
     for parent in &parents {
         access(&parent.directory, AccessFlags::W_OK).on("write to", &parent.directory)?;
         offered += &if parent.is_unified() {
+            check_can_delegate(&parent.directory)?;
             read(&parent.directory.join("cgroup.controllers"))?
         } else {
             parent.controllers.clone()
@@ -60,6 +61,16 @@ pub(crate) fn check() -> Result<()> {
             .to(format_args!("use the {missing} controller under {ROOT}")),
         None => Ok(()),
     }
+}
+
+/// In a container, the top of the hierarchy is an ordinary group, which `cgroup.type` betrays. It
+/// cannot pass the memory controller down while it holds processes.
+fn check_can_delegate(top: &Path) -> Result<()> {
+    if top.join("cgroup.type").exists() && !read(&top.join("cgroup.procs"))?.is_empty() {
+        let remedy = "it holds this container's processes; move them into a group beneath it";
+        return Err(io::Error::other(remedy)).on("enable controllers in", top);
+    }
+    Ok(())
 }
 
 /// Makes a group called `name` in every hierarchy, having noted them in `record`.
@@ -286,5 +297,18 @@ mod tests {
             directories(mountinfo, "1:net_cls:/\n0::/user.slice/session-2.scope"),
             [Path::new(ROOT)]
         );
+    }
+
+    #[test]
+    fn only_a_container_must_have_its_top_group_empty() {
+        let top = tempfile::tempdir().unwrap();
+        let set = |name: &str, text: &str| fs::write(top.path().join(name), text).unwrap();
+        set("cgroup.procs", "1\n");
+        check_can_delegate(top.path()).unwrap();
+        set("cgroup.type", "domain\n");
+        let refusal = check_can_delegate(top.path()).unwrap_err();
+        assert!(refusal.to_string().contains("move them"));
+        set("cgroup.procs", "");
+        check_can_delegate(top.path()).unwrap();
     }
 }
