@@ -64,6 +64,14 @@ impl Firewall {
         }
         if let Some(programs) = &self.nat {
             let table = &network.bridge;
+            // With the download cache deleted, an error here would block `down` for good.
+            if !programs.nft.exists() {
+                tracing::warn!(
+                    "{} is gone, so the nftables table ip {table} may stay until this machine restarts",
+                    programs.nft.display()
+                );
+                return Ok(());
+            }
             program::run(nft(programs), &program::drop_nft_table(table))
                 .await
                 .to(format_args!("delete the nftables table {table}"))?;

@@ -140,7 +140,13 @@ impl Network {
         let netlink = Netlink::open()?;
         let mut results = Vec::new();
         for sandbox in Sandbox::all(home)? {
-            results.push(sandbox.power_off().await);
+            match sandbox.power_off().await {
+                // Its remedy is a purge, which has to get past this.
+                Err(NodeError::Home(damaged @ home::Error::Damaged { .. })) => {
+                    tracing::warn!("{damaged}")
+                }
+                result => results.push(result),
+            }
         }
         // Without the bridge there may still be rules, but a user who is not root may not look.
         if nix::unistd::geteuid().is_root() {
