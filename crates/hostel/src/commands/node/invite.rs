@@ -15,6 +15,7 @@ use hostel_nodepool::{PoolRef, tokens};
 use hostel_reconcile::{Connection, Filter};
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Resource, ResourceExt, api::ObjectMeta};
+use serde_json::json;
 
 use super::invitation::Invitation;
 use crate::commands::create::{dns_label, manifests::DEFAULT_NAMESPACE};
@@ -41,6 +42,9 @@ pub struct Args {
     /// The machine's address, at which the API server and the other nodes reach it
     #[arg(long)]
     address: IpAddr,
+    /// An invitation is always JSON
+    #[arg(short = 'o', long = "output", value_parser = ["json"], value_name = "FORMAT")]
+    _format: Option<String>,
 }
 
 pub async fn run(args: Args, context: &Context) -> anyhow::Result<ExitCode> {
@@ -67,7 +71,7 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<ExitCode> {
         })?;
     let namespace = names::control_plane_namespace(&args.namespace, cluster_name);
 
-    let user_data = tokio::time::timeout(USER_DATA_TIMEOUT, wait_for_user_data(&management, &namespace, &owner))
+    let (secret_name, user_data) = tokio::time::timeout(USER_DATA_TIMEOUT, wait_for_user_data(&management, &namespace, &owner))
         .await
         .with_context(|| format!("NodePool {owner} has no user data yet; `hostel status {cluster_name}` shows what it waits for"))?;
     admit(
@@ -76,6 +80,7 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<ExitCode> {
         &namespace,
         &owner,
         cluster.spec.infra_id.as_deref().unwrap_or(cluster_name),
+        secret_name,
     )
     .await?;
 
@@ -99,8 +104,12 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// That of the revision which the pool's new nodes get.
-async fn wait_for_user_data(management: &Connection, namespace: &str, owner: &PoolRef) -> String {
+/// The Secret's name and contents, of the revision which the pool's new nodes get.
+async fn wait_for_user_data(
+    management: &Connection,
+    namespace: &str,
+    owner: &PoolRef,
+) -> (String, String) {
     let secrets =
         management.cache_where::<Secret>(Filter::labels(tokens::SELECTOR).in_namespace(namespace));
     let mut changes = secrets.changes();
@@ -117,8 +126,13 @@ async fn wait_for_user_data(management: &Connection, namespace: &str, owner: &Po
                 &tokens::user_data_secret_name(&owner.name, &token.revision),
             )
         });
-        if let Some(user_data) = secret.as_deref().and_then(tokens::user_data) {
-            return String::from_utf8_lossy(user_data).into_owned();
+        if let Some(secret) = secret
+            && let Some(user_data) = tokens::user_data(&secret)
+        {
+            return (
+                secret.name_any(),
+                String::from_utf8_lossy(user_data).into_owned(),
+            );
         }
         changes.next().await;
     }
@@ -131,6 +145,7 @@ async fn admit(
     namespace: &str,
     owner: &PoolRef,
     infra_id: &str,
+    user_data_secret: String,
 ) -> anyhow::Result<()> {
     let name = &args.name;
     let metadata = ObjectMeta {
@@ -156,17 +171,23 @@ async fn admit(
             "Machine {} is being deleted; try again when it is gone",
             machine.name_any()
         );
+        // The pool tells from this which revision the machine has joined with.
+        if machine.node_name().is_none() {
+            let patch = json!({"spec": {"bootstrap": {"dataSecretName": user_data_secret}}});
+            management.patch(&machine, patch).await?;
+        }
     } else {
         let infrastructure_ref = ObjectRef {
             api_group: infra::GROUP.to_owned(),
             kind: UserMachine::kind(&()).into(),
             name: name.clone(),
         };
-        let spec = MachineSpec {
+        let mut spec = MachineSpec {
             cluster_name: infra_id.to_owned(),
             infrastructure_ref,
             ..MachineSpec::default()
         };
+        spec.bootstrap.data_secret_name = Some(user_data_secret);
         management
             .create(&Machine {
                 metadata: metadata.clone(),
