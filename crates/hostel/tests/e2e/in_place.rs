@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use crate::{
     harness::{Cluster, Host, OLDER_VERSION},
-    workload::{Workload, kubelet_versions, patch},
+    workload::{Workload, kubelet_versions, upgrade},
 };
 
 const NODES: usize = 2;
@@ -89,16 +89,7 @@ fn nodes_are_updated_in_place_without_breaking_a_disruption_budget() {
             );
         }
 
-        let release = json!({"spec": {"release": {"image": DEFAULT_VERSION.to_string()}}});
-        patch(&management, "hostedcluster demo", release.clone()).await;
-        eventually("the control plane to be upgraded", || async {
-            let version = guest.kubectl("get --raw /version").await.stdout;
-            version
-                .contains(&format!("v{DEFAULT_VERSION}"))
-                .then_some(())
-        })
-        .await;
-        patch(&management, "nodepool kept", release).await;
+        upgrade(&management, &guest, "kept").await;
         updated(&guest, &nodes, &configured).await;
         eventually("the pool to report the version", || async {
             let pool = management

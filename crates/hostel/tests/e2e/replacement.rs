@@ -5,7 +5,7 @@ use hostel_testkit::eventually;
 use serde_json::json;
 
 use crate::harness::{Cluster, Host, OLDER_VERSION};
-use crate::workload::{Workload, kubelet_versions, patch};
+use crate::workload::{Workload, kubelet_versions, patch, upgrade};
 
 const NODES: usize = 2;
 
@@ -48,16 +48,7 @@ fn nodes_are_replaced_without_breaking_a_disruption_budget() {
             "replaced"
         );
 
-        let release = json!({"spec": {"release": {"image": DEFAULT_VERSION.to_string()}}});
-        patch(&management, "hostedcluster demo", release.clone()).await;
-        eventually("the control plane to be upgraded", || async {
-            let version = guest.kubectl("get --raw /version").await.stdout;
-            version
-                .contains(&format!("v{DEFAULT_VERSION}"))
-                .then_some(())
-        })
-        .await;
-        patch(&management, "nodepool demo", release).await;
+        upgrade(&management, &guest, "demo").await;
         let upgraded = replaced(&management, &guest, &configured).await;
         assert_eq!(
             kubelet_versions(&guest).await,

@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering},
 };
 
-use hostel_packages::BUSYBOX_IMAGE;
+use hostel_packages::{BUSYBOX_IMAGE, DEFAULT_VERSION};
 use hostel_reconcile::{Cache, Filter};
 use hostel_testkit::eventually;
 use k8s_openapi::api::core::v1::{Node, Pod};
@@ -92,6 +92,20 @@ pub async fn patch(management: &Cluster, object: &str, patch: Value) {
     )
     .await
     .ok();
+}
+
+/// Upgrades the control plane of `demo` to the default version, and then asks the same of `pool`.
+pub async fn upgrade(management: &Cluster, guest: &Cluster, pool: &str) {
+    let release = json!({"spec": {"release": {"image": DEFAULT_VERSION.to_string()}}});
+    patch(management, "hostedcluster demo", release.clone()).await;
+    eventually("the control plane to be upgraded", || async {
+        let version = guest.kubectl("get --raw /version").await.stdout;
+        version
+            .contains(&format!("v{DEFAULT_VERSION}"))
+            .then_some(())
+    })
+    .await;
+    patch(management, &format!("nodepool {pool}"), release).await;
 }
 
 /// Without repeats, in the order of the Nodes' names.
