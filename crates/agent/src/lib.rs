@@ -1,4 +1,4 @@
 //! What every node runs.
-pub mod payload;
 pub mod node;
+pub mod payload;
 pub mod update;

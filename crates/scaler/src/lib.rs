@@ -18,9 +18,9 @@ mod terms;
 
 pub use claim::{Claim, Holder};
 pub use controller::serve;
+use hostel_reconcile::{Connection, Guests};
 pub use names::pool_name;
 pub use terms::Terms;
-use hostel_reconcile::{Connection, Guests};
 
 /// Scales for the workloads and the pending pods of every hosted cluster, until it is dropped.
 pub async fn run(management: Connection, guests: Guests) {

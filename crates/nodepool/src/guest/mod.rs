@@ -13,8 +13,8 @@ use k8s_openapi::api::core::v1::{Node, Secret};
 use kube::ResourceExt;
 use serde_json::json;
 
-pub(crate) use self::marks::new_taint;
 pub use self::marks::Marks;
+pub(crate) use self::marks::new_taint;
 use self::node_plan::{NodeMarks, Record, Step};
 use crate::{
     owner::{PoolRef, annotation},

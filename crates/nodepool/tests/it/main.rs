@@ -3,6 +3,6 @@
 
 mod boot;
 mod harness;
+mod in_place;
 mod pools;
 mod replay;
-mod in_place;
