@@ -2,7 +2,7 @@
 
 use std::{fs, os::unix::fs::PermissionsExt};
 
-use hostel_api::{infra::UserMachine, node_pool::NodePool};
+use hostel_api::{capi::Machine, infra::UserMachine, node_pool::NodePool};
 use hostel_local::{
     sandbox::{Sandbox, Spec},
     supervisor::Supervisor,
@@ -127,6 +127,12 @@ fn an_invited_machine_joins_runs_pods_and_goes_with_its_pool() {
                 .then_some(())
         })
         .await;
+        let joined = management
+            .api
+            .get::<Machine>("clusters-demo", "rack-1")
+            .await;
+        let user_data = joined.unwrap().unwrap().spec.bootstrap.data_secret_name;
+        assert!(user_data.unwrap().starts_with("user-data-rack-"));
 
         boot_with(&invite("rack", "rack-3", address).await.ok()).await;
         refuses_with("already joined a cluster as node rack-1").await;
