@@ -239,8 +239,8 @@ fn dns_servers(image: &str) -> DaemonSet {
 }
 
 fn dns_container(image: &str) -> core::Container {
-    let requests = [("cpu", "10m"), ("memory", "40Mi")]
-        .map(|(name, amount)| (name.to_owned(), Quantity(amount.to_owned())));
+    // Any CPU request would cost every node one of the whole CPUs that it can give to pinned pods.
+    let requests = [("memory".to_owned(), Quantity("40Mi".to_owned()))];
     core::Container {
         name: DNS.to_owned(),
         image: Some(image.to_owned()),

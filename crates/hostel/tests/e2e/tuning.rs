@@ -239,8 +239,6 @@ async fn start_pod(guest: &Cluster, name: &str, options: Value) {
     });
     let spec = json!({
         "nodeSelector": options["nodeSelector"], "runtimeClassName": options["runtimeClassName"], "hostNetwork": true,
-        // On two CPUs, a whole one is free only if pods with small requests make way.
-        "priorityClassName": "system-node-critical",
         "terminationGracePeriodSeconds": 0, "volumes": [{"name": "host", "hostPath": {"path": "/"}}], "containers": [container],
     });
     guest
