@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use hostel_api::{
     capacity_policy::{CapacityPolicy, CapacityPolicyStatus},
+    capi::Machine,
     conditions::{AS_EXPECTED, Conditions},
     duration,
     hosted_cluster::HostedCluster,
@@ -28,12 +29,14 @@ pub async fn serve_hosted(management: Connection, guests: Guests) {
         policies: management.cache(),
         clusters: management.cache(),
         pools: management.cache(),
+        machines: management.cache(),
         connection: management,
     };
     tokio::join!(
         management.policies.ready(),
         management.clusters.ready(),
         management.pools.ready(),
+        management.machines.ready(),
         nodes.ready(),
     );
     let workloads = guests.for_each(|guest| management.clone().serve(guest));
@@ -44,6 +47,7 @@ pub async fn serve_hosted(management: Connection, guests: Guests) {
 struct Management {
     connection: Connection,
     pools: Cache<NodePool>,
+    machines: Cache<Machine>,
     policies: Cache<CapacityPolicy>,
     clusters: Cache<HostedCluster>,
 }
@@ -98,23 +102,25 @@ impl Management {
             self.policies.changes(),
             self.pools.changes(),
             self.clusters.changes(),
+            self.machines.changes(),
         ];
         let (management, cluster) = (self.clone(), guest.key.clone());
         let footing = move || management.footing(&cluster);
-        let backend = Arc::new(NodePools::new(
-            self.connection.clone(),
-            guest.key.clone(),
-            footing,
-        ));
+        let backend = NodePools::new(self.connection.clone(), guest.key.clone(), footing);
+        let backend = Arc::new(backend.counting(self.machines.clone()));
         let (management, cluster) = (self.clone(), guest.key.clone());
         let mandate = Box::new(move || management.mandate(&cluster));
         let scaler = Scaler::new(guest.connection, backend, guest.key.to_string(), mandate);
         let follow = async {
-            let [policies, pools, clusters] = &mut changes;
+            let [policies, pools, clusters, machines] = &mut changes;
             let mut seen = None;
             loop {
                 // Other clusters' changes end here.
-                let now = Some(self.versions(&guest.key));
+                let count = self
+                    .machines
+                    .in_namespace(&guest.control_plane_namespace)
+                    .len();
+                let now = Some((self.versions(&guest.key), count));
                 if now != seen {
                     seen = now;
                     scaler.wake();
@@ -123,6 +129,7 @@ impl Management {
                     () = policies.next() => {}
                     () = pools.next() => {}
                     () = clusters.next() => {}
+                    () = machines.next() => {}
                 }
             }
         };

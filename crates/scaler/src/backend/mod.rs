@@ -35,6 +35,8 @@ pub struct Pool {
     pub spec: PoolSpec,
     /// Deletion has begun, and machines may remain.
     pub deleting: bool,
+    /// Machines that it has or will have, with those that are still going. 0 if the back end cannot tell.
+    pub machines: u32,
     /// Why its nodes are not all there, if the back end can tell.
     pub problem: Option<String>,
 }

@@ -4,7 +4,9 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use async_trait::async_trait;
 use hostel_api::{
-    capacity_policy, conditions,
+    capacity_policy,
+    capi::Machine,
+    conditions, keys, names,
     node_pool::{Arch, NodePool, NodePoolSpec, PlatformType},
     shapes::{self, Shape},
 };
@@ -44,6 +46,7 @@ pub struct NodePools {
     connection: Connection,
     pools: Cache<NodePool>,
     nodes: PoolNodes,
+    machines: Option<Cache<Machine>>,
     cluster: ObjectKey,
     footing: Box<dyn Fn() -> Result<Footing, String> + Send + Sync>,
     /// In the operator one loop follows all clusters' pools, since subscriptions never end.
@@ -87,11 +90,18 @@ impl NodePools {
         Self {
             pools: connection.cache(),
             nodes: PoolNodes::new(&connection),
+            machines: None,
             footing: Box::new(footing),
             subscribes: false,
             connection,
             cluster,
         }
+    }
+
+    /// A hosted cluster can hold up a drain and hide the Node, but not the Machine.
+    pub(crate) fn counting(mut self, machines: Cache<Machine>) -> Self {
+        self.machines = Some(machines);
+        self
     }
 
     fn find(&self, name: &str) -> Option<Arc<NodePool>> {
@@ -134,13 +144,16 @@ impl Backend for NodePools {
     }
 
     async fn list(&self) -> Result<Vec<Pool>, BackendError> {
-        if !self.pools.is_live() {
+        if !self.pools.is_live() || !self.machines.as_ref().is_none_or(Cache::is_live) {
             let problem = "the management cluster cannot be watched";
             return Err(BackendError::Unavailable(problem.to_owned()));
         }
         let mut pools = self.pools.in_namespace(&self.cluster.namespace);
         pools.retain(|pool| is_for(pool, &self.cluster));
-        Ok(pools.iter().map(|pool| read(pool)).collect())
+        let namespace = names::control_plane_namespace(&self.cluster.namespace, &self.cluster.name);
+        let machines = self.machines.as_ref().map(|it| it.in_namespace(&namespace));
+        let machines = machines.unwrap_or_default();
+        Ok(pools.iter().map(|pool| read(pool, &machines)).collect())
     }
 
     async fn create(&self, spec: &PoolSpec) -> Result<(), BackendError> {
@@ -187,7 +200,7 @@ impl Backend for NodePools {
             .nodes
             .predict(&template, Some(instance_type), hardware)?;
         // A pod that insists on the template's own nodes has no use for a new pool.
-        shape.labels.remove(hostel_api::keys::NODE_POOL);
+        shape.labels.remove(keys::NODE_POOL);
         Some(shape)
     }
 
@@ -198,13 +211,25 @@ impl Backend for NodePools {
     }
 }
 
-fn read(pool: &NodePool) -> Pool {
+fn read(pool: &NodePool, machines: &[Arc<Machine>]) -> Pool {
     let held = pool.status.as_ref().map_or(&[][..], |it| &it.conditions);
     let problem = ["AllMachinesReady", "Ready"].into_iter().find_map(|kind| {
         conditions::find(held, kind).filter(|it| it.status == "False" && !it.message.is_empty())
     });
     // Someone may have turned autoscaling on; the cap must then allow for the most that it can add.
     let replicas = (pool.spec.replicas).or(pool.spec.auto_scaling.map(|bounds| bounds.max));
+    let replicas = replicas.unwrap_or_default().unsigned_abs();
+    let deleting = pool.metadata.deletion_timestamp.is_some();
+    let key = Some(ObjectKey::of(pool));
+    let (mut staying, mut going) = (0, 0);
+    for machine in machines {
+        if ObjectKey::annotated(&**machine, keys::NODE_POOL) == key {
+            match machine.metadata.deletion_timestamp {
+                None => staying += 1,
+                Some(_) => going += 1,
+            }
+        }
+    }
     let mut labels = pool.spec.node_labels.clone();
     labels.insert(claim::POOL.to_owned(), pool.name_any());
     Pool {
@@ -215,11 +240,17 @@ fn read(pool: &NodePool) -> Pool {
                 .get(INSTANCE_TYPE)
                 .cloned()
                 .unwrap_or_default(),
-            replicas: replicas.unwrap_or_default().unsigned_abs(),
+            replicas,
             labels,
             taints: pool.spec.taints.clone(),
         },
-        deleting: pool.metadata.deletion_timestamp.is_some(),
+        deleting,
+        machines: going
+            + if deleting {
+                staying
+            } else {
+                replicas.max(staying)
+            },
         problem: problem.map(|condition| condition.message.clone()),
     }
 }
@@ -279,4 +310,25 @@ fn derive(footing: &Footing, spec: &PoolSpec) -> Result<NodePool, String> {
         spec: derived,
         status: None,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn machines_that_are_going_count_beside_the_replicas() {
+        let mut pool = NodePool::new("a", NodePoolSpec::default());
+        (pool.metadata.namespace, pool.spec.replicas) = (Some("ns".to_owned()), Some(2));
+        let now = json!("2026-01-01T00:00:00Z");
+        let machines = [("ns/a", false), ("ns/a", true), ("ns/a", true), ("ns/b", true)].map(|(owner, going)| {
+            let metadata = json!({"annotations": {keys::NODE_POOL: owner}, "deletionTimestamp": going.then_some(&now)});
+            let mut machine = Machine::new("m", Default::default());
+            machine.metadata = serde_json::from_value(metadata).unwrap();
+            Arc::new(machine)
+        });
+        assert_eq!(read(&pool, &machines).machines, 4);
+        pool.metadata.deletion_timestamp = serde_json::from_value(now).unwrap();
+        assert_eq!(read(&pool, &machines).machines, 3);
+    }
 }

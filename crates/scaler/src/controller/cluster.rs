@@ -1,8 +1,11 @@
 //! The watches on a served cluster. Each starts when it is first needed.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    collections::HashSet,
+    sync::{Arc, OnceLock},
+};
 
-use hostel_reconcile::{Cache, Connection, Filter, Object};
+use hostel_reconcile::{Cache, Connection, Filter, Object, ObjectKey};
 use k8s_openapi::{
     api::{
         apps::v1::DaemonSet,
@@ -13,8 +16,10 @@ use k8s_openapi::{
 };
 
 use super::{nodes, tolerations::Tolerations};
-use crate::demand::{
-    Workload, app_wrapper::AppWrapper, pods, provisioning_request::ProvisioningRequest,
+use crate::{
+    Claim,
+    backend::Pool,
+    demand::{Workload, app_wrapper::AppWrapper, pods, provisioning_request::ProvisioningRequest},
 };
 
 type Wake = Arc<dyn Fn() + Send + Sync>;
@@ -66,8 +71,24 @@ impl Cluster {
         cache
     }
 
-    pub fn is_watching_workloads(&self) -> bool {
+    /// Whether every watch that has been started works. Until then the back end is not asked.
+    pub fn is_watching(&self) -> bool {
         [self.wrappers.is_known(self), self.requests.is_known(self)] == [true; 2]
+            && self.templates.get().is_none_or(Cache::is_live)
+            && (self.contents.get().is_none() || self.contents().is_some())
+    }
+
+    /// The IDs of the holders of `pools` that are malformed, and so are not among the workloads.
+    pub fn unreadable(&self, pools: &[Pool]) -> HashSet<String> {
+        let malformed = |pool: &Pool| {
+            let Claim::Held(holder) = pool.claim()? else {
+                return None;
+            };
+            let key = ObjectKey::new(holder.namespace, holder.name);
+            (self.wrappers.is_malformed(&key) || self.requests.is_malformed(&key))
+                .then_some(holder.id)
+        };
+        pools.iter().filter_map(malformed).collect()
     }
 
     /// `None` while a workload's absence would prove nothing.
@@ -157,6 +178,14 @@ impl<K: Object> OptionalKind<K> {
 
     fn is_known(&self, cluster: &Cluster) -> bool {
         self.definition.is_live() && (!self.is_served() || self.objects(cluster).is_live())
+    }
+
+    fn is_malformed(&self, key: &ObjectKey) -> bool {
+        self.is_served()
+            && self
+                .objects
+                .get()
+                .is_some_and(|it| it.malformed(key).is_some())
     }
 
     fn all(&self, cluster: &Cluster) -> Option<Vec<Arc<K>>> {

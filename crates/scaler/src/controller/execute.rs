@@ -95,12 +95,16 @@ impl Scaler {
                 }
             }
             Err(error) => {
-                self.errors
-                    .lock()
-                    .insert(workload.id.clone(), error.to_string());
+                // The first is kept. OCM's differ each time, and writing each to the workload
+                // would start the next pass at once, without back-off.
+                (self.errors.lock().entry(workload.id.clone()))
+                    .or_insert_with(|| error.to_string());
                 (written, record, Err(error))
             }
-            Ok(()) => (written, record, Ok(())),
+            Ok(()) => {
+                self.errors.lock().remove(&workload.id);
+                (written, record, Ok(()))
+            }
         }
     }
 

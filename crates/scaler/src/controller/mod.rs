@@ -96,7 +96,7 @@ impl Scaler {
 
     async fn pass(&self) -> Result<Next, BackendError> {
         let mandate = (self.mandate)();
-        if !self.cluster.is_watching_workloads() {
+        if !self.cluster.is_watching() {
             return Ok(Next::After(UNTIL_WATCHING));
         }
         // Before the workloads, so that a pool is never newer than the list that lacks its holder.
@@ -104,6 +104,7 @@ impl Scaler {
         let Some((objects, mut workloads)) = self.cluster.workloads(mandate.terms.is_some()) else {
             return Ok(Next::After(UNTIL_WATCHING));
         };
+        let unreadable = self.cluster.unreadable(&pools);
         if mandate.terms.is_none() && workloads.is_empty() && pools.is_empty() {
             return Ok(Next::Idle);
         }
@@ -140,6 +141,7 @@ impl Scaler {
             nodes: nodes::count(&pools, &nodes, &all_pods),
             errors: self.errors.lock().clone(),
             workloads,
+            unreadable,
             pools,
             catalog,
             room,

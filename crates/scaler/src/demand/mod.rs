@@ -145,3 +145,32 @@ fn bounded(sets: impl Iterator<Item = Result<PodSet, Fault>>) -> Result<Vec<PodS
 fn pod_count(count: i64) -> u32 {
     u32::try_from(count.max(0)).unwrap_or(u32::MAX)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::claim;
+
+    fn labels(namespace: &str, name: &str) -> BTreeMap<String, String> {
+        let meta = ObjectMeta {
+            uid: Some(format!("{namespace}/{name}")),
+            namespace: Some(namespace.to_owned()),
+            name: Some(name.to_owned()),
+            ..ObjectMeta::default()
+        };
+        Workload::new(Kind::AppWrapper, &meta).node_labels("pool", 1)
+    }
+
+    #[test]
+    fn long_names_give_valid_labels_and_ambiguous_ones_different_ids() {
+        for length in [63, 253] {
+            let name = "a".repeat(length);
+            let labels = labels("ns", &name);
+            assert_eq!(labels.contains_key(&name), length == 63);
+            assert!(labels.values().all(|value| is_label(value)), "{labels:?}");
+        }
+        let (one, other) = (labels("c", "a-b"), labels("b-c", "a"));
+        assert_eq!(one["a-b-c"], other["a-b-c"]);
+        assert_ne!(one[claim::WORKLOAD], other[claim::WORKLOAD]);
+    }
+}

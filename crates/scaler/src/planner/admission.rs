@@ -63,9 +63,10 @@ impl<'a> Planner<'a> {
         }
     }
 
-    /// A pool that has shrunk counts with the nodes that it still has.
+    /// A pool that has shrunk counts with the machines that it still has.
     fn size(&self, pool: &Pool) -> u64 {
-        pool.spec.replicas.max(self.nodes(pool).present).into()
+        let there = pool.machines.max(self.nodes(pool).present);
+        pool.spec.replicas.max(there).into()
     }
 
     fn free_warm_pools(&self) -> impl Iterator<Item = &'a Pool> {
@@ -115,7 +116,8 @@ impl<'a> Planner<'a> {
                 replicas,
                 name,
             };
-            growth += u64::from(replicas).saturating_sub(existing.map_or(0, |it| self.size(it)));
+            // Machines that are going do not come back, so every added replica is a new one.
+            growth += u64::from(replicas.saturating_sub(existing.map_or(0, |it| it.spec.replicas)));
             kept.extend(existing);
             match existing {
                 Some(pool) if pool.spec == spec => {}

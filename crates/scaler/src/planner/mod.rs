@@ -11,7 +11,7 @@ mod sizing;
 mod tests;
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     time::Duration,
 };
 
@@ -59,10 +59,12 @@ pub(crate) struct Input {
     pub scope: String,
     pub max_name_length: usize,
     pub workloads: Vec<Workload>,
+    /// The IDs of workloads that hold pools and exist, but cannot be read.
+    pub unreadable: HashSet<String>,
     pub pools: Vec<Pool>,
     /// By pool name.
     pub nodes: HashMap<String, Nodes>,
-    /// The back end's last error, by workload ID.
+    /// The first of the back end's current run of errors, by workload ID.
     pub errors: HashMap<String, String>,
     pub catalog: Catalog,
     /// What is free on the cluster's nodes; needed only for requests that check capacity.
@@ -146,7 +148,7 @@ impl<'a> Planner<'a> {
             match pool.claim() {
                 Some(Claim::Held(holder)) => match self.held.get_mut(holder.id.as_str()) {
                     Some(held) => held.push((pool, holder)),
-                    None if pool.deleting => {}
+                    None if pool.deleting || self.input.unreadable.contains(&holder.id) => {}
                     None => self.sweep(pool, "its workload is gone"),
                 },
                 Some(Claim::Warm { since }) if !pool.deleting => {

@@ -199,6 +199,41 @@ fn a_changed_count_resizes_the_pool() {
 }
 
 #[test]
+fn a_pool_whose_machines_will_not_go_cannot_grow_back_past_the_cap() {
+    // The cluster may show the Nodes of those machines, or hide them.
+    for (present, machines) in [(10, 0), (1, 10)] {
+        let mut world = World::new(10);
+        world.wrap(&[(SMALL, 1)]);
+        world.run();
+        world.0.pools[0].machines = machines;
+        world
+            .0
+            .nodes
+            .values_mut()
+            .for_each(|it| it.present = present);
+        world.0.workloads[0].pod_sets = Ok(vec![pods(SMALL, 10)]);
+        world.0.workloads[0].demand = "more".to_owned();
+        world.settle();
+        assert_eq!((world.states(), world.sizes()), (vec![Waiting], vec![]));
+        world.run();
+        assert_eq!(world.sizes(), [(SMALL, 10)]);
+    }
+}
+
+#[test]
+fn a_workload_that_cannot_be_read_is_not_taken_for_gone() {
+    let mut world = World::new(2);
+    world.wrap(&[(SMALL, 2)]);
+    world.run();
+    world.0.unreadable.insert(world.0.workloads.remove(0).id);
+    world.run();
+    assert_eq!(world.sizes(), [(SMALL, 2)]);
+    world.0.unreadable.clear();
+    world.run();
+    assert_eq!(world.sizes(), []);
+}
+
+#[test]
 fn workloads_wait_in_order_and_one_that_never_fits_blocks_nobody() {
     let mut world = World::new(4);
     for count in [5, 3, 2, 1] {

@@ -174,6 +174,7 @@ impl Backend for MachineSets {
                 Pool {
                     spec: share.spec(name),
                     deleting: share.deleting,
+                    machines: 0,
                     problem: (trouble.as_ref().map(ToString::to_string))
                         .or_else(|| problem(&set, share, &machines)),
                 }

@@ -154,6 +154,7 @@ impl Ocm {
                     ..PoolSpec::default()
                 },
                 deleting: true,
+                machines: 0,
                 problem: Some(format!("Node {} is still there", node.name_any())),
             });
             pool.spec.replicas += 1;

@@ -104,6 +104,7 @@ impl OcmPool {
                 taints: taints.flatten().collect(),
             },
             deleting: matches!(state, Some("deleting" | "uninstalling")),
+            machines: 0,
             problem: (message.filter(|message| !message.is_empty()))
                 .map(|message| message.chars().take(400).collect()),
         }
