@@ -5,13 +5,15 @@ use std::sync::Arc;
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::node_pool::NodePool;
 use hostel_api::performance::{self, PerformanceProfile};
-use hostel_api::tuning_status::{Gate, PERFORMANCE_PREFIX, TUNING_SERVED, input_hash};
+use hostel_api::tuning_status::{
+    Gate, PERFORMANCE_PREFIX, ROLE_GENERATED, ROLE_LABEL, TUNING_SERVED, input_hash,
+};
 use hostel_api::{conditions, manifest, tuned::Tuned};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Resource, ResourceExt};
 use serde::Deserialize;
 
-use crate::config::{ConfigError, Sources, listed, text};
+use crate::config::{ConfigError, GENERATED_LABEL, Sources, listed, text};
 use crate::mirror::{ConfigCopy, Role};
 use crate::owner::label;
 
@@ -124,7 +126,15 @@ pub(crate) fn gate(
         .collect(),
     };
     let inputs = (!texts.is_empty()).then(|| input_hash(texts, instance_type));
-    Gate::of(inputs.as_deref(), live.iter().map(Arc::as_ref))
+    // One that lost its label is missing from the pool's configuration, so it must count as missing.
+    let counts = |map: &&ConfigMap| {
+        label(&map.metadata, ROLE_LABEL) != Some(ROLE_GENERATED)
+            || label(&map.metadata, GENERATED_LABEL) == Some("true")
+    };
+    Gate::of(
+        inputs.as_deref(),
+        live.iter().map(Arc::as_ref).filter(counts),
+    )
 }
 
 /// A condition that a tuning controller wants shown on the pool.

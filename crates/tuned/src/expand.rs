@@ -53,6 +53,7 @@ pub(crate) struct Expander<'a> {
     work: usize,
     calls: usize,
     regexes: usize,
+    questions: usize,
 }
 
 impl<'a> Expander<'a> {
@@ -67,6 +68,7 @@ impl<'a> Expander<'a> {
             work: 0,
             calls: 0,
             regexes: 0,
+            questions: 0,
         }
     }
 
@@ -89,6 +91,22 @@ impl<'a> Expander<'a> {
             spelling,
         });
         hole
+    }
+
+    /// Accounts for a question that stays open.
+    pub fn leave_to_node(&mut self, fact: &Fact, at: &Location) -> Result<(), Problem> {
+        self.questions += match fact {
+            Fact::Command(words) => words.iter().map(|it| size_of::<String>() + it.len()).sum(),
+            Fact::File(path) => path.len(),
+            _ => 0,
+        };
+        if self.questions > limits::QUESTION_BYTES {
+            return Err(at.problem(format!(
+                "the commands and paths left to the node take more than {} bytes",
+                limits::QUESTION_BYTES
+            )));
+        }
+        Ok(())
     }
 
     pub fn hole_for(&mut self, fact: Fact) -> char {
@@ -258,7 +276,10 @@ impl<'a> Expander<'a> {
         if needs.is_empty() {
             match functions::call(self, name, arguments) {
                 Ok(result) => return Ok(result),
-                Err(Stop::Needs(fact)) => needs.0.insert(fact),
+                Err(Stop::Needs(fact)) => {
+                    self.leave_to_node(&fact, &self.at.clone())?;
+                    needs.0.insert(fact)
+                }
                 Err(Stop::Failed(why)) => {
                     self.warn(why);
                     return Ok(None);
@@ -318,4 +339,19 @@ fn split_call(call: &str) -> Vec<String> {
         }
     }
     words
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{Hardware, Profiles, limits, render};
+
+    #[test]
+    fn what_is_left_to_the_node_is_bounded() {
+        let long = "x".repeat(limits::QUESTION_BYTES + 1);
+        for line in [format!("v=${{f:exec:{long}}}"), format!("include=/{long}")] {
+            let profiles = Profiles::from([("p".into(), format!("[variables]\n{line}"))]);
+            let problem = render("p", &profiles, &Hardware::default()).unwrap_err();
+            assert!(problem.message.contains("left to the node"), "{problem}");
+        }
+    }
 }

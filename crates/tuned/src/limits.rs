@@ -14,6 +14,9 @@ pub const VALUE_BYTES: usize = 64 * 1024;
 pub const WORK_BYTES: usize = 8 * 1024 * 1024;
 /// Function calls in all.
 pub const CALLS: usize = 1024;
+/// Bytes in the commands that are left to the node and the path of a variables file, in all.
+/// Every result that waits for one holds a copy of it.
+pub const QUESTION_BYTES: usize = 16 * 1024;
 /// Regular expressions in all.
 pub const REGEXES: usize = 64;
 /// Bytes in one regular expression.

@@ -51,6 +51,18 @@ pub fn check(name: &str, text: &str) -> Result<(), Problem> {
     ini::parse_profile(name, text).map(drop)
 }
 
+/// The sections of a profile that may bear on its kernel arguments, in a form to compare.
+pub fn boot_inputs(name: &str, text: &str) -> Result<Vec<String>, Problem> {
+    let mut inputs = Vec::new();
+    for (section, keys) in ini::parse_profile(name, text)? {
+        if keys.contains_key("type") || !["sysctl", "sysfs", "vm", "modules"].contains(&&*section) {
+            inputs.push(format!("[{section}]"));
+            inputs.extend(keys.iter().map(|(key, it)| format!("{key}={}", it.text)));
+        }
+    }
+    Ok(inputs)
+}
+
 fn is_profile_name(name: &str) -> bool {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
     name.len() <= 255 && name.chars().all(allowed) && !name.chars().all(|c| c == '.')

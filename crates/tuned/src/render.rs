@@ -155,6 +155,7 @@ fn include_variables(include: &Entry, on: &mut Expander) -> Result<(), Problem> 
             .push(include.at.problem(format!("there is no {file}"))),
         Err(_) => {
             // The file may define any variable, or define one again.
+            on.leave_to_node(&file, &include.at)?;
             let hole = on.hole_for(file);
             on.unseen = Some(hole);
             on.variables

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use hostel_tuned::{Rendered, render};
+use hostel_tuned::{Rendered, boot_inputs, render};
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::{self, Catalog, NamedTuned};
@@ -93,6 +93,19 @@ impl Accepted {
         accepted.notes.dedup();
         accepted.notes.truncate(20);
         Ok(accepted)
+    }
+
+    /// Whether the two differ only in what is applied to running nodes.
+    pub fn boots_like(&self, other: &Self) -> bool {
+        let inputs = |accepted: &Self| {
+            let catalog = Catalog::new(&accepted.tuneds);
+            let profiles: Vec<_> = (catalog.profiles.iter())
+                .map(|(name, text)| (name.clone(), boot_inputs(name, text)))
+                .collect();
+            let generated = accepted.performance.as_ref().map(|it| it.generated.clone());
+            (catalog.pool_profile().to_owned(), profiles, generated)
+        };
+        inputs(self) == inputs(other)
     }
 }
 

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use hostel_api::capi::Machine;
 use hostel_api::node_pool::NodePool;
-use hostel_api::{keys, names};
+use hostel_api::tuning_status::VALID_TUNING_CONFIG;
+use hostel_api::{conditions, keys, names};
 use hostel_reconcile::{Cache, Connection, Filter, ObjectKey};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
@@ -88,6 +89,14 @@ impl Management {
     }
 }
 
+/// Whether a verdict is to be expected. Tuning that the pool itself refuses never gets one.
+pub(super) fn expects_verdict(pool: &NodePool) -> bool {
+    let is_refused = (pool.status.iter())
+        .filter_map(|status| conditions::find(&status.conditions, VALID_TUNING_CONFIG))
+        .any(|condition| condition.status == "False");
+    !pool.spec.tuning_config.is_empty() && !is_refused
+}
+
 fn key_of(pool: &NodePool) -> ObjectKey {
     let namespace = names::control_plane_namespace(
         &pool.namespace().unwrap_or_default(),
@@ -121,8 +130,7 @@ pub(super) fn subscribe(context: &Context) {
 
     let on_pool = wake.clone();
     pools.on_change(move |old, new| {
-        let is_tuned = |pool: &NodePool| !pool.spec.tuning_config.is_empty();
-        let work = (old.map(is_tuned) != new.map(is_tuned)).then_some(Work::Cluster);
+        let work = (old.map(expects_verdict) != new.map(expects_verdict)).then_some(Work::Cluster);
         new.or(old)
             .into_iter()
             .for_each(|pool| on_pool(key_of(pool), work.clone()));
@@ -156,4 +164,31 @@ pub(super) fn subscribe(context: &Context) {
             );
         }
     });
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn nodes_do_not_wait_for_a_verdict_on_tuning_that_their_pool_refuses() {
+        let pool = |valid: &str| -> NodePool {
+            serde_json::from_value(json!({
+                "metadata": {"name": "p"},
+                "spec": {
+                    "clusterName": "c", "release": {"image": "1.34.3"}, "management": {"upgradeType": "Replace"},
+                    "platform": {"type": "Local"}, "tuningConfig": [{"name": "t"}],
+                },
+                "status": {"conditions": [{
+                    "type": VALID_TUNING_CONFIG, "status": valid, "reason": "R", "message": "",
+                    "lastTransitionTime": "1970-01-01T00:00:00Z",
+                }]},
+            }))
+            .unwrap()
+        };
+        assert!(expects_verdict(&pool("Unknown")));
+        assert!(!expects_verdict(&pool("False")));
+    }
 }

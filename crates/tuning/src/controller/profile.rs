@@ -14,6 +14,7 @@ use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 
 use super::guest::{Hosted, PERFORMANCE_LABEL, ours};
+use super::management::expects_verdict;
 use super::{Context, Error, label, pairs};
 use crate::arguments::EDITION;
 use crate::catalog::Catalog;
@@ -67,7 +68,7 @@ pub(super) async fn reconcile(
     let wants_tuning = pool
         .as_ref()
         .and_then(|pool| management.pool(pool))
-        .is_some_and(|pool| !pool.spec.tuning_config.is_empty());
+        .is_some_and(|pool| expects_verdict(&pool));
     let record = match record {
         None if wants_tuning && (live.is_some() || has_taint(&node, STARTUP_TAINT)) => {
             return Ok(Next::Idle);

@@ -35,8 +35,10 @@ pub(crate) struct Good {
     inputs: String,
     since: Timestamp,
     pub accepted: Accepted,
-    /// The pool's kernel arguments. Once set they stay until the inputs change, so that neither
-    /// a node nor a new version of hostel can roll the pool.
+    #[serde(default)]
+    instance_type: Option<String>,
+    /// The pool's kernel arguments. Once set they stay until what they are made from changes, so
+    /// that neither a node nor a new version of hostel can roll the pool.
     arguments: Option<Vec<String>>,
 }
 
@@ -91,11 +93,16 @@ pub(crate) fn accept(
         .and_then(|source| Accepted::new(source, copy, target, earlier.map(|good| &good.accepted)))
     {
         Ok(accepted) => {
+            let arguments = earlier
+                .filter(|good| good.instance_type == target.instance_type)
+                .filter(|good| good.accepted.boots_like(&accepted))
+                .and_then(|good| good.arguments.clone());
             record.good = Some(Good {
                 inputs: hash,
                 since: now,
                 accepted,
-                arguments: None,
+                instance_type: target.instance_type.clone(),
+                arguments,
             });
             (record, None)
         }

@@ -165,6 +165,20 @@ fn nodes_must_all_agree_and_decide_only_once() {
 }
 
 #[test]
+fn an_edited_sysctl_does_not_let_nodes_decide_again() {
+    let mut pool = Pool::with(&[for_pool(BY_HARDWARE)], &["a"]);
+    pool.report(0, "nosmt isolcpus=1,2,3");
+    pool.tune(&[for_pool(&format!("[sysctl]\na=1\n{BY_HARDWARE}"))]);
+    // Booted with `nosmt`, it has fewer CPUs.
+    pool.report(0, "nosmt isolcpus=1");
+    assert_eq!(pool.arguments(), "nosmt isolcpus=1,2,3");
+
+    pool.tune(&[for_pool(&format!("{BY_HARDWARE} quiet"))]);
+    pool.report(0, "nosmt isolcpus=1 quiet");
+    assert_eq!(pool.arguments(), "nosmt isolcpus=1 quiet");
+}
+
+#[test]
 fn a_silent_node_is_waited_for_only_so_long() {
     let mut pool = Pool::with(&[for_pool(BY_HARDWARE)], &["a", "mute"]);
     pool.report(0, "nosmt isolcpus=1");

@@ -54,10 +54,21 @@ pub async fn run(connection: Connection, node_name: String, host: Host) {
         connection.cache_where::<Profile>(Filter::name(&node_name).in_namespace(NAMESPACE));
     let queue = Queue::new("tuning-node");
     let on_profile = queue.clone();
-    profiles.on_touch(move |profile| on_profile.push(ObjectKey::of(profile)));
+    profiles.on_change(move |old, new| {
+        if let Some(profile) = new.filter(|new| old.is_none_or(|old| asks_anew(old, new))) {
+            on_profile.push(ObjectKey::of(profile));
+        }
+    });
     queue
         .run(1, |key| tune(&connection, &profiles, &host, key))
         .await;
+}
+
+/// The node's own report must not start another pass: with a value that differs each time, such
+/// as a command's output, that would never end.
+fn asks_anew(old: &Profile, new: &Profile) -> bool {
+    let answered = new.status.as_ref().and_then(|it| it.observed_generation);
+    answered != new.metadata.generation || old.annotations() != new.annotations()
 }
 
 /// A missing Profile changes nothing: the operator makes it again, and says in it what to undo.

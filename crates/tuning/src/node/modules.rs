@@ -43,6 +43,9 @@ impl<'a> Module<'a> {
     fn lagging(&self, system: &dyn System) -> Option<String> {
         self.options.split_whitespace().find_map(|option| {
             let (key, value) = option.split_once('=').unwrap_or((option, "1"));
+            if key.contains('/') {
+                return None;
+            }
             let now = system
                 .read(&format!("{}/parameters/{key}", self.directory()))
                 .ok()?;

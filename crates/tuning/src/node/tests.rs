@@ -289,7 +289,10 @@ fn module_options_are_stored_read_back_and_removed() {
     let machine = Machine::with(&[
         ("/sys/module/busy/parameters/a", "0"),
         ("/sys/module/my_mod/parameters/b", "N"),
+        ("/elsewhere", "private"),
     ]);
+    let outside = machine.tune("[modules]\nbusy=../../../../elsewhere=1");
+    assert_fate(&outside, "busy", SettingState::Applied, "");
     machine.install("modprobe", "echo Y > sys/module/my_mod/parameters/b");
     let text = "[modules]\nbusy=a=1\nmy-mod=+r b=1\nlater=c=2";
     let tuned = machine.tune(text);

@@ -190,3 +190,20 @@ proptest::proptest! {
         proptest::prop_assert_eq!(Vec::from_iter(texts), [Some(&*data); 2]);
     }
 }
+
+#[test]
+fn generated_configuration_that_loses_its_label_rolls_nothing() {
+    let mut world = served();
+    tune(&mut world, "one");
+    generate(&mut world, "one");
+    judge(&mut world, true, json!([]));
+    put(
+        &mut world,
+        "generated",
+        json!({tuning::ROLE_LABEL: tuning::ROLE_GENERATED}),
+        json!({"config": file("g", "one").to_string()}),
+    );
+    world.settle();
+    assert_eq!(world.tokens().len(), 1);
+    assert_eq!(world.verdict(ROLLOUT_BLOCKED), "True/WaitingForTuning");
+}
