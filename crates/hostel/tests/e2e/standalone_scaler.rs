@@ -96,7 +96,7 @@ impl Bench {
 
     /// Always with both of the fake's URLs.
     fn command(&self, flags: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_hostel"));
+        let mut command = Command::new(crate::harness::program_under_test());
         command
             .args(["scaler", "--kubeconfig", "kubeconfig"])
             .args([
@@ -314,7 +314,7 @@ async fn serves_through_node_pools(bench: &Bench) {
     };
     let name = eventually("a NodePool", made).await.name_any();
 
-    let mut status = Command::new(env!("CARGO_BIN_EXE_hostel"));
+    let mut status = Command::new(crate::harness::program_under_test());
     status.env("HOSTEL_HOME", bench.scratch.path().join("home"));
     status.args(["status", "--kubeconfig"]).arg(admin);
     let text = run(&mut status, "").await.ok();

@@ -26,6 +26,11 @@ pub const OLDER_VERSION: KubeVersion = KubeVersion::new(1, 33, 4);
 /// Two control planes already fill a small machine.
 static ONE_AT_A_TIME: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
 
+/// The binary that was just built, or another, such as an installed one.
+pub fn program_under_test() -> PathBuf {
+    std::env::var_os("HOSTEL_UNDER_TEST").map_or(env!("CARGO_BIN_EXE_hostel").into(), PathBuf::from)
+}
+
 pub struct Host {
     directory: tempfile::TempDir,
     pub home: Home,
@@ -153,9 +158,9 @@ impl Host {
             kubectl,
         };
         // Outside the build directory, where a rebuild cannot change it under a running test.
-        let built = env!("CARGO_BIN_EXE_hostel");
-        std::fs::hard_link(built, host.program())
-            .or_else(|_| std::fs::copy(built, host.program()).map(drop))
+        let built = program_under_test();
+        std::fs::hard_link(&built, host.program())
+            .or_else(|_| std::fs::copy(&built, host.program()).map(drop))
             .unwrap();
         host
     }
