@@ -1,0 +1,1 @@
+//! Network, IAM and EC2 machines on AWS.

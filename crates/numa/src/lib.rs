@@ -1,0 +1,1 @@
+//! NUMA topology for every pool: the operator and its exporter.
