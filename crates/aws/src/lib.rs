@@ -1,1 +1,3 @@
 //! Network, IAM and EC2 machines on AWS.
+
+pub mod machines;

@@ -16,6 +16,8 @@ mod pki;
 mod runtime;
 mod settings;
 mod status;
+pub mod store;
+pub mod tunnel;
 
 pub use api_server::{becomes_ready, install_crds};
 pub use checks::problems;

@@ -1,17 +1,23 @@
 //! One module for each command.
 
+mod backup;
 mod completions;
 mod create;
 mod destroy;
 mod down;
+mod install;
 mod load;
 pub mod node;
+mod numa;
 mod operator;
 mod plan;
+mod restore;
 mod scaler;
 mod status;
 mod supervise;
 mod tuning;
+mod tunnel;
+mod uninstall;
 mod up;
 
 use std::process::ExitCode;
@@ -29,6 +35,12 @@ pub enum Command {
     Tuning(tuning::Args),
     Load(load::Args),
     Node(node::Args),
+    Install(Box<install::Args>),
+    Uninstall(Box<uninstall::Args>),
+    Backup(Box<backup::Args>),
+    Restore(Box<restore::Args>),
+    Numa(Box<numa::Args>),
+    Tunnel(Box<tunnel::Args>),
     Operator(operator::Args),
     Scaler(Box<scaler::Args>),
     Completions(completions::Args),
@@ -51,6 +63,12 @@ impl Command {
             Self::Plan(args) => plan::run(args, context).await,
             Self::Tuning(args) => tuning::run(args),
             Self::Load(args) => load::run(args, context).await,
+            Self::Install(args) => install::run(*args, context).await,
+            Self::Uninstall(args) => uninstall::run(*args, context).await,
+            Self::Backup(args) => backup::run(*args, context).await,
+            Self::Restore(args) => restore::run(*args, context).await,
+            Self::Numa(args) => numa::run(*args, context).await,
+            Self::Tunnel(args) => tunnel::run(*args, context).await,
             Self::Completions(args) => completions::run(args),
             Self::Supervise => supervise::run(context).await,
         }

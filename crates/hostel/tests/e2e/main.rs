@@ -1,18 +1,25 @@
 //! The built binary, used as a user would, each test with a home and a network namespace of its own.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+#[cfg(feature = "aws")]
+mod aws;
+mod backup;
+mod cluster_api;
 mod commands;
 mod failures;
 mod harness;
 mod in_place;
 mod life_cycle;
 mod node_network;
+mod numa;
 mod own_machine;
 mod plan;
+mod production;
 mod replacement;
 mod scaling;
 mod simulated;
 mod standalone_scaler;
 mod tuning;
+mod tunnel;
 mod two_clusters;
 mod workload;

@@ -1,0 +1,1 @@
+//! EC2 instances for Machines.

@@ -1,0 +1,10 @@
+use std::process::ExitCode;
+
+use crate::context::Context;
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub async fn run(_: Args, _: &Context) -> anyhow::Result<ExitCode> {
+    anyhow::bail!("hostel numa is not built yet")
+}
