@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeMap, HashMap},
     sync::Arc,
+    time::Duration,
 };
 
 use hostel_api::{hosted_cluster::HostedCluster, names};
@@ -11,6 +12,8 @@ use parking_lot::Mutex;
 use tokio::{sync::watch, task::JoinSet};
 
 use crate::{Cache, Connection, Next, ObjectKey, Queue, Referenced, Result};
+
+const PAUSE_AFTER_PANIC: Duration = Duration::from_secs(5);
 
 /// One hosted cluster. What comes from its `connection` is untrusted.
 #[derive(Clone)]
@@ -64,13 +67,13 @@ impl Guests {
     }
 
     /// Runs `serve` for every guest, each in a task of its own so that none delays another. The
-    /// task is dropped when its cluster goes, and started anew when its kubeconfig changes.
+    /// task is dropped when its cluster goes, and started anew when its kubeconfig changes or it panics.
     pub async fn for_each<Task>(&self, serve: impl Fn(Guest) -> Task)
     where
         Task: Future<Output = ()> + Send + 'static,
     {
         let mut connected = self.connected.clone();
-        let mut tasks = JoinSet::new();
+        let (mut tasks, mut pauses) = (JoinSet::new(), JoinSet::new());
         let mut serving = HashMap::<(ObjectKey, String), tokio::task::AbortHandle>::new();
         loop {
             let guests = connected.borrow_and_update().clone();
@@ -88,9 +91,17 @@ impl Guests {
                     .entry((key, guest.kubeconfig_digest.clone()))
                     .or_insert_with(|| tasks.spawn(serve(guest)));
             }
-            while tasks.try_join_next().is_some() {}
-            if connected.changed().await.is_err() {
-                return;
+            tokio::select! {
+                changed = connected.changed() => if changed.is_err() {
+                    return;
+                },
+                Some(ended) = tasks.join_next() => if let Err(error) = ended && error.is_panic() {
+                    // Its place is held by a pause, after which it is served anew.
+                    for (_, task) in serving.iter_mut().filter(|(_, task)| task.id() == error.id()) {
+                        *task = pauses.spawn(tokio::time::sleep(PAUSE_AFTER_PANIC));
+                    }
+                },
+                Some(Ok((id, ()))) = pauses.join_next_with_id() => serving.retain(|_, task| task.id() != id),
             }
         }
     }
@@ -175,5 +186,40 @@ impl Tracker {
             old.connection.close();
         }
         Ok(Next::Idle)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicU32, Ordering};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_task_that_panics_is_started_again_and_one_that_ends_is_not() {
+        let kubeconfig = r#"{"current-context": "c", "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+            "clusters": [{"name": "c", "cluster": {"server": "http://127.0.0.1:1"}}]}"#;
+        let guest = Guest {
+            key: ObjectKey::new("n", "c"),
+            control_plane_namespace: "n-c".to_owned(),
+            connection: Connection::from_kubeconfig(kubeconfig).await.unwrap(),
+            kubeconfig_digest: String::new(),
+        };
+        let (_sender, connected) = watch::channel(Connected::from([(guest.key.clone(), guest)]));
+        let guests = Guests {
+            connected,
+            _task: Arc::default(),
+        };
+        let starts = AtomicU32::new(0);
+        let serving = guests.for_each(|_| {
+            let earlier = starts.fetch_add(1, Ordering::Relaxed);
+            async move { assert!(earlier >= 2) }
+        });
+        assert!(
+            tokio::time::timeout(PAUSE_AFTER_PANIC * 10, serving)
+                .await
+                .is_err()
+        );
+        assert_eq!(starts.into_inner(), 3);
     }
 }

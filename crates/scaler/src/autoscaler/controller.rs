@@ -81,7 +81,7 @@ struct Autoscaler {
     pods: Cache<Pod>,
     daemon_sets: Cache<DaemonSet>,
     budgets: Cache<PodDisruptionBudget>,
-    memory: Mutex<Memory>,
+    memory: Arc<Mutex<Memory>>,
     /// Pods' UIDs, with the refusal that they have been given.
     told: Mutex<HashSet<(Option<String>, String)>>,
 }
@@ -102,7 +102,7 @@ impl Autoscaler {
             pods: guest.connection.cache(),
             daemon_sets: guest.connection.cache(),
             budgets: guest.connection.cache(),
-            memory: Mutex::default(),
+            memory: Arc::default(),
             told: Mutex::default(),
             management,
             guest,
@@ -142,7 +142,15 @@ impl Autoscaler {
             self.memory.lock().unneeded.clear();
             return Ok(Next::After(RECHECK_CONNECTION));
         };
-        let plan = plan(&world, &mut self.memory.lock());
+        // Planning a large cluster takes long enough to hold up the other clusters' tasks.
+        let memory = Arc::clone(&self.memory);
+        let planning = tokio::task::spawn_blocking(move || {
+            let plan = plan(&world, &mut memory.lock());
+            (plan, world)
+        });
+        let Ok((plan, world)) = planning.await else {
+            return Ok(Next::After(RECHECK_CONNECTION));
+        };
         self.explain(&plan);
         self.apply(&plan, &world, &targets).await?;
         Ok(Next::at(plan.wake))

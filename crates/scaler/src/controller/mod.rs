@@ -220,7 +220,8 @@ fn key(scope: &str) -> String {
 fn may_be_sized(workload: &Workload) -> bool {
     workload.ended.is_none()
         && match workload.state() {
-            None | Some(State::Waiting | State::Provisioning) => true,
+            None => workload.asking,
+            Some(State::Waiting | State::Provisioning) => true,
             Some(_) => workload.kind == Kind::AppWrapper && workload.asking,
         }
 }

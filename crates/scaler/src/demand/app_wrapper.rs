@@ -79,7 +79,7 @@ impl AppWrapper {
             _ => None,
         });
         workload.asking = types.is_some() && state == Some("Pending") && self.lacks_nodes();
-        if !workload.asking && workload.record.is_none() && !workload.has_finalizer {
+        if types.is_none() && workload.record.is_none() && !workload.has_finalizer {
             return None;
         }
         let items = self.spec.resources.items.iter();
@@ -184,7 +184,11 @@ mod tests {
             ("", "Pending", &[NO_ROOM], false),
         ] {
             let workload = wrapper(types, &[&[1]], state, messages);
-            assert_eq!(workload.is_some(), asks, "{types} {state} {messages:?}");
+            assert_eq!(
+                workload.is_some_and(|it| it.asking),
+                asks,
+                "{types} {state} {messages:?}"
+            );
         }
     }
 

@@ -23,6 +23,8 @@ use crate::{
 pub(crate) const FINALIZER: &str = "hostel.dev/capacity";
 const MAX_POD_SETS: usize = 32;
 const MAX_PODS: u32 = 20_000;
+/// Any number of small requests may name one large PodTemplate, and each gets a copy.
+const MAX_NEEDS_KIB: u64 = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -131,7 +133,17 @@ impl Workload {
 
 /// Collects pod sets, and stops reading at the limits.
 fn bounded(sets: impl Iterator<Item = Result<PodSet, Fault>>) -> Result<Vec<PodSet>, Fault> {
-    let sets: Vec<_> = sets.take(MAX_POD_SETS + 1).collect::<Result<_, _>>()?;
+    let mut size = 0;
+    let sets = sets.take(MAX_POD_SETS + 1).map(|set| {
+        size += set.as_ref().map_or(0, |set| set.pods.pod.size());
+        if size > MAX_NEEDS_KIB << 10 {
+            return Err(Fault::Invalid(format!(
+                "a workload's requests, selectors, affinities and tolerations may take at most {MAX_NEEDS_KIB} KiB; shorten them"
+            )));
+        }
+        set
+    });
+    let sets: Vec<_> = sets.collect::<Result<_, _>>()?;
     let pods: u64 = sets.iter().map(|set| u64::from(set.pods.count)).sum();
     if sets.len() > MAX_POD_SETS || pods > MAX_PODS.into() {
         return Err(Fault::Invalid(format!(
@@ -159,6 +171,26 @@ mod tests {
             ..ObjectMeta::default()
         };
         Workload::new(Kind::AppWrapper, &meta).node_labels("pool", 1)
+    }
+
+    #[test]
+    fn reading_stops_at_the_pod_set_that_makes_a_workload_too_large() {
+        let template = serde_json::json!({"spec": {"containers": [], "nodeSelector": {"key": "v".repeat(20_000)}}});
+        let pod = crate::packing::PodShape::of_template(&serde_json::from_value(template).unwrap())
+            .unwrap();
+        let set = || {
+            Ok(PodSet {
+                pods: PodGroup {
+                    pod: pod.clone(),
+                    count: 1,
+                },
+                instance_type: None,
+            })
+        };
+        assert_eq!(bounded([set()].into_iter()).unwrap().len(), 1);
+        let mut sets = std::iter::repeat_with(set).take(5);
+        assert!(matches!(bounded(&mut sets), Err(Fault::Invalid(why)) if why.contains("32 KiB")));
+        assert_eq!(sets.count(), 3);
     }
 
     #[test]

@@ -1,6 +1,9 @@
 //! What the scheduler sees of a pod.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    hash::{Hash, Hasher},
+};
 
 use k8s_openapi::{
     api::{
@@ -67,6 +70,23 @@ impl PodShape {
             constraints: Constraints::default(),
             claims: BTreeSet::new(),
         }
+    }
+
+    /// About how many bytes its names and values take.
+    pub(crate) fn size(&self) -> u64 {
+        struct Tally(u64);
+        impl Hasher for Tally {
+            fn write(&mut self, bytes: &[u8]) {
+                self.0 += bytes.len() as u64;
+            }
+
+            fn finish(&self) -> u64 {
+                self.0
+            }
+        }
+        let mut tally = Tally(0);
+        self.hash(&mut tally);
+        tally.finish()
     }
 
     /// The same pod, were it indifferent to the node label `key`.

@@ -206,7 +206,15 @@ impl<'a> Planner<'a> {
         let workload = &self.input.workloads[index];
         let Some(record) = &workload.record else {
             let is_new = workload.asking && workload.ended.is_none();
-            if !is_new {
+            if !is_new && workload.ended.is_none() && self.granted_demand(index).is_some() {
+                // Replacing a running workload with its manifest drops the record, but not its pods.
+                self.tell(
+                    index,
+                    State::Provisioned,
+                    "CapacityIsProvisioned",
+                    "its pools were found again",
+                );
+            } else if !is_new {
                 self.settle(index, None, Vec::new());
             }
             return is_new;

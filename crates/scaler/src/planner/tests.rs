@@ -171,6 +171,21 @@ impl World {
 use State::{Failed, Provisioned, Provisioning, Released, Waiting};
 
 #[test]
+fn a_running_app_wrapper_that_loses_its_record_keeps_its_pools() {
+    let mut world = World::new(4);
+    let index = world.wrap(&[(SMALL, 2)]);
+    world.run();
+    let workload = &mut world.0.workloads[index];
+    (workload.asking, workload.record, workload.has_finalizer) = (false, None, false);
+    world.run();
+    assert_eq!(world.told(index).state, State::Provisioned);
+    assert_eq!(world.0.pools.len(), 1);
+    world.end(index);
+    world.run();
+    assert!(world.0.pools.is_empty());
+}
+
+#[test]
 fn a_repeated_type_adds_up_and_an_unknown_one_gets_a_node_a_pod() {
     let mut world = World::new(20);
     world.wrap(&[(SMALL, 2), ("odd.type", 3), (SMALL, 4)]);
