@@ -17,6 +17,8 @@ pub const INITIALIZING_TAINT: &str = "hostel.dev/initializing";
 /// Label `true` on simulated Nodes.
 pub const SIMULATED: &str = "hostel.dev/simulated";
 
+/// Annotation on a restored Machine with the UID that its host was made under.
+pub const HOST_UID: &str = "hostel.dev/host-uid";
 /// Annotation on a Node with the name of its Machine.
 pub const NODE_MACHINE: &str = "cluster.x-k8s.io/machine";
 /// Annotation on a Node with the namespace of its Machine.
