@@ -8,7 +8,11 @@ use kube::{CustomResource, CustomResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::capi::OtherFields;
+use crate::capi::{MachineAddress, OtherFields};
+use crate::infra::Initialization;
+
+/// Annotation on a pool that names no `ami`, with the image that was looked up for it.
+pub const DEFAULT_AMI: &str = "hostel.dev/default-ami";
 
 /// What the EC2 instances of a MachineSet are launched from.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -28,9 +32,19 @@ pub struct AWSMachineResource {
     pub other: OtherFields,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+/// One EC2 instance.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[kube(group = "infrastructure.cluster.x-k8s.io", version = "v1beta2")]
+#[kube(kind = "AWSMachine", namespaced, shortname = "awsm")]
+#[kube(status = "AWSMachineStatus", category = "cluster-api")]
+#[kube(derive = "Default", derive = "PartialEq")]
+#[kube(printcolumn = r#"{"name": "Type", "type": "string", "jsonPath": ".spec.instanceType"}"#)]
+#[kube(printcolumn = r#"{"name": "Instance", "type": "string", "jsonPath": ".spec.providerID"}"#)]
 pub struct AWSMachineSpec {
+    /// `aws:///<zone>/<instance ID>`. Set by the machine controller.
+    #[serde(rename = "providerID", skip_serializing_if = "Option::is_none")]
+    pub provider_id: Option<String>,
     pub instance_type: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ami: Option<Reference>,
@@ -65,6 +79,21 @@ pub struct AWSMachineSpec {
     pub cloud_init: Option<CloudInit>,
     #[serde(flatten)]
     pub other: OtherFields,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct AWSMachineStatus {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub initialization: Option<Initialization>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<MachineAddress>,
+    #[serde(flatten)]
+    pub other: OtherFields,
+}
+
+/// What an instance's kubelet registers with, and its Machine looks for.
+pub fn provider_id(zone: &str, instance_id: &str) -> String {
+    format!("aws:///{zone}/{instance_id}")
 }
 
 /// An AWS resource, by its ID or by filters.
@@ -145,5 +174,5 @@ pub struct AWSMachineTemplateStatus {
 
 /// The definitions to install where Cluster API's AWS provider is absent.
 pub fn crds() -> Vec<CustomResourceDefinition> {
-    vec![AWSMachineTemplate::crd()]
+    vec![AWSMachine::crd(), AWSMachineTemplate::crd()]
 }

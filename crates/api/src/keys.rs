@@ -2,6 +2,9 @@
 
 /// Finalizer on HostedClusters and NodePools.
 pub const FINALIZER: &str = "hypershift.openshift.io/finalizer";
+/// Finalizer on a HostedCluster with resources in a cloud. Its control plane outlasts it, because
+/// the credentials that remove them come from its API server.
+pub const CLOUD_FINALIZER: &str = "hostel.dev/cloud-resources";
 /// As an annotation, `namespace/pool`; as a label, the pool's bare name.
 pub const NODE_POOL: &str = "hypershift.openshift.io/nodePool";
 /// Annotation `namespace/name` on what belongs to a HostedCluster.
@@ -26,6 +29,8 @@ pub const NODE_MACHINE_NAMESPACE: &str = "cluster.x-k8s.io/cluster-namespace";
 
 /// Secret in a control plane namespace; key `tls.crt`.
 pub const IGNITION_CA_SECRET: &str = "ignition-server-ca-cert";
+/// Secret in a control plane namespace; key `token`, which opens the cloud controller manager's role.
+pub const CLOUD_CONTROLLER_TOKEN_SECRET: &str = "cloud-controller-token";
 /// ConfigMap in a control plane namespace; key `ca.crt`.
 pub const CLUSTER_CA_CONFIG_MAP: &str = "cluster-ca";
 

@@ -1,5 +1,30 @@
 //! What common EC2 instance types have, for simulated nodes and for tuning before the first boot.
 
+use std::collections::BTreeMap;
+
+use kube::ResourceExt;
+use serde::{Deserialize, Serialize};
+
+use crate::{capacity_policy::DeclaredShape, node_pool::NodePool, node_spec::V1};
+
+/// Annotation on a pool: [`Described`] as JSON.
+pub const DESCRIBED: &str = "hostel.dev/instance-shapes";
+
+/// What a pool's cloud says of the instance types that are not built in: the pool's own, and those
+/// of the CapacityPolicies whose template it is.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Described {
+    pub version: V1,
+    pub shapes: BTreeMap<String, DeclaredShape>,
+}
+
+impl Described {
+    pub fn on(pool: &NodePool) -> Self {
+        let text = pool.annotations().get(DESCRIBED);
+        (text.and_then(|text| serde_json::from_str(text).ok())).unwrap_or_default()
+    }
+}
+
 /// An instance type's hardware.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
@@ -85,6 +110,12 @@ pub fn lookup(instance_type: &str) -> Option<Shape> {
     all()
         .find(|(name, _)| name == instance_type)
         .map(|(_, shape)| shape)
+}
+
+/// [`lookup`], or else what the cloud of `pool` has described.
+pub fn for_pool(pool: &NodePool, instance_type: &str) -> Option<Shape> {
+    let described = || Some(Described::on(pool).shapes.get(instance_type)?.into());
+    lookup(instance_type).or_else(described)
 }
 
 #[cfg(test)]

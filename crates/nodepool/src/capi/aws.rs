@@ -117,6 +117,7 @@ impl<'a> Aws<'a> {
             encryption_key: given(&volume.encryption_key),
         });
         AWSMachineSpec {
+            provider_id: None,
             instance_type: options.instance_type.clone(),
             ami: given(&options.ami).map(by_id),
             iam_instance_profile: given(&options.instance_profile)
