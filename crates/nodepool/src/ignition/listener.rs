@@ -27,9 +27,9 @@ const CONNECTION_TIME: Duration = Duration::from_secs(120);
 /// Accepting fails while the process has no file descriptor to spare.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
-/// The server's certificate and key.
+/// The server's certificate and key, which clones share.
 #[derive(Clone)]
-pub struct Tls(TlsAcceptor);
+pub struct Tls(Arc<Mutex<TlsAcceptor>>);
 
 #[derive(Debug, thiserror::Error)]
 pub enum TlsError {
@@ -54,7 +54,13 @@ impl Tls {
             .with_no_client_auth()
             .with_single_cert(chain, key)?;
         config.alpn_protocols = vec![b"http/1.1".to_vec()];
-        Ok(Self(TlsAcceptor::from(Arc::new(config))))
+        Ok(Self(Arc::new(Mutex::new(Arc::new(config).into()))))
+    }
+
+    /// Later connections get the certificate of `renewed`.
+    pub fn renew(&self, renewed: &Self) {
+        let acceptor = renewed.0.lock().clone();
+        *self.0.lock() = acceptor;
     }
 }
 
@@ -95,7 +101,8 @@ async fn converse<Answer: Future<Output = Response<Bytes>>>(
     answer: impl Fn(Request<Incoming>) -> Answer,
 ) -> std::io::Result<()> {
     stream.set_nodelay(true)?;
-    let stream = timeout(GREETING_TIME, tls.0.accept(stream)).await??;
+    let acceptor = tls.0.lock().clone();
+    let stream = timeout(GREETING_TIME, acceptor.accept(stream)).await??;
     let service = service_fn(move |request| {
         let response = answer(request);
         async move { Ok::<_, Infallible>(response.await.map(Full::new)) }
