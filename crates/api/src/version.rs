@@ -4,6 +4,9 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
+/// How many minor versions a kubelet may be behind its API server.
+pub const MAX_SKEW: u32 = 3;
+
 /// A Kubernetes release. Written without the leading `v`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]

@@ -3,7 +3,7 @@
 use hostel_api::conditions::AS_EXPECTED;
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::node_pool::{IntOrString, NodePool, UpgradeStrategy, UpgradeType};
-use hostel_api::version::{KubeVersion, Release};
+use hostel_api::version::{KubeVersion, MAX_SKEW, Release};
 use hostel_api::{duration, pause, shapes};
 use jiff::Timestamp;
 
@@ -12,8 +12,6 @@ use crate::condition::{self, VALIDATION_FAILED};
 use crate::owner::annotation;
 
 const SKIP_RELEASE_VALIDATION: &str = "hypershift.openshift.io/skip-release-image-validation";
-/// How many minor versions a kubelet may be behind its API server.
-const MAX_SKEW: u32 = 3;
 
 /// What a finding means for a new revision. None of them stops a pool from scaling.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

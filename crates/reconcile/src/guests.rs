@@ -37,6 +37,18 @@ pub struct Guests {
 }
 
 impl Guests {
+    /// The entry of an admin kubeconfig Secret for pods of the management cluster, which a load
+    /// balancer's allowed ranges may shut out.
+    pub const INTERNAL_KUBECONFIG: &str = "internal-kubeconfig";
+
+    /// Of a cluster's admin kubeconfig Secret, the entry that works from where this process runs.
+    pub fn kubeconfig_in(secret: &Secret) -> Option<Vec<u8>> {
+        let in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
+        let data = secret.data.as_ref()?;
+        let internal = data.get(Self::INTERNAL_KUBECONFIG).filter(|_| in_pod);
+        Some(internal.or(data.get("kubeconfig"))?.0.clone())
+    }
+
     pub fn new(management: &Connection) -> Self {
         let (connected, receiver) = watch::channel(Connected::new());
         let tracker = Tracker {
@@ -142,7 +154,7 @@ impl Tracker {
         };
         self.readers.lock().insert(key.clone(), name.clone());
         let secret = self.secrets.get(&key.namespace, &name).await?;
-        Ok(secret.and_then(|secret| Some(secret.data.as_ref()?.get("kubeconfig")?.0.clone())))
+        Ok(secret.and_then(|secret| Guests::kubeconfig_in(&secret)))
     }
 
     async fn connect(&self, key: ObjectKey) -> Result<Next> {

@@ -127,7 +127,7 @@ pub struct ApiServerNetworking {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = rules().immutable())]
     pub port: Option<i32>,
-    /// The only ranges that may connect. Not supported: it blocks the cluster.
+    /// The only ranges that may connect. Without a load balancer it blocks the cluster.
     #[serde(
         rename = "allowedCIDRBlocks",
         default,

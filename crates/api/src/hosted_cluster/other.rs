@@ -1,4 +1,4 @@
-//! Schemas of the fields that hostel validates and stores untyped. It acts only on `autoscaling`.
+//! Schemas of the fields that hostel validates and stores untyped. It acts on few of them.
 #![expect(dead_code, reason = "only the schemas of these types are used")]
 
 use std::collections::BTreeMap;
@@ -70,13 +70,13 @@ pub(super) struct OtherSpec {
     /// Not acted on.
     #[schemars(transform = rules().default_to(DEFAULT_INFRASTRUCTURE_POLICY))]
     infrastructure_availability_policy: Option<AvailabilityPolicy>,
-    /// Not acted on.
+    /// Further labels of the control plane's pods.
     #[schemars(transform = rules().set("maxProperties", 20))]
     labels: Option<BTreeMap<String, String>>,
     /// Not acted on.
     #[schemars(transform = rules().set("minProperties", 1))]
     monitoring: Option<Monitoring>,
-    /// Not acted on.
+    /// The labels of the nodes that may run the control plane's pods.
     #[schemars(transform = rules().set("maxProperties", 20))]
     node_selector: Option<BTreeMap<String, String>>,
     /// Not acted on.
@@ -88,7 +88,7 @@ pub(super) struct OtherSpec {
     olm_catalog_placement: Option<String>,
     /// Not acted on.
     operator_configuration: Option<Opaque>,
-    /// Not acted on.
+    /// The taints that the control plane's pods tolerate.
     #[schemars(transform = rules().max_items(25))]
     tolerations: Option<Vec<Toleration>>,
     /// Not acted on.
