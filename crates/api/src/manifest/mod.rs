@@ -179,6 +179,17 @@ fn flatten(mut document: Document, documents: &mut Vec<Document>) -> Result<(), 
 
 /// Reads the objects in a file, or in standard input if the path is `-`.
 pub fn read_file(path: &Path) -> Result<Vec<Document>, Error> {
+    let (source, bytes) = read_bytes(path)?;
+    parse(&source, &bytes)
+}
+
+/// Like [`read_file`], for a file whose documents are not Kubernetes objects.
+pub fn read_values(path: &Path) -> Result<Vec<Value>, Error> {
+    let (source, bytes) = read_bytes(path)?;
+    syntax::values(&bytes).map_err(|problem| Error::new(source, problem))
+}
+
+fn read_bytes(path: &Path) -> Result<(String, Vec<u8>), Error> {
     let (source, bytes) = if path == Path::new("-") {
         ("standard input".to_owned(), read_bounded(io::stdin()))
     } else {
@@ -186,7 +197,7 @@ pub fn read_file(path: &Path) -> Result<Vec<Document>, Error> {
         (path.display().to_string(), bytes)
     };
     let bytes = bytes.map_err(|error| unreadable(&source, &error))?;
-    parse(&source, &bytes)
+    Ok((source, bytes))
 }
 
 /// Reads files and folders. Of a folder, the `.yaml`, `.yml` and `.json` files directly in it count.
