@@ -2,6 +2,7 @@
 
 use std::{convert::Infallible, fs, future::pending, path::PathBuf, time::Duration};
 
+use hostel_control_plane::tunnel;
 use hostel_reconcile::{Connection, Filter, describe};
 use hostel_tuning::node as tuning;
 use k8s_openapi::api::core::v1 as core;
@@ -52,6 +53,8 @@ async fn serve(
     let session = Session(connect().await?);
     let (connection, name) = (&session.0, &node.identity.node_name);
     let proxy = kube_proxy::configure(node)?;
+    let credential = fs::read(kubelet::CERTIFICATE)?;
+    let tls = tunnel::Tls::from_pem(node.spec.cluster_ca.as_bytes(), &credential, &credential)?;
 
     let pods = async {
         // A node becomes Ready when it has a pod network, and should not before it has its images.
@@ -71,6 +74,7 @@ async fn serve(
         () = tuning::run(connection.clone(), name.clone(), tuned) => Err("the tuning loop ended".into()),
         never = pods => Ok(never),
         never = services => Ok(never),
+        never = tunnel::run_agent(connection, &tls, node.identity.address) => Ok(never),
         () = update::run(connection.clone(), name.clone(), updates.clone()) => Err("the update loop ended".into()),
     }
 }
