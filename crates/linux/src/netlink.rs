@@ -1,5 +1,7 @@
 //! Links, addresses and IPv4 routes, without iproute2.
 
+mod vxlan;
+
 use std::{io, net::Ipv4Addr};
 
 use futures::TryStreamExt;
@@ -8,7 +10,10 @@ use rtnetlink::{
     Handle, LinkBridge, LinkUnspec, LinkVeth, RouteMessageBuilder,
     packet_route::{
         link::{InfoData, InfoVeth, LinkAttribute, LinkMessage},
-        route::{RouteAddress, RouteAttribute, RouteMessage, RouteProtocol, RouteScope, RouteType},
+        route::{
+            RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteProtocol, RouteScope,
+            RouteType,
+        },
     },
 };
 use tokio::task::JoinHandle;
@@ -30,6 +35,7 @@ pub struct Link {
     pub index: u32,
     pub name: String,
     pub alias: String,
+    pub mtu: u32,
     /// The bridge that it is a port of.
     pub bridge: Option<u32>,
 }
@@ -38,6 +44,11 @@ pub struct Link {
 pub enum Hop {
     Gateway(Ipv4Addr),
     Link(u32),
+    /// A gateway that is on `link` although no subnet says so, as at the far end of a VXLAN.
+    Remote {
+        link: u32,
+        gateway: Ipv4Addr,
+    },
     Unreachable,
 }
 
@@ -228,6 +239,7 @@ impl From<LinkMessage> for Link {
             match attribute {
                 LinkAttribute::IfName(name) => link.name = name,
                 LinkAttribute::IfAlias(alias) => link.alias = alias,
+                LinkAttribute::Mtu(mtu) => link.mtu = mtu,
                 LinkAttribute::Controller(index) => link.bridge = Some(index),
                 _ => {}
             }
@@ -242,17 +254,22 @@ impl From<RouteMessage> for Route {
         for attribute in message.attributes {
             match attribute {
                 RouteAttribute::Destination(RouteAddress::Inet(address)) => destination = address,
-                RouteAttribute::Gateway(RouteAddress::Inet(address)) => {
-                    gateway = Some(Hop::Gateway(address))
-                }
-                RouteAttribute::Oif(index) => link = Some(Hop::Link(index)),
+                RouteAttribute::Gateway(RouteAddress::Inet(address)) => gateway = Some(address),
+                RouteAttribute::Oif(index) => link = Some(index),
                 _ => {}
             }
         }
+        let is_remote = message.header.flags.contains(RouteFlags::Onlink);
+        let hop = match (gateway, link) {
+            (Some(gateway), Some(link)) if is_remote => Hop::Remote { link, gateway },
+            (Some(gateway), _) => Hop::Gateway(gateway),
+            (None, Some(link)) => Hop::Link(link),
+            (None, None) => Hop::Unreachable,
+        };
         Self {
             destination: Ipv4Net::new(destination, message.header.destination_prefix_length)
                 .unwrap_or_default(),
-            hop: gateway.or(link).unwrap_or(Hop::Unreachable),
+            hop,
             is_ours: message.header.protocol == OUR_ROUTES,
         }
     }
@@ -265,6 +282,7 @@ fn route_message(destination: Ipv4Net, hop: Hop) -> RouteMessage {
     match hop {
         Hop::Gateway(address) => route.gateway(address),
         Hop::Link(index) => route.output_interface(index).scope(RouteScope::Link),
+        Hop::Remote { link, gateway } => route.output_interface(link).gateway(gateway).onlink(),
         Hop::Unreachable => route.kind(RouteType::Unreachable),
     }
     .build()

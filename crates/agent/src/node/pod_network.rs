@@ -1,13 +1,16 @@
 //! The pod network: a bridge on each node, and a route to every other node's pods.
 //!
 //! Routes live in the node and lead to a node's own address, so clusters that share a link and
-//! a pod CIDR never receive each other's packets.
+//! a pod CIDR never receive each other's packets. Where a router lies between two nodes, the
+//! route goes through VXLAN.
+
+mod plan;
 
 use std::{
-    collections::BTreeSet, convert::Infallible, fs, net::Ipv4Addr, path::PathBuf, time::Duration,
+    collections::BTreeSet, convert::Infallible, fs, net::IpAddr, ops::RangeInclusive,
+    path::PathBuf, time::Duration,
 };
 
-use hostel_api::keys;
 use hostel_linux::{
     Attempt, Result,
     netlink::{Hop, Netlink, Route},
@@ -16,14 +19,20 @@ use hostel_linux::{
 use hostel_reconcile::Connection;
 use ipnet::Ipv4Net;
 use k8s_openapi::api::core::v1 as core;
-use kube::ResourceExt;
+
 use serde_json::{Value, json};
 
+use self::plan::{Plan, Wanted, pod_cidr};
 use super::{Node, NodeError, files};
 
 pub(super) const BRIDGE_FILTERING: &str = "/proc/sys/net/bridge/bridge-nf-call-iptables";
 const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
 const TABLE: &str = "hostel-pods";
+const OVERLAY: &str = "hostel-vxlan";
+const VXLAN_OVERHEAD: u32 = 50;
+const ETHERNET_MTU: u32 = 1500;
+/// Outside these, the address is on a link that packets do not leave by, such as loopback.
+const USUAL_MTUS: RangeInclusive<u32> = 576..=16_000;
 /// Routes that somebody removed come back after this, with no change to a Node.
 const RESYNC: Duration = Duration::from_secs(30);
 
@@ -35,14 +44,7 @@ pub(super) struct PodNetwork<'a> {
     node: &'a Node,
     netlink: Netlink,
     plan: Plan,
-}
-
-/// The cluster's networks as this node sees them.
-struct Plan {
-    own_name: String,
-    pods: Ipv4Net,
-    /// Without a default route, a Service's address has no route until it has been translated.
-    services: Option<(Ipv4Net, Hop)>,
+    mtu: u32,
 }
 
 impl<'a> PodNetwork<'a> {
@@ -56,11 +58,12 @@ impl<'a> PodNetwork<'a> {
         }
         let netlink = Netlink::open()?;
         let routes = netlink.routes().await?;
-        let services = match (
-            node.spec.service_cidr.parse::<Ipv4Net>(),
-            link_without_default_route(&routes, node),
-        ) {
-            (Ok(services), Some(link)) => Some((services.trunc(), link)),
+        let uplink = uplink(&routes, node);
+        let has_default = routes
+            .iter()
+            .any(|route| route.destination.prefix_len() == 0);
+        let services = match (node.spec.service_cidr.parse::<Ipv4Net>(), uplink) {
+            (Ok(services), Some(link)) if !has_default => Some((services.trunc(), link)),
             _ => None,
         };
         if let Some((destination, hop)) = services
@@ -85,6 +88,7 @@ impl<'a> PodNetwork<'a> {
             .to("set up address translation for pods")?;
         Ok(Some(Self {
             node,
+            mtu: pod_mtu(&netlink, uplink).await?,
             netlink,
             plan: Plan {
                 own_name: node.identity.node_name.clone(),
@@ -116,90 +120,102 @@ impl<'a> PodNetwork<'a> {
 
     /// Goes on past a failure, and returns them all.
     async fn sync(&self, nodes: Vec<&core::Node>) -> Vec<String> {
-        let mut results = Vec::new();
-        match self.netlink.routes().await {
-            Err(error) => results.push(Err(error)),
-            Ok(routes) => {
-                let present: BTreeSet<_> = routes
-                    .iter()
-                    .filter(|route| route.is_ours)
-                    .map(|route| (route.destination, route.hop))
-                    .collect();
-                let wanted = self.plan.routes(&nodes);
-                for (destination, hop) in present
-                    .difference(&wanted)
-                    .filter(|(destination, _)| self.plan.pods.contains(destination))
-                {
-                    results.push(self.netlink.delete_route(*destination, *hop).await);
-                }
-                for (destination, hop) in wanted.difference(&present) {
-                    results.push(self.netlink.add_route(*destination, *hop).await);
-                }
-            }
-        }
-        let own = nodes
-            .iter()
-            .find(|node| node.name_any() == self.node.identity.node_name);
-        results.extend(own.and_then(|own| pod_cidr(own)).map(write_cni_config));
+        let own = self.plan.own(&nodes).and_then(pod_cidr);
+        let mut results = match self.netlink.routes().await {
+            Ok(routes) => self.sync_routes(&nodes, own, &routes).await,
+            Err(error) => vec![Err(error)],
+        };
+        results.extend(own.map(|own| write_cni_config(own, self.mtu)));
         results
             .into_iter()
             .filter_map(Result::err)
             .map(|error| error.to_string())
             .collect()
     }
-}
 
-impl Plan {
-    fn routes(&self, nodes: &[&core::Node]) -> BTreeSet<(Ipv4Net, Hop)> {
-        let peers = nodes
+    async fn sync_routes(
+        &self,
+        nodes: &[&core::Node],
+        own: Option<Ipv4Net>,
+        routes: &[Route],
+    ) -> Vec<Result<()>> {
+        let mut results = Vec::new();
+        let Wanted {
+            routes: mut wanted,
+            remote,
+        } = self.plan.wanted(nodes, routes);
+        let present: BTreeSet<_> = routes
             .iter()
-            .filter(|node| {
-                node.name_any() != self.own_name && !node.labels().contains_key(keys::SIMULATED)
-            })
-            .filter_map(|node| Some((pod_cidr(node)?, Hop::Gateway(internal_address(node)?))))
-            // A Node must not be able to draw other traffic to itself.
-            .filter(|(cidr, _)| self.pods.contains(cidr) && *cidr != self.pods);
-        // Packets for a pod that is on no node stay off the default route. Where one node has
-        // the whole network, its bridge needs that destination.
-        let is_divided = nodes.iter().all(|node| pod_cidr(node) != Some(self.pods));
-        peers
-            .chain(is_divided.then_some((self.pods, Hop::Unreachable)))
-            .chain(self.services)
-            .collect()
+            .filter(|route| route.is_ours && self.plan.manages(route.destination))
+            .map(|route| (route.destination, route.hop))
+            .collect();
+        // Made only when it is needed, since it opens a port and not every kernel has it.
+        if let Some(own) = own.filter(|_| !remote.is_empty()) {
+            let link = self.overlay(own, routes).await;
+            results.push(link.map(|link| {
+                let hop = |gateway| Hop::Remote { link, gateway };
+                wanted.extend(remote.iter().map(|(pods, peer)| (*pods, hop(*peer))));
+            }));
+        }
+        for &(destination, hop) in present.difference(&wanted) {
+            results.push(self.netlink.delete_route(destination, hop).await);
+            if let Hop::Remote { link, gateway } = hop
+                && remote.iter().all(|(_, peer)| *peer != gateway)
+            {
+                results.push(self.netlink.delete_vxlan_peer(link, gateway).await);
+            }
+        }
+        for &(destination, hop) in wanted.difference(&present) {
+            let added = async {
+                if let Hop::Remote { link, gateway } = hop {
+                    self.netlink.add_vxlan_peer(link, gateway).await?;
+                }
+                self.netlink.add_route(destination, hop).await
+            };
+            results.push(added.await);
+        }
+        results
+    }
+
+    /// The VXLAN link. Its address is the one of `own` that no pod gets, so that answers to what
+    /// the node itself sends come back the same way.
+    async fn overlay(&self, own: Ipv4Net, routes: &[Route]) -> Result<u32> {
+        if self.netlink.link(OVERLAY).await?.is_none()
+            && let IpAddr::V4(address) = self.node.identity.address
+        {
+            self.netlink.add_vxlan(OVERLAY, address, self.mtu).await?;
+        }
+        let link = self.netlink.set_up(OVERLAY).await?;
+        let address = Ipv4Net::from(own.network());
+        let is_taken = |route: &Route| route.destination == address && route.hop == Hop::Link(link);
+        if !routes.iter().any(is_taken) {
+            self.netlink.set_address(link, address).await?;
+        }
+        Ok(link)
     }
 }
 
-fn link_without_default_route(routes: &[Route], node: &Node) -> Option<Hop> {
-    if routes
+/// What fits the node's link after encapsulation, which a node that joins later may call for.
+async fn pod_mtu(netlink: &Netlink, uplink: Option<Hop>) -> Result<u32> {
+    let links = netlink.links().await?;
+    let uplink = links
         .iter()
-        .any(|route| route.destination.prefix_len() == 0)
-    {
-        return None;
-    }
+        .find(|link| Some(Hop::Link(link.index)) == uplink);
+    let mtu = uplink
+        .map(|link| link.mtu)
+        .filter(|mtu| USUAL_MTUS.contains(mtu));
+    Ok(mtu.unwrap_or(ETHERNET_MTU) - VXLAN_OVERHEAD)
+}
+
+/// The link that has the node's address.
+fn uplink(routes: &[Route], node: &Node) -> Option<Hop> {
     let is_own = |route: &&Route| {
         route.destination.prefix_len() == 32 && route.destination.addr() == node.identity.address
     };
     routes.iter().find(is_own).map(|route| route.hop)
 }
 
-fn pod_cidr(node: &core::Node) -> Option<Ipv4Net> {
-    let spec = node.spec.as_ref()?;
-    let cidrs = spec.pod_cidr.iter().chain(spec.pod_cidrs.iter().flatten());
-    cidrs
-        .filter_map(|cidr| cidr.parse().ok())
-        .map(|cidr: Ipv4Net| cidr.trunc())
-        .next()
-}
-
-fn internal_address(node: &core::Node) -> Option<Ipv4Addr> {
-    let addresses = node.status.as_ref()?.addresses.as_ref()?;
-    addresses
-        .iter()
-        .filter(|address| address.type_ == "InternalIP")
-        .find_map(|address| address.address.parse().ok())
-}
-
-fn write_cni_config(own: Ipv4Net) -> Result<()> {
+fn write_cni_config(own: Ipv4Net, mtu: u32) -> Result<()> {
     let path = config_directory().join("10-hostel.conflist");
     let config = json!({
         "cniVersion": "1.0.0",
@@ -210,6 +226,7 @@ fn write_cni_config(own: Ipv4Net) -> Result<()> {
                 "bridge": "cni0",
                 "isDefaultGateway": true,
                 "hairpinMode": true,
+                "mtu": mtu,
                 // Leases are kept where a reboot forgets them, as it does the pods.
                 "ipam": {"type": "host-local", "dataDir": files::generated("leases"), "ranges": [[{"subnet": own}]]},
             },
@@ -234,56 +251,4 @@ fn egress_table(pods: Ipv4Net) -> String {
 }}
 "
         )
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn node(name: &str, cidr: Option<&str>, address: &str) -> core::Node {
-        let addresses = json!([{"type": "Hostname", "address": name}, {"type": "InternalIP", "address": address}]);
-        serde_json::from_value(json!({"metadata": {"name": name}, "spec": {"podCIDR": cidr}, "status": {"addresses": addresses}})).unwrap()
-    }
-
-    #[test]
-    fn only_other_real_nodes_with_pods_in_the_cluster_network_get_a_route() {
-        let mut simulated = node("simulated", Some("10.132.2.0/24"), "192.0.2.4");
-        simulated
-            .labels_mut()
-            .insert(keys::SIMULATED.to_owned(), "true".to_owned());
-        let nodes = [
-            node("own", Some("10.132.0.0/24"), "192.0.2.2"),
-            node("peer", Some("10.132.1.0/24"), "192.0.2.3"),
-            simulated,
-            node("new", None, "192.0.2.5"),
-            node("greedy", Some("0.0.0.0/0"), "192.0.2.6"),
-            node("garbled", Some("10.132.3.0/24"), "here"),
-        ];
-        let plan = Plan {
-            own_name: "own".to_owned(),
-            pods: "10.132.0.0/14".parse().unwrap(),
-            services: None,
-        };
-        let peer = (
-            "10.132.1.0/24".parse().unwrap(),
-            Hop::Gateway(Ipv4Addr::new(192, 0, 2, 3)),
-        );
-        assert_eq!(
-            plan.routes(&nodes.each_ref()),
-            BTreeSet::from([(plan.pods, Hop::Unreachable), peer])
-        );
-    }
-
-    #[test]
-    fn a_node_that_has_the_whole_network_needs_no_route() {
-        let plan = Plan {
-            own_name: "own".to_owned(),
-            pods: "10.132.0.0/24".parse().unwrap(),
-            services: None,
-        };
-        assert_eq!(
-            plan.routes(&[&node("own", Some("10.132.0.0/24"), "192.0.2.2")]),
-            BTreeSet::new()
-        );
-    }
 }
