@@ -1,0 +1,63 @@
+//! Waiting for AWS to catch up with itself.
+
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use tokio::time::Instant;
+
+use crate::error::{Class, Result};
+use crate::session::Aws;
+
+/// How long a new resource may stay unseen.
+pub(crate) const VISIBILITY: Duration = Duration::from_secs(180);
+
+/// Growing pauses, up to a deadline.
+pub(crate) struct Patience {
+    next: Duration,
+    longest: Duration,
+    started: Instant,
+    limit: Duration,
+}
+
+impl Patience {
+    pub fn new(first_pause: Duration, limit: Duration) -> Self {
+        Self {
+            next: first_pause,
+            longest: first_pause * 25,
+            started: Instant::now(),
+            limit,
+        }
+    }
+
+    /// Returns false at once when the time is up.
+    pub async fn pause(&mut self) -> bool {
+        if self.started.elapsed() >= self.limit {
+            return false;
+        }
+        tokio::time::sleep(self.next).await;
+        self.next = (self.next * 2).min(self.longest);
+        true
+    }
+}
+
+impl Aws {
+    /// Repeats a call for as long as AWS does not know a resource that it has just made.
+    pub(crate) async fn once_known<'a, T>(
+        &self,
+        attempt: impl Fn() -> BoxFuture<'a, Result<T>>,
+    ) -> Result<T> {
+        let mut patience = self.patience(VISIBILITY);
+        loop {
+            let error = match attempt().await {
+                Ok(answer) => return Ok(answer),
+                Err(error) => error,
+            };
+            // Route 53 has its own word for a VPC that it does not know yet.
+            let may_pass = matches!(error.class, Class::Gone | Class::Throttled)
+                || error.code == "InvalidVPCId";
+            if !may_pass || !patience.pause().await {
+                return Err(error);
+            }
+        }
+    }
+}

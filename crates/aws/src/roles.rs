@@ -1,0 +1,98 @@
+//! The names of a cluster's IAM roles, and who may assume them.
+
+/// What a cluster's tokens may be issued for.
+pub const AUDIENCES: [&str; 2] = ["openshift", "sts.amazonaws.com"];
+
+/// A role that one service account of the hosted cluster assumes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Role {
+    CloudController,
+    NodePool,
+    ControlPlaneOperator,
+    Storage,
+}
+
+impl Role {
+    pub const ALL: [Self; 4] = [
+        Self::CloudController,
+        Self::NodePool,
+        Self::ControlPlaneOperator,
+        Self::Storage,
+    ];
+
+    pub fn name(self, infra_id: &str) -> String {
+        let suffix = match self {
+            Self::CloudController => "cloud-controller",
+            Self::NodePool => "node-pool",
+            Self::ControlPlaneOperator => "control-plane-operator",
+            Self::Storage => "aws-ebs-csi-driver-controller",
+        };
+        format!("{infra_id}-{suffix}")
+    }
+
+    /// The trusted account, in namespace `kube-system`.
+    pub fn service_account(self) -> &'static str {
+        match self {
+            Self::CloudController => "kube-controller-manager",
+            Self::NodePool => "capa-controller-manager",
+            Self::ControlPlaneOperator => "control-plane-operator",
+            Self::Storage => "ebs-csi-controller-sa",
+        }
+    }
+
+    /// The `sub` claim of the trusted account's tokens.
+    pub fn subject(self) -> String {
+        format!(
+            "system:serviceaccount:kube-system:{}",
+            self.service_account()
+        )
+    }
+}
+
+pub fn worker_role(infra_id: &str) -> String {
+    format!("{infra_id}-worker-role")
+}
+
+pub fn worker_profile(infra_id: &str) -> String {
+    format!("{infra_id}-worker")
+}
+
+/// A cluster's token issuer, whose discovery documents are in an S3 bucket.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Issuer {
+    pub bucket: String,
+    pub region: String,
+    pub infra_id: String,
+}
+
+impl Issuer {
+    pub fn url(&self) -> String {
+        let suffix = if self.region.starts_with("cn-") {
+            ".cn"
+        } else {
+            ""
+        };
+        format!(
+            "https://{}.s3.{}.amazonaws.com{suffix}/{}",
+            self.bucket, self.region, self.infra_id
+        )
+    }
+
+    /// The reverse of [`Self::url`].
+    pub fn parse(url: &str) -> Option<Self> {
+        let (host, infra_id) = url.strip_prefix("https://")?.split_once('/')?;
+        let (bucket, domain) = host.rsplit_once(".s3.")?;
+        let issuer = Self {
+            bucket: bucket.to_owned(),
+            region: domain.split('.').next()?.to_owned(),
+            infra_id: infra_id.to_owned(),
+        };
+        (issuer.url() == url && !infra_id.is_empty() && !infra_id.contains('/')).then_some(issuer)
+    }
+
+    /// The keys of the discovery document and of the key set.
+    pub fn documents(&self) -> [String; 2] {
+        [".well-known/openid-configuration", "openid/v1/jwks"]
+            .map(|path| format!("{}/{path}", self.infra_id))
+    }
+}
