@@ -3,6 +3,7 @@
 // Here a panic is how a test fails.
 #![allow(clippy::expect_used, clippy::panic, clippy::unwrap_used)]
 
+pub mod aws;
 mod clients;
 mod objects;
 mod pki;
