@@ -8,7 +8,9 @@ use std::{
 };
 
 use flate2::bufread::MultiGzDecoder;
+use hostel_api::names::digest;
 use hostel_linux::{Attempt, Error, boot};
+use hostel_packages::HostelImage;
 use sha2::{Digest, Sha256};
 
 use crate::{
@@ -20,6 +22,7 @@ use crate::{
 };
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+const OWN_PREFIX: &str = "hostel-";
 const IMPORT_TIMEOUT: Duration = Duration::from_secs(600);
 const RECEIPT_POLL: Duration = Duration::from_millis(200);
 
@@ -59,6 +62,34 @@ pub async fn load_image(
         imported += 1;
     }
     Ok(imported)
+}
+
+/// Offers the image of hostel itself to the cluster's nodes, in place of an earlier build's. It does
+/// not wait for their import, and costs one `stat` when the image is there already.
+pub async fn load_own_image(
+    home: &Home,
+    control_plane_namespace: &str,
+    image: &HostelImage,
+) -> Result<(), NodeError> {
+    let shelf = directory(home, control_plane_namespace);
+    let path = shelf.join(format!(
+        "{OWN_PREFIX}{}.tar",
+        digest(image.name().as_bytes(), 16)
+    ));
+    if path.exists() {
+        return Ok(());
+    }
+    let image = image.clone();
+    let write = move || {
+        home::create_private_dir(&shelf)?;
+        let archive = tempfile::NamedTempFile::new_in(&shelf).on("write to", &shelf)?;
+        image.write(archive.path())?;
+        archive.as_file().sync_all().on("write", archive.path())?;
+        publish(archive, &path, &shelf, |name| name.starts_with(OWN_PREFIX))
+    };
+    tokio::task::spawn_blocking(write)
+        .await
+        .to("assemble hostel's image")?
 }
 
 /// Removes the archives of a cluster that is being deleted.
@@ -117,21 +148,29 @@ fn store(archive: &Path, shelf: &Path) -> Result<PathBuf, NodeError> {
         reason: error.to_string(),
     })?;
     let suffix = format!("-{digest}.tar");
-    let earlier_copies: Vec<_> = fs::read_dir(shelf)
-        .on("list", shelf)?
-        .flatten()
-        .filter(|entry| entry.file_name().to_string_lossy().ends_with(&suffix))
-        .collect();
     let time = SystemTime::UNIX_EPOCH
         .elapsed()
         .unwrap_or_default()
         .as_nanos();
     let path = shelf.join(format!("{time:020}{suffix}"));
-    copy.persist(&path).on("write", &path)?;
-    for entry in earlier_copies {
-        Error::unless_missing(fs::remove_file(entry.path()).on("remove", entry.path()))?;
-    }
+    publish(copy, &path, shelf, |name| name.ends_with(&suffix))?;
     Ok(path)
+}
+
+/// Puts `archive` at `path`, and removes the other files of the shelf that it `replaces`.
+fn publish(
+    archive: tempfile::NamedTempFile,
+    path: &Path,
+    shelf: &Path,
+    replaces: impl Fn(&str) -> bool,
+) -> Result<(), NodeError> {
+    archive.persist(path).on("write", path)?;
+    for entry in fs::read_dir(shelf).on("list", shelf)?.flatten() {
+        if entry.path() != path && replaces(&entry.file_name().to_string_lossy()) {
+            Error::unless_missing(fs::remove_file(entry.path()).on("remove", entry.path()))?;
+        }
+    }
+    Ok(())
 }
 
 /// The manifests name every blob by its digest, so theirs identifies the archive.

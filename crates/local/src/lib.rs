@@ -8,7 +8,7 @@ pub mod sandbox;
 pub mod simulated;
 pub mod supervisor;
 
-pub use images::{forget_images, load_image};
+pub use images::{forget_images, load_image, load_own_image};
 pub use node_error::NodeError;
 pub use provider::LocalProvider;
 pub mod management;

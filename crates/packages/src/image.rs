@@ -1,7 +1,7 @@
 //! Assembles the few images that hostel needs from programs on this machine, so that no registry is needed.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -17,6 +17,7 @@ use crate::error::{Error, failed_to};
 pub const PAUSE_IMAGE: &str = "hostel.local/pause:1";
 pub const BUSYBOX_IMAGE: &str = "hostel.local/busybox:1";
 pub const COREDNS_IMAGE: &str = "hostel.local/coredns:1";
+const HOSTEL_REPOSITORY: &str = "hostel.local/hostel";
 
 /// Raise this when the same program would give a different image.
 const RECIPE_VERSION: u32 = 1;
@@ -28,6 +29,45 @@ pub(crate) enum Image {
     Pause,
     Busybox,
     CoreDns,
+    Hostel,
+}
+
+/// The image around a hostel binary. It is as large as the binary, so it is written only on demand.
+#[derive(Clone, Debug)]
+pub struct HostelImage {
+    program: PathBuf,
+    name: String,
+}
+
+impl HostelImage {
+    pub fn of(program: &Path) -> Result<Self, Error> {
+        // Not its path: a hard link, or /proc/self/exe, is the same build.
+        let tag = hex::encode(Sha256::digest(edition(program)?));
+        Ok(Self {
+            program: program.to_owned(),
+            name: format!("{HOSTEL_REPOSITORY}:{tag:.12}"),
+        })
+    }
+
+    /// Differs from one build to the next, so that pods follow an upgrade.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Writes the OCI archive. It blocks.
+    pub fn write(&self, archive: &Path) -> Result<(), Error> {
+        Image::Hostel.assemble(&self.name, &self.program, archive)
+    }
+}
+
+/// What changes when `program` is replaced.
+fn edition(program: &Path) -> Result<String, Error> {
+    let found = program.metadata().map_err(failed_to("read", program))?;
+    Ok(format!(
+        "{RECIPE_VERSION} {} {}",
+        found.len(),
+        found.mtime()
+    ))
 }
 
 /// What is at a path of the image.
@@ -41,12 +81,7 @@ enum Item {
 impl Image {
     /// The OCI archive of this image around `program`.
     pub async fn archive(self, cache: &Cache, program: &Path) -> Result<PathBuf, Error> {
-        let found = program.metadata().map_err(failed_to("read", program))?;
-        let inputs = format!(
-            "{RECIPE_VERSION} {program:?} {} {}",
-            found.len(),
-            found.mtime()
-        );
+        let inputs = format!("{program:?} {}", edition(program)?);
         let name =
             format!("image-{self:?}-{:.8}", hex::encode(Sha256::digest(inputs))).to_lowercase();
         let program = program.to_owned();
@@ -54,18 +89,21 @@ impl Image {
             Entry::Ready(directory) => directory,
             Entry::Missing(claim) => {
                 let build = move |directory: &Path| {
-                    let items = self
-                        .contents(&program)
-                        .map_err(failed_to("inspect", &program))?;
-                    let path = directory.join(ARCHIVE);
-                    let written =
-                        File::create(&path).and_then(|file| self.write(&layer(&items)?, file));
-                    written.map_err(failed_to("write", &path))
+                    self.assemble(self.name_and_config().0, &program, &directory.join(ARCHIVE))
                 };
                 claim.fill(build).await?
             }
         };
         Ok(directory.join(ARCHIVE))
+    }
+
+    fn assemble(self, name: &str, program: &Path, archive: &Path) -> Result<(), Error> {
+        let items = self
+            .contents(program)
+            .map_err(failed_to("inspect", program))?;
+        File::create(archive)
+            .and_then(|file| self.write(name, &layer(&items)?, file))
+            .map_err(failed_to("write", archive))
     }
 
     fn name_and_config(self) -> (&'static str, Value) {
@@ -82,6 +120,10 @@ impl Image {
             Self::CoreDns => (
                 COREDNS_IMAGE,
                 json!({"Entrypoint": ["/coredns"], "Env": path}),
+            ),
+            Self::Hostel => (
+                HOSTEL_REPOSITORY,
+                json!({"Entrypoint": ["/usr/local/bin/hostel"], "Env": path, "User": "65532:65532"}),
             ),
         }
     }
@@ -100,6 +142,7 @@ impl Image {
         ]);
         let installed_as = match self {
             Self::CoreDns => "coredns",
+            Self::Hostel => "usr/local/bin/hostel",
             Self::Pause | Self::Busybox => {
                 let applets = Command::new(program).arg("--list").output()?.stdout;
                 let applets = String::from_utf8_lossy(&applets);
@@ -132,9 +175,9 @@ impl Image {
         Ok(items)
     }
 
-    fn write(self, layer: &[u8], output: impl Write) -> io::Result<()> {
+    fn write(self, name: &str, layer: &[u8], output: impl Write) -> io::Result<()> {
         let mut archive = Builder::new(output);
-        let (name, config) = self.name_and_config();
+        let (_, config) = self.name_and_config();
         let architecture = match std::env::consts::ARCH {
             "x86_64" => "amd64",
             "aarch64" => "arm64",
@@ -181,7 +224,11 @@ fn layer(items: &BTreeMap<PathBuf, Item>) -> io::Result<Vec<u8>> {
                 path,
                 io::empty(),
             ),
-            Item::Program(source) => add_file(&mut layer, path, 0o755, &fs::read(source)?),
+            Item::Program(source) => {
+                let file = File::open(source)?;
+                let size = usize::try_from(file.metadata()?.len()).map_err(io::Error::other)?;
+                layer.append_data(&mut header(EntryType::Regular, 0o755, size), path, file)
+            }
             Item::Text(text) => add_file(&mut layer, path, 0o644, text.as_bytes()),
             Item::Link(target) => {
                 layer.append_link(&mut header(EntryType::Symlink, 0o777, 0), path, target)
@@ -280,6 +327,8 @@ fn elf_interpreter(program: &Path) -> io::Result<Option<PathBuf>> {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     fn files_of(archive: &[u8]) -> BTreeMap<String, Vec<u8>> {

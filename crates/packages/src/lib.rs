@@ -17,7 +17,7 @@ mod toolchain;
 use std::path::PathBuf;
 
 pub use error::{Error, io_remedy};
-pub use image::{BUSYBOX_IMAGE, COREDNS_IMAGE, PAUSE_IMAGE};
+pub use image::{BUSYBOX_IMAGE, COREDNS_IMAGE, HostelImage, PAUSE_IMAGE};
 pub use pins::{DEFAULT_VERSION, known_versions};
 pub use programs::{NetworkPrograms, NodePrograms, ServerPrograms};
 pub use toolchain::Toolchain;
