@@ -22,6 +22,9 @@ pub const SIMULATED: &str = "hostel.dev/simulated";
 
 /// Annotation on a restored Machine with the UID that its host was made under.
 pub const HOST_UID: &str = "hostel.dev/host-uid";
+/// Label `true` on a ConfigMap whose key `config` holds the KubeletConfig of a pool.
+pub const KUBELET_CONFIG: &str = "hypershift.openshift.io/kubeletconfig-config";
+
 /// Annotation on a Node with the name of its Machine.
 pub const NODE_MACHINE: &str = "cluster.x-k8s.io/machine";
 /// Annotation on a Node with the namespace of its Machine.
