@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use futures::future::try_join_all;
 use hostel_api::keys::{MANAGED_BY, SIMULATED, SYSTEM_NAMESPACE, TUNING_NAMESPACE};
+use hostel_packages::COREDNS_IMAGE;
 use hostel_reconcile::{Connection, Object, Result};
 use k8s_openapi::{
     api::{
@@ -21,7 +22,7 @@ use crate::{CONTROLLER, Settings, api_server, keys::KUBELET_CLIENT};
 
 const DNS: &str = "coredns";
 const DNS_NAMESPACE: &str = "kube-system";
-/// Unprivileged, so that the server needs no capability.
+/// Unprivileged, since hostel's own image gives the server no capability.
 const DNS_PORT: i32 = 5353;
 const DNS_READY_PORT: i32 = 8181;
 const COREFILE: &str = "\
@@ -244,6 +245,8 @@ fn dns_container(image: &str) -> core::Container {
     core::Container {
         name: DNS.to_owned(),
         image: Some(image.to_owned()),
+        // Every node's agent imports hostel's own, and no registry has it.
+        image_pull_policy: (image == COREDNS_IMAGE).then(|| "Never".to_owned()),
         args: Some(strings(&["-conf", "/etc/coredns/Corefile"])),
         resources: Some(core::ResourceRequirements {
             requests: Some(requests.into()),
@@ -271,7 +274,8 @@ fn dns_container(image: &str) -> core::Container {
             read_only_root_filesystem: Some(true),
             capabilities: Some(core::Capabilities {
                 drop: Some(strings(&["ALL"])),
-                add: None,
+                // CoreDNS's official binary carries this capability, and cannot be started without it.
+                add: Some(strings(&["NET_BIND_SERVICE"])),
             }),
             ..Default::default()
         }),

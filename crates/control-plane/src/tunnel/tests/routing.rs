@@ -39,11 +39,12 @@ async fn each_node_gets_its_own_traffic_through_every_replica() {
         spawn(server.serve(listener))
     };
     let _servers: Vec<_> = listeners.into_iter().map(start).collect();
-    let mut nodes = Vec::new();
-    for index in 0..8 {
-        let address = format!("127.0.0.{}", index + 2);
-        nodes.push(cluster.add_node(&address, all[index % 2]).await);
-    }
+    let add = async |index: usize| {
+        cluster
+            .add_node(&format!("127.0.0.{}", index + 2), all[index % 2])
+            .await
+    };
+    let nodes = futures::future::join_all((0..8).map(add)).await;
     let reach = async |replica: SocketAddr, target| {
         assert_echoes(&mut cluster.open(replica, target).await.unwrap()).await;
     };
