@@ -9,17 +9,20 @@ use std::{
 use kube::{
     Api, Client, Config,
     api::{ApiResource, DynamicObject},
+    client::ClientBuilder,
     config::{KubeConfigOptions, Kubeconfig},
     core::PartialObjectMeta,
     runtime::watcher::Event,
 };
 use parking_lot::Mutex;
 use tokio::task::AbortHandle;
+use tower::layer::layer_fn;
 
 use crate::{
     Cache, Filter, Object, Referenced,
     cache::{Sink, Store},
     describe,
+    fence::Fenced,
     object::Raw,
     referenced::Slots,
     watch::keep_watching,
@@ -94,9 +97,9 @@ impl Connection {
     pub fn from_config(mut config: Config) -> Result<Self, ConnectError> {
         // Queues retry with fresh state; and an eviction's 429 is an answer, not a fault.
         config.default_retry = false;
-        let client =
-            Client::try_from(config).map_err(|error| ConnectError::Unusable(describe(&error)))?;
-        Ok(Self::new(client))
+        let builder = ClientBuilder::try_from(config)
+            .map_err(|error| ConnectError::Unusable(describe(&error)))?;
+        Ok(Self::new(builder.with_layer(&layer_fn(Fenced)).build()))
     }
 
     /// For a kubeconfig from a Secret, which must not make us run or read anything.

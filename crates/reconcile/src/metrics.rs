@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use parking_lot::{Mutex, MutexGuard};
 use prometheus_client::{
-    metrics::{counter::Counter, family::Family},
+    metrics::{counter::Counter, family::Family, gauge::Gauge},
     registry::Registry,
 };
 
@@ -31,6 +31,13 @@ pub fn encode() -> String {
     // Writing to a String cannot fail.
     let _ = prometheus_client::encoding::text::encode(&mut text, &registry());
     text
+}
+
+/// Registers a gauge without labels. Call it once for each name.
+pub fn gauge(name: &str, help: &str) -> Gauge {
+    let gauge = Gauge::default();
+    registry().register(name, help, gauge.clone());
+    gauge
 }
 
 fn counters(name: &str, help: &str) -> Counters {
