@@ -8,8 +8,8 @@ use kube::{CustomResource, CustomResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::capi::{MachineAddress, OtherFields};
-use crate::infra::Initialization;
+use crate::capi::OtherFields;
+use crate::infra::HostStatus;
 
 /// Annotation on a pool that names no `ami`, with the image that was looked up for it.
 pub const DEFAULT_AMI: &str = "hostel.dev/default-ami";
@@ -37,7 +37,7 @@ pub struct AWSMachineResource {
 #[serde(rename_all = "camelCase")]
 #[kube(group = "infrastructure.cluster.x-k8s.io", version = "v1beta2")]
 #[kube(kind = "AWSMachine", namespaced, shortname = "awsm")]
-#[kube(status = "AWSMachineStatus", category = "cluster-api")]
+#[kube(status = "HostStatus", category = "cluster-api")]
 #[kube(derive = "Default", derive = "PartialEq")]
 #[kube(printcolumn = r#"{"name": "Type", "type": "string", "jsonPath": ".spec.instanceType"}"#)]
 #[kube(printcolumn = r#"{"name": "Instance", "type": "string", "jsonPath": ".spec.providerID"}"#)]
@@ -77,16 +77,6 @@ pub struct AWSMachineSpec {
     pub uncompressed_user_data: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cloud_init: Option<CloudInit>,
-    #[serde(flatten)]
-    pub other: OtherFields,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct AWSMachineStatus {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub initialization: Option<Initialization>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub addresses: Vec<MachineAddress>,
     #[serde(flatten)]
     pub other: OtherFields,
 }

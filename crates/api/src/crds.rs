@@ -13,9 +13,20 @@ use crate::{capacity_policy::CapacityPolicy, numa, tuned};
 pub fn management() -> Vec<CustomResourceDefinition> {
     let mut crds = vec![hosted_cluster(), node_pool(), capacity_policy()];
     crds.extend(capi::crds());
-    crds.extend(infra::crds());
-    crds.extend(aws_machine::crds());
+    let providers = infra::crds()
+        .into_iter()
+        .chain(aws_machine::crds())
+        .chain([capi::HostelControlPlane::crd()]);
+    crds.extend(providers.map(with_contract));
     crds
+}
+
+/// Cluster API follows references only to kinds that say which of their versions meets its contract.
+fn with_contract(mut crd: CustomResourceDefinition) -> CustomResourceDefinition {
+    let versions: Vec<_> = crd.spec.versions.iter().map(|it| &*it.name).collect();
+    let labels = crd.metadata.labels.get_or_insert_default();
+    labels.insert("cluster.x-k8s.io/v1beta2".to_owned(), versions.join("_"));
+    crd
 }
 
 /// The definitions that every hosted cluster gets.

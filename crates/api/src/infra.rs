@@ -12,7 +12,7 @@ use kube::{CustomResource, CustomResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::capi::MachineAddress;
+use crate::{capi::MachineAddress, conditions::Condition};
 
 pub const GROUP: &str = "infrastructure.hostel.dev";
 
@@ -25,7 +25,7 @@ pub const GROUP: &str = "infrastructure.hostel.dev";
     kind = "LocalMachine",
     namespaced
 )]
-#[kube(status = "LocalMachineStatus", category = "cluster-api")]
+#[kube(status = "HostStatus", category = "cluster-api")]
 #[kube(derive = "Default", derive = "PartialEq")]
 #[kube(printcolumn(name = "Simulated", type_ = "boolean", json_path = ".spec.simulated"))]
 #[kube(printcolumn(name = "Type", type_ = "string", json_path = ".spec.instanceType"))]
@@ -51,9 +51,12 @@ pub struct LocalMachineSpec {
     pub provider_id: Option<String>,
 }
 
+/// What Cluster API's contract asks of an infrastructure machine.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct LocalMachineStatus {
+pub struct HostStatus {
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub conditions: Vec<Condition>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub initialization: Option<Initialization>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -121,7 +124,8 @@ pub struct LocalMachineTemplateStatus {
     kind = "UserMachine",
     namespaced
 )]
-#[kube(category = "cluster-api", derive = "Default", derive = "PartialEq")]
+#[kube(status = "HostStatus", category = "cluster-api")]
+#[kube(derive = "Default", derive = "PartialEq")]
 #[kube(printcolumn(name = "Node", type_ = "string", json_path = ".spec.nodeName"))]
 #[kube(printcolumn(name = "Address", type_ = "string", json_path = ".spec.address"))]
 #[kube(printcolumn(
@@ -137,6 +141,9 @@ pub struct UserMachineSpec {
     #[schemars(with = "Option<String>")]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub address: Option<IpAddr>,
+    /// Set by hostel where Cluster API itself runs the Machine.
+    #[serde(rename = "providerID", skip_serializing_if = "Option::is_none")]
+    pub provider_id: Option<String>,
 }
 
 impl UserMachine {

@@ -2,8 +2,9 @@
 //! MachineHealthCheck, and the approver of kubelets' certificate requests.
 //!
 //! Each controller hands cached objects to a pure planner and writes what differs. Hosts come from
-//! a [`Provider`].
+//! a [`Provider`]. Where Cluster API itself is installed, hostel is its provider instead.
 
+mod cluster;
 mod csr;
 mod deployment;
 #[cfg(test)]
@@ -19,6 +20,7 @@ mod unsupported;
 mod world;
 
 use hostel_reconcile::{Connection, Guests};
+pub use machine::CLONED_FROM_ANNOTATION;
 pub use provider::{
     Instance, InstanceState, MachineId, MachineRequest, Provider, ProviderError, Providers, Removal,
 };
@@ -26,7 +28,7 @@ pub use provider::{
 /// Runs all of the controllers until dropped.
 pub async fn run(management: Connection, guests: Guests, providers: Providers) {
     let world = world::World::synced(management, guests).await;
-    let hosts = host::Hosts::new(&world, providers);
+    let hosts = host::Hosts::new(&world, providers, host::Driver::BuiltIn);
     tokio::join!(
         deployment::run(&world),
         set::run(&world),
@@ -35,4 +37,12 @@ pub async fn run(management: Connection, guests: Guests, providers: Providers) {
         health::run(&world),
         csr::run(&world),
     );
+}
+
+/// Runs only what Cluster API leaves to its providers, until dropped: Clusters with their control
+/// planes and kubeconfigs, hosts, and node certificates.
+pub async fn serve_cluster_api(management: Connection, guests: Guests, providers: Providers) {
+    let world = world::World::synced(management, guests).await;
+    let hosts = host::Hosts::new(&world, providers, host::Driver::ClusterApi);
+    tokio::join!(cluster::run(&world), hosts.run(), csr::run(&world));
 }

@@ -124,6 +124,15 @@ pub enum ProviderError {
 }
 
 impl ProviderError {
+    /// The reason of the Machine's condition.
+    pub fn reason(&self) -> &'static str {
+        match self {
+            Self::Invalid(_) => "InvalidConfiguration",
+            Self::NoCapacity(_) => "InsufficientCapacity",
+            Self::Failed(_) => "ProviderError",
+        }
+    }
+
     pub fn failed(error: impl fmt::Display) -> Self {
         Self::Failed(format!("{error:#}"))
     }

@@ -85,6 +85,14 @@ impl World {
         SILENCE_TOLERATED.checked_sub(since.elapsed())
     }
 
+    /// Whether `namespace` is the control plane namespace of a HostedCluster.
+    pub fn is_hosted(&self, namespace: &str) -> bool {
+        self.clusters.all().iter().any(|cluster| {
+            let key = ObjectKey::of(&**cluster);
+            names::control_plane_namespace(&key.namespace, &key.name) == namespace
+        })
+    }
+
     /// Whether the HostedCluster that `namespace` belongs to is gone or being deleted.
     pub fn cluster_is_going(&self, namespace: &str) -> bool {
         let owns = |key: &ObjectKey| {

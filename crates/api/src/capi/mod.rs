@@ -6,6 +6,7 @@
 // Clippy takes the repeated keys of `#[kube(printcolumn(..))]` for repeated attributes.
 #![allow(clippy::duplicated_attributes)]
 
+mod cluster;
 mod deployment;
 mod health_check;
 mod machine;
@@ -13,6 +14,7 @@ mod set;
 
 use std::collections::BTreeMap;
 
+pub use cluster::*;
 pub use deployment::*;
 pub use health_check::*;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;

@@ -13,7 +13,9 @@ pub struct Brought;
 #[async_trait]
 impl Provider for Brought {
     async fn ensure(&self, request: &MachineRequest) -> Result<Instance, ProviderError> {
-        let UserMachineSpec { node_name, address } = request.parse_spec()?;
+        let UserMachineSpec {
+            node_name, address, ..
+        } = request.parse_spec()?;
         Ok(Instance {
             provider_id: UserMachine::provider_id(&request.id.namespace, &request.id.name),
             node_name,

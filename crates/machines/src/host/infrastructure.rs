@@ -1,7 +1,9 @@
 //! A Machine's infrastructure object, whatever its kind.
 
-use hostel_api::capi::{CLUSTER_NAME_LABEL, Machine};
+use hostel_api::capi::{CLUSTER_NAME_LABEL, Machine, condition};
+use hostel_api::conditions::{Condition, Conditions};
 use hostel_reconcile::{Connection, describe, merge_patch};
+use jiff::Timestamp;
 use kube::api::{
     ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams,
 };
@@ -57,12 +59,16 @@ impl<'a> Infrastructure<'a> {
         Ok(self.api(resource).get_opt(name).await?)
     }
 
+    pub async fn find(&self) -> Result<Option<DynamicObject>, Problem> {
+        self.get(self.resource, self.name).await
+    }
+
     /// The Machine comes first and its object is copied here, so a crash between the two leaks nothing.
     pub async fn get_or_create(&self, provisioned: bool) -> Result<DynamicObject, Problem> {
         let missing = |kind: &str, name: &str| {
             Problem::new("DoesNotExist", format!("{kind} {name} does not exist"))
         };
-        if let Some(object) = self.get(self.resource, self.name).await? {
+        if let Some(object) = self.find().await? {
             return Ok(object);
         }
         let template = self
@@ -121,8 +127,30 @@ impl<'a> Infrastructure<'a> {
         Ok(())
     }
 
+    /// Sets the condition `Ready`, which Cluster API shows on the Machine.
+    pub async fn report(
+        &self,
+        object: &DynamicObject,
+        (ready, reason, message): (bool, &str, &str),
+    ) -> Result<(), Problem> {
+        let stored = object.data.pointer("/status/conditions").cloned();
+        let old: Vec<Condition> = stored
+            .and_then(|stored| serde_json::from_value(stored).ok())
+            .unwrap_or_default();
+        let mut new = Conditions::new(&old, None, Timestamp::now());
+        new.set(condition::READY, ready, reason, message);
+        let new = new.into_vec();
+        if new != old {
+            let patch = Patch::Merge(json!({"status": {"conditions": new}}));
+            self.api(self.resource)
+                .patch_status(self.name, &PatchParams::default(), &patch)
+                .await?;
+        }
+        Ok(())
+    }
+
     pub async fn delete(&self) -> Result<(), Problem> {
-        if self.get(self.resource, self.name).await?.is_none() {
+        if self.find().await?.is_none() {
             return Ok(());
         }
         match self

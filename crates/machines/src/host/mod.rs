@@ -1,6 +1,7 @@
 //! Makes every provider call, apart from the Machine controller so that a slow one holds up no status.
 
 mod brought;
+mod contract;
 mod infrastructure;
 mod sweep;
 
@@ -10,9 +11,11 @@ use std::time::Duration;
 
 use hostel_api::capi::Machine;
 use hostel_api::infra::UserMachine;
-use hostel_reconcile::{Next, ObjectKey, Queue};
+use hostel_api::keys;
+use hostel_reconcile::{Next, ObjectKey, Queue, leader};
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
+use kube::api::DynamicObject;
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
@@ -49,17 +52,20 @@ impl Problem {
 
 impl From<ProviderError> for Problem {
     fn from(error: ProviderError) -> Self {
-        let reason = match error {
-            ProviderError::Invalid(_) => "InvalidConfiguration",
-            ProviderError::NoCapacity(_) => "InsufficientCapacity",
-            ProviderError::Failed(_) => "ProviderError",
-        };
-        Self::new(reason, error)
+        Self::new(error.reason(), error)
     }
+}
+
+/// Whose controllers run the Machines.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Driver {
+    BuiltIn,
+    ClusterApi,
 }
 
 pub struct Hosts<'a> {
     world: &'a World,
+    driver: Driver,
     providers: Providers,
     /// With the UID of the Machine that each is about.
     reports: Mutex<HashMap<ObjectKey, (Option<String>, HostReport)>>,
@@ -68,10 +74,11 @@ pub struct Hosts<'a> {
 }
 
 impl<'a> Hosts<'a> {
-    pub fn new(world: &'a World, providers: Providers) -> Self {
+    pub fn new(world: &'a World, providers: Providers, driver: Driver) -> Self {
         let providers = providers.register::<UserMachine>(Arc::new(brought::Brought), false);
         Self {
             world,
+            driver,
             providers,
             reports: Mutex::default(),
             reported: Queue::new("machine"),
@@ -86,9 +93,9 @@ impl<'a> Hosts<'a> {
 
     pub async fn run(&self) {
         let queue = Queue::new("host");
-        let on_machine = queue.clone();
+        let (on_machine, driver) = (queue.clone(), self.driver);
         self.world.machines.on_change(move |old, new| {
-            let relevant = |machine: &Machine| (machine.uid(), task(machine));
+            let relevant = |machine: &Machine| (machine.uid(), task(machine, driver));
             if old.map(relevant) != new.map(relevant) {
                 new.or(old)
                     .into_iter()
@@ -97,7 +104,7 @@ impl<'a> Hosts<'a> {
         });
         tokio::join!(
             queue.run(A_WORKER_EACH, |key| self.reconcile(key)),
-            sweep::run(self.world, &self.providers)
+            sweep::run(self.world, &self.providers, driver)
         );
     }
 
@@ -106,10 +113,11 @@ impl<'a> Hosts<'a> {
             self.reports.lock().remove(&key);
             return Ok(Next::Idle);
         };
-        let outcome = match task(&machine) {
-            None => return Ok(Next::Idle),
-            Some(Task::Ensure) => self.ensure(&machine).await,
-            Some(Task::Remove) => self.remove(&machine).await,
+        let outcome = match (task(&machine, self.driver), self.driver) {
+            (None, _) => return Ok(Next::Idle),
+            (Some(_), Driver::ClusterApi) => self.follow_contract(&machine).await,
+            (Some(Task::Ensure), _) => self.ensure(&machine).await,
+            (Some(Task::Remove), _) => self.remove(&machine).await,
         };
         let report = match &outcome {
             Ok(report) => report.clone(),
@@ -119,7 +127,9 @@ impl<'a> Hosts<'a> {
             },
         };
         let entry = (machine.uid(), report);
-        if self.reports.lock().insert(key.clone(), entry.clone()) != Some(entry) {
+        if self.reports.lock().insert(key.clone(), entry.clone()) != Some(entry)
+            && self.driver == Driver::BuiltIn
+        {
             self.reported.push(key);
         }
         Ok(match outcome? {
@@ -157,11 +167,30 @@ impl<'a> Hosts<'a> {
 
     async fn ensure(&self, machine: &Machine) -> Result<HostReport, Problem> {
         let registered = self.provider_of(machine)?;
-        let provisioned =
-            is_provisioned(machine) || matches!(self.report(machine), Some(HostReport::Found(_)));
         let infrastructure =
             Infrastructure::of(machine, &registered.machine, &self.world.management);
-        let object = infrastructure.get_or_create(provisioned).await?;
+        let object = infrastructure.get_or_create(self.had_host(machine)).await?;
+        let report = self.start(machine, registered, &object).await?;
+        if let HostReport::Found(instance) = &report
+            && registered.managed
+        {
+            infrastructure.record(&object, instance).await?;
+        }
+        Ok(report)
+    }
+
+    fn had_host(&self, machine: &Machine) -> bool {
+        is_provisioned(machine) || matches!(self.report(machine), Some(HostReport::Found(_)))
+    }
+
+    /// Asks the provider for the host that `object` describes.
+    async fn start(
+        &self,
+        machine: &Machine,
+        registered: &Registered,
+        object: &DynamicObject,
+    ) -> Result<HostReport, Problem> {
+        let provisioned = self.had_host(machine);
 
         let user_data = match self.user_data(machine).await? {
             Ok(data) => data,
@@ -177,9 +206,6 @@ impl<'a> Hosts<'a> {
         };
         let provider = Arc::clone(&registered.provider);
         let instance = call(async move { provider.ensure(&request).await }).await?;
-        if registered.managed {
-            infrastructure.record(&object, &instance).await?;
-        }
         Ok(HostReport::Found(instance))
     }
 
@@ -202,8 +228,7 @@ impl<'a> Hosts<'a> {
             Err(_) if !is_provisioned(machine) => return Ok(HostReport::Gone),
             other => other?,
         };
-        let (provider, id) = (Arc::clone(&registered.provider), id_of(machine));
-        if call(async move { provider.delete(&id).await }).await? == Removal::InProgress {
+        if stop(machine, registered).await? == Removal::InProgress {
             return Ok(HostReport::Removing);
         }
         Infrastructure::of(machine, &registered.machine, &self.world.management)
@@ -213,13 +238,21 @@ impl<'a> Hosts<'a> {
     }
 }
 
+async fn stop(machine: &Machine, registered: &Registered) -> Result<Removal, ProviderError> {
+    let (provider, id) = (Arc::clone(&registered.provider), id_of(machine));
+    call(async move { provider.delete(&id).await }).await
+}
+
 #[derive(PartialEq)]
 enum Task {
     Ensure,
     Remove,
 }
 
-fn task(machine: &Machine) -> Option<Task> {
+fn task(machine: &Machine, driver: Driver) -> Option<Task> {
+    if driver == Driver::ClusterApi {
+        return contract::task(machine);
+    }
     // A host is looked after while it drains: a simulated one must resume to see its pods off.
     let wanted = is_provisioned(machine) || !(is_deleting(machine) || is_paused(machine));
     if !has_finalizer(machine, crate::machine::FINALIZER) {
@@ -233,10 +266,11 @@ fn task(machine: &Machine) -> Option<Task> {
 
 fn id_of(machine: &Machine) -> MachineId {
     let ObjectKey { namespace, name } = ObjectKey::of(machine);
+    let restored = machine.annotations().get(keys::HOST_UID);
     MachineId {
         namespace,
         name,
-        uid: machine.uid().unwrap_or_default(),
+        uid: restored.cloned().or(machine.uid()).unwrap_or_default(),
     }
 }
 
@@ -244,6 +278,9 @@ fn id_of(machine: &Machine) -> MachineId {
 async fn call<T: Send + 'static>(
     call: impl Future<Output = Result<T, ProviderError>> + Send + 'static,
 ) -> Result<T, ProviderError> {
+    if !leader::may_write() {
+        return Err(ProviderError::failed("this operator has lost its Lease"));
+    }
     // Dropping the set cancels the call.
     let mut task = JoinSet::new();
     task.spawn(call);

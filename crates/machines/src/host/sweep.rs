@@ -7,13 +7,13 @@ use futures::future::join_all;
 use hostel_api::capi::Machine;
 use hostel_reconcile::{Next, Queue};
 
-use super::{Problem, WHILE_CHANGING, call};
+use super::{Driver, Problem, WHILE_CHANGING, call, contract, id_of};
 use crate::provider::{MachineId, Provider, Providers, Removal};
 use crate::world::{A_WORKER_EACH, World};
 
 const INTERVAL: Duration = Duration::from_secs(300);
 
-pub async fn run(world: &World, providers: &Providers) {
+pub async fn run(world: &World, providers: &Providers, driver: Driver) {
     let queue = Queue::<String>::new("host-sweep");
     let kinds: Vec<_> = providers.0.keys().map(|(_, kind)| kind.clone()).collect();
     kinds.iter().for_each(|kind| queue.push(kind.clone()));
@@ -35,6 +35,8 @@ pub async fn run(world: &World, providers: &Providers) {
         {
             if sweep(world, &registered.provider).await? == Removal::InProgress {
                 next = Next::After(WHILE_CHANGING);
+            } else if driver == Driver::ClusterApi {
+                contract::release_orphans(world, &registered.machine).await?;
             }
         }
         Ok::<_, Problem>(next)
@@ -64,7 +66,7 @@ async fn remove_if_orphaned(
     provider: Arc<dyn Provider>,
     id: MachineId,
 ) -> Result<Removal, Problem> {
-    let owns = |machine: &Machine| machine.metadata.uid.as_ref() == Some(&id.uid);
+    let owns = |machine: &Machine| id_of(machine).uid == id.uid;
     if world
         .machines
         .get(&id.namespace, &id.name)

@@ -91,6 +91,7 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<ExitCode> {
         address: args.address,
         instance_type: None,
         shares_kernel: false,
+        labels: Default::default(),
     };
     crate::output::print_json(&Invitation {
         version: V1,
@@ -199,10 +200,23 @@ async fn admit(
     let spec = UserMachineSpec {
         node_name: name.clone(),
         address: Some(args.address),
+        provider_id: None,
     };
     match management.get::<UserMachine>(namespace, name).await? {
-        Some(existing) => ensure!(existing.spec == spec, taken),
-        None => drop(management.create(&UserMachine { metadata, spec }).await?),
+        Some(existing) => ensure!(
+            existing.spec.node_name == spec.node_name && existing.spec.address == spec.address,
+            taken
+        ),
+        None => {
+            let status = None;
+            management
+                .create(&UserMachine {
+                    metadata,
+                    spec,
+                    status,
+                })
+                .await?;
+        }
     }
     Ok(())
 }

@@ -1,0 +1,207 @@
+//! What Cluster API needs before it runs a HostedCluster's Machines: a Cluster, a control plane
+//! object that says it is up, and a kubeconfig.
+
+use hostel_api::capi::{
+    CLUSTER_NAME_LABEL, Cluster, ClusterSpec, ControlPlaneInitialization, HostelControlPlane,
+    HostelControlPlaneSpec, HostelControlPlaneStatus, ObjectRef, condition,
+};
+use hostel_api::conditions::{self, Conditions};
+use hostel_api::hosted_cluster::{HostedCluster, HostedClusterStatus};
+use hostel_api::node_pool::NodePool;
+use hostel_api::{keys, names};
+use hostel_reconcile::{Cache, Filter, Guests, Next, Object, ObjectKey, Queue, Referenced, Result};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Secret;
+use kube::api::ObjectMeta;
+use kube::{Resource, ResourceExt};
+
+use crate::objects::is_deleting;
+use crate::world::{FEW_WORKERS, World, queue_changes};
+
+const MANAGER: &str = "machines";
+
+struct Controller<'a> {
+    world: &'a World,
+    pools: Cache<NodePool>,
+    clusters: Cache<Cluster>,
+    planes: Cache<HostelControlPlane>,
+    secrets: Referenced<Secret>,
+}
+
+pub async fn run(world: &World) {
+    let ours = || Filter::labels(format!("{}={MANAGER}", keys::MANAGED_BY));
+    let controller = Controller {
+        world,
+        pools: world.management.cache(),
+        clusters: world.management.cache_where(ours()),
+        planes: world.management.cache_where(ours()),
+        secrets: world.management.referenced(),
+    };
+    let queue = Queue::new("cluster");
+    queue_changes(&world.clusters, &queue);
+    queue_owner(&controller.clusters, &queue);
+    queue_owner(&controller.planes, &queue);
+    let on_pool = queue.clone();
+    controller.pools.on_change(move |old, new| {
+        if let Some(pool) = new.or(old).filter(|_| new.is_none_or(is_deleting)) {
+            let namespace = pool.namespace().unwrap_or_default();
+            on_pool.push(ObjectKey::new(namespace, &pool.spec.cluster_name));
+        }
+    });
+    let (on_secret, hosted) = (queue.clone(), world.clusters.clone());
+    controller.secrets.on_change(move |secret| {
+        if secret.name.ends_with("-kubeconfig") {
+            let keys = hosted.all().into_iter().map(|it| ObjectKey::of(&*it));
+            keys.filter(|key| [&key.namespace, &plane_of(key)].contains(&&secret.namespace))
+                .for_each(|key| on_secret.push(key));
+        }
+    });
+    tokio::join!(
+        controller.pools.ready(),
+        controller.clusters.ready(),
+        controller.planes.ready()
+    );
+    queue
+        .run(FEW_WORKERS, |key| controller.reconcile(key))
+        .await;
+}
+
+fn queue_owner<K: Object>(cache: &Cache<K>, queue: &Queue) {
+    let queue = queue.clone();
+    cache.on_touch(move |object| {
+        if let Some(owner) = ObjectKey::annotated(object, keys::CLUSTER) {
+            queue.push(owner);
+        }
+    });
+}
+
+fn plane_of(key: &ObjectKey) -> String {
+    names::control_plane_namespace(&key.namespace, &key.name)
+}
+
+impl Controller<'_> {
+    async fn reconcile(&self, key: ObjectKey) -> Result<Next> {
+        if let Some(hosted) = self.world.clusters.find(&key) {
+            if is_deleting(&*hosted) {
+                self.withdraw(&key).await?;
+            } else {
+                self.publish(&key, &hosted).await?;
+            }
+        }
+        Ok(Next::Idle)
+    }
+
+    /// Cluster API drains no node of a Cluster that is being deleted. The rest goes with the namespace.
+    async fn withdraw(&self, key: &ObjectKey) -> Result<()> {
+        // A pool that is staying would make its MachineDeployment anew, which without a Cluster never goes.
+        let pools = self.pools.in_namespace(&key.namespace);
+        let mut pools = pools.iter().filter(|it| it.spec.cluster_name == key.name);
+        if pools.all(|pool| is_deleting(&**pool)) {
+            for cluster in self.clusters.in_namespace(&plane_of(key)) {
+                if ObjectKey::annotated(&*cluster, keys::CLUSTER).as_ref() == Some(key) {
+                    self.world.management.delete(&*cluster).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn publish(&self, key: &ObjectKey, hosted: &HostedCluster) -> Result<()> {
+        // A cluster has these only once the control plane namespace is known to be its own.
+        let (Some(name), Some(status)) = (&hosted.spec.infra_id, &hosted.status) else {
+            return Ok(());
+        };
+        let (Some(endpoint), Some(admin)) = (&status.control_plane_endpoint, &status.kubeconfig)
+        else {
+            return Ok(());
+        };
+        let admin = self.secrets.get(&key.namespace, &admin.name).await?;
+        let Some(kubeconfig) = admin.and_then(|secret| Guests::kubeconfig_in(&secret)) else {
+            return Ok(());
+        };
+        let (management, namespace) = (&self.world.management, plane_of(key));
+        let metadata = ObjectMeta {
+            namespace: Some(namespace.clone()),
+            name: Some(name.clone()),
+            labels: Some(
+                [
+                    (keys::MANAGED_BY, MANAGER),
+                    (CLUSTER_NAME_LABEL, name.as_str()),
+                ]
+                .map(|(key, value)| (key.to_owned(), value.to_owned()))
+                .into(),
+            ),
+            annotations: Some([(keys::CLUSTER.to_owned(), key.to_string())].into()),
+            ..ObjectMeta::default()
+        };
+
+        let secret_name = format!("{name}-kubeconfig");
+        let live = self.secrets.get(&namespace, &secret_name).await?;
+        let secret = Secret {
+            metadata: ObjectMeta {
+                name: Some(secret_name),
+                ..metadata.clone()
+            },
+            type_: Some("cluster.x-k8s.io/secret".to_owned()),
+            data: Some([("value".to_owned(), k8s_openapi::ByteString(kubeconfig))].into()),
+            ..Secret::default()
+        };
+        management.apply(&secret, live.as_deref()).await?;
+
+        let live = self.planes.get(&namespace, name);
+        let plane = HostelControlPlane {
+            metadata: metadata.clone(),
+            spec: HostelControlPlaneSpec {
+                control_plane_endpoint: endpoint.clone(),
+            },
+            status: None,
+        };
+        let written = management.apply(&plane, live.as_deref()).await?;
+        if let Some(plane) = written.as_ref().or(live.as_deref()) {
+            let status = plane_status(plane, status, Timestamp::now());
+            management.patch_status(plane, &status).await?;
+        }
+
+        let spec = ClusterSpec {
+            control_plane_ref: Some(ObjectRef {
+                api_group: HostelControlPlane::group(&()).into(),
+                kind: HostelControlPlane::kind(&()).into(),
+                name: name.clone(),
+            }),
+            control_plane_endpoint: Some(endpoint.clone()),
+        };
+        let live = self.clusters.get(&namespace, name);
+        management
+            .apply(&Cluster { metadata, spec }, live.as_deref())
+            .await?;
+        Ok(())
+    }
+}
+
+fn plane_status(
+    plane: &HostelControlPlane,
+    hosted: &HostedClusterStatus,
+    now: Timestamp,
+) -> HostelControlPlaneStatus {
+    let before = plane.status.clone().unwrap_or_default();
+    let mut conditions = Conditions::new(&before.conditions, plane.metadata.generation, now);
+    let available = conditions::is_true(&hosted.conditions, condition::AVAILABLE);
+    if let Some(source) = conditions::find(&hosted.conditions, condition::AVAILABLE) {
+        conditions.set(
+            condition::AVAILABLE,
+            available,
+            &source.reason,
+            &source.message,
+        );
+    }
+    let was_initialized = before.initialization.unwrap_or_default();
+    let version = hosted.version.as_ref();
+    HostelControlPlaneStatus {
+        conditions: conditions.into_vec(),
+        initialization: Some(ControlPlaneInitialization {
+            control_plane_initialized: available || was_initialized.control_plane_initialized,
+        }),
+        external_managed_control_plane: Some(true),
+        version: version.map(|version| format!("v{}", version.current())),
+    }
+}
