@@ -24,6 +24,8 @@ pub const OPERATOR_NAME: &str = "numaresourcesoperator";
 /// The only name that a NUMAResourcesScheduler may have.
 pub const SCHEDULER_NAME: &str = "numaresourcesscheduler";
 
+const QUANTITY: &str = "^[-+]?([0-9]+([.][0-9]*)?|[.][0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?([0-9]+([.][0-9]*)?|[.][0-9]+))?$";
+
 pub fn crds() -> Vec<CustomResourceDefinition> {
     vec![
         singleton::<NumaOperator>(OPERATOR_NAME),
@@ -35,7 +37,15 @@ pub fn crds() -> Vec<CustomResourceDefinition> {
 fn singleton<K: kube::CustomResourceExt>(name: &str) -> CustomResourceDefinition {
     let rule = format!("self.metadata.name == '{name}'");
     let message = format!("a cluster has one of these, and its name must be {name}");
-    generate::<K>(Vec::new(), Some((&rule, &message)))
+    let mut crd = generate::<K>(Vec::new(), Some((&rule, &message)));
+    // Older manifests still say v1alpha1, whose fields v1 kept.
+    let older = crd.spec.versions.first().cloned().map(|mut version| {
+        version.name = "v1alpha1".to_owned();
+        version.storage = false;
+        version
+    });
+    crd.spec.versions.extend(older);
+    crd
 }
 
 fn log_level() -> Rules {
@@ -137,6 +147,12 @@ pub struct NumaOperatorStatus {
     /// The settings in force for each group.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub node_groups: Vec<NodeGroupStatus>,
+    /// On OpenShift, the settings in force for each MachineConfigPool.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub machineconfigpools: Vec<MachineConfigPoolStatus>,
+    /// Where to look when something is wrong.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub related_objects: Vec<RelatedObject>,
     /// What is in order, and what is awaited.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
@@ -151,6 +167,41 @@ pub struct NodeGroupStatus {
     pub daemonsets: NamespacedName,
     /// The group's settings, with their defaults.
     pub config: NodeGroupConfig,
+}
+
+/// The settings in force for a MachineConfigPool.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct MachineConfigPoolStatus {
+    /// The pool's name.
+    pub name: String,
+    /// Its settings, with their defaults.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub config: Option<NodeGroupConfig>,
+}
+
+/// An object, or with no name all objects of a kind.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct RelatedObject {
+    /// The API group.
+    pub group: String,
+    /// The kind's plural.
+    pub resource: String,
+    /// The object's namespace.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub namespace: Option<String>,
+    /// The object's name.
+    pub name: String,
+}
+
+impl RelatedObject {
+    pub fn new(group: &str, resource: &str, namespace: Option<&str>, name: &str) -> Self {
+        Self {
+            group: group.to_owned(),
+            resource: resource.to_owned(),
+            namespace: namespace.map(str::to_owned),
+            name: name.to_owned(),
+        }
+    }
 }
 
 /// How the NUMA-aware scheduler runs.
@@ -169,8 +220,7 @@ pub struct NodeGroupStatus {
 #[serde(rename_all = "camelCase")]
 pub struct NumaSchedulerSpec {
     /// The scheduler's image.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub image_spec: Option<String>,
+    pub image_spec: String,
     /// The schedulerName by which pods choose it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scheduler_name: Option<String>,
@@ -240,6 +290,9 @@ pub struct NumaSchedulerStatus {
     /// The scheduler's Deployment.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub deployment: Option<NamespacedName>,
+    /// Where to look when something is wrong.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub related_objects: Vec<RelatedObject>,
     /// What is in order, and what is awaited.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conditions: Vec<Condition>,
@@ -321,9 +374,12 @@ pub struct ZoneResource {
     /// The resource, such as cpu.
     pub name: String,
     /// How much there is.
+    #[schemars(transform = rules().pattern(QUANTITY))]
     pub capacity: IntOrString,
     /// How much of that is for pods.
+    #[schemars(transform = rules().pattern(QUANTITY))]
     pub allocatable: IntOrString,
     /// How much of that no pod holds.
+    #[schemars(transform = rules().pattern(QUANTITY))]
     pub available: IntOrString,
 }

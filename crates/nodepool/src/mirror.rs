@@ -26,7 +26,7 @@ impl Role {
 
     fn label(self) -> &'static str {
         match self {
-            Self::Kubelet => "hypershift.openshift.io/kubeletconfig-config",
+            Self::Kubelet => keys::KUBELET_CONFIG,
             Self::ContainerRuntime => "hypershift.openshift.io/containerruntimeconfig-config",
             Self::Tuned => "hypershift.openshift.io/tuned-config",
             Self::PerformanceProfile => "hypershift.openshift.io/performanceprofile-config",

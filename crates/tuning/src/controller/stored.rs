@@ -17,7 +17,6 @@ use crate::source;
 const TUNED_LABEL: &str = "hypershift.openshift.io/tuned-config";
 const PERFORMANCE_LABEL: &str = "hypershift.openshift.io/performanceprofile-config";
 const GENERATED_LABEL: &str = "hypershift.openshift.io/nto-generated-machine-config";
-const KUBELET_LABEL: &str = "hypershift.openshift.io/kubeletconfig-config";
 const CONFIG_KEY: &str = "config";
 const RECORD_KEY: &str = "record";
 
@@ -75,7 +74,7 @@ pub(super) fn recover_record(live: &[Arc<ConfigMap>]) -> Record {
             map.name_any(),
             Config {
                 yaml: text(map, CONFIG_KEY)?.to_owned(),
-                is_kubelet_config: is(map, KUBELET_LABEL),
+                is_kubelet_config: is(map, keys::KUBELET_CONFIG),
             },
         ))
     };
@@ -107,7 +106,8 @@ pub(super) fn generated(pool: &ObjectKey, generated: &Generated) -> Vec<ConfigMa
         let mut map = config_map(pool, name.clone(), ROLE_GENERATED);
         map.labels_mut().extend(pairs([(GENERATED_LABEL, "true")]));
         if config.is_kubelet_config {
-            map.labels_mut().extend(pairs([(KUBELET_LABEL, "true")]));
+            map.labels_mut()
+                .extend(pairs([(keys::KUBELET_CONFIG, "true")]));
         }
         map.data = Some(pairs([(CONFIG_KEY, &config.yaml)]));
         map

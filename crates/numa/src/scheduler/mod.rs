@@ -1,0 +1,191 @@
+//! The NUMAResourcesScheduler's controller: a second kube-scheduler, from the user's image.
+
+mod plan;
+
+use hostel_api::{
+    conditions::Conditions,
+    keys::MANAGED_BY,
+    numa::{NamespacedName, NumaScheduler, NumaSchedulerStatus, RelatedObject, SCHEDULER_NAME},
+};
+use hostel_reconcile::{Cache, Connection, Filter, Next, ObjectKey};
+use jiff::Timestamp;
+use k8s_openapi::api::{
+    apps::v1::Deployment,
+    core::v1::{Node, ServiceAccount},
+    rbac::v1::{ClusterRole, PolicyRule, Role, RoleBinding},
+};
+use kube::{Resource, ResourceExt};
+use serde_json::json;
+
+use self::plan::{DEPLOYMENT, Plan};
+use crate::{
+    Error,
+    objects::{OWNER, Site, TOPOLOGIES, TOPOLOGY_GROUP, is_observed, rule},
+    progress::{Fault, INTERNAL_ERROR, Progress},
+    singleton::{RECHECK, Singleton, follow, follow_nodes},
+};
+
+const ACCOUNT: &str = "secondary-scheduler";
+const LEASE: &str = "numa-scheduler-leader";
+const DEDICATED_INFORMER: &str = "DedicatedInformerActive";
+/// Of the scheduler's own roles.
+pub(crate) const NAME: &str = "hostel-numa-scheduler";
+/// Bindings and their cluster roles. Kubernetes keeps its own up to date with what a scheduler needs.
+pub(crate) const BINDINGS: [(&str, &str); 3] = [
+    (NAME, NAME),
+    ("hostel-numa-scheduler-pods", "system:kube-scheduler"),
+    ("hostel-numa-scheduler-volumes", "system:volume-scheduler"),
+];
+
+pub(crate) fn cluster_rules() -> Vec<PolicyRule> {
+    vec![rule(TOPOLOGY_GROUP, TOPOLOGIES, "get list watch", "")]
+}
+
+pub(crate) fn namespace_rules() -> Vec<PolicyRule> {
+    vec![
+        rule("coordination.k8s.io", "leases", "create", ""),
+        rule("coordination.k8s.io", "leases", "get update", LEASE),
+    ]
+}
+
+struct Controller<'a> {
+    cluster: &'a Connection,
+    namespace: &'a str,
+    schedulers: Singleton<NumaScheduler>,
+    nodes: Cache<Node>,
+}
+
+pub(crate) async fn serve(cluster: &Connection, namespace: &str) {
+    let controller = Controller {
+        schedulers: Singleton::appears(cluster, "numa-scheduler", SCHEDULER_NAME).await,
+        nodes: cluster.cache(),
+        cluster,
+        namespace,
+    };
+    let Singleton { wake, queue, .. } = &controller.schedulers;
+    let ours = Filter::labels(format!("{MANAGED_BY}={OWNER}")).in_namespace(namespace);
+    let deployments = cluster.cache_where::<Deployment>(ours);
+    tokio::join!(
+        follow(&deployments, wake),
+        follow_nodes(&controller.nodes, wake)
+    );
+    queue.run(1, |key| controller.reconcile(key)).await;
+}
+
+impl Controller<'_> {
+    async fn reconcile(&self, key: ObjectKey) -> Result<Next, Error> {
+        let Some(scheduler) = self.schedulers.find(&key) else {
+            return Ok(Next::Idle);
+        };
+        let plan = if key.name == SCHEDULER_NAME {
+            Plan::new(&scheduler.spec, &self.nodes.all())
+        } else {
+            let problem =
+                format!("only the resource named {SCHEDULER_NAME} is served; delete this one");
+            Err(Fault::new(
+                "IncorrectNUMAResourcesSchedulerResourceName",
+                problem,
+            ))
+        };
+        let (outcome, result) = match plan {
+            Err(fault) => (Err(fault), Ok(Next::Idle)),
+            Ok(plan) => match self.deploy(&scheduler, &plan).await {
+                Ok(deployment) => (Ok((plan, deployment)), Ok(RECHECK)),
+                Err(error) => (Err(Fault::new(INTERNAL_ERROR, &error)), Err(error)),
+            },
+        };
+        let status = status(&scheduler, outcome, Timestamp::now());
+        self.cluster.patch_status(&*scheduler, &status).await?;
+        result
+    }
+
+    async fn deploy(
+        &self,
+        scheduler: &NumaScheduler,
+        plan: &Plan<'_>,
+    ) -> Result<Deployment, Error> {
+        let owner = scheduler.controller_owner_ref(&());
+        let site = Site {
+            namespace: self.namespace,
+            owner: owner.as_ref(),
+        };
+        let account: ServiceAccount = site.namespaced(ACCOUNT, json!({}))?;
+        let cluster_role: ClusterRole =
+            site.cluster_wide(NAME, json!({"rules": cluster_rules()}))?;
+        let role: Role = site.namespaced(NAME, json!({"rules": namespace_rules()}))?;
+        let binding: RoleBinding = site.namespaced(NAME, site.binding("Role", NAME, ACCOUNT))?;
+        let (config_map, deployment) = plan.objects(site)?;
+
+        self.cluster.ensure(&account).await?;
+        self.cluster.ensure(&cluster_role).await?;
+        for (name, role) in BINDINGS {
+            self.cluster
+                .ensure(&site.cluster_binding(name, role, ACCOUNT)?)
+                .await?;
+        }
+        self.cluster.ensure(&role).await?;
+        self.cluster.ensure(&binding).await?;
+        self.cluster.ensure(&config_map).await?;
+        Ok(self.cluster.ensure(&deployment).await?)
+    }
+}
+
+fn status(
+    scheduler: &NumaScheduler,
+    outcome: Result<(Plan, Deployment), Fault>,
+    now: Timestamp,
+) -> NumaSchedulerStatus {
+    let mut status = scheduler.status.clone().unwrap_or_default();
+    let mut conditions = Conditions::new(&status.conditions, scheduler.metadata.generation, now);
+    match outcome {
+        Err(fault) => Progress::Degraded(fault).record(&mut conditions),
+        Ok((plan, deployment)) => {
+            let namespace = deployment.namespace().unwrap_or_default();
+            progress(&deployment, plan.replicas).record(&mut conditions);
+            conditions.set(
+                DEDICATED_INFORMER,
+                plan.has_dedicated_informer,
+                DEDICATED_INFORMER,
+                "",
+            );
+            status.scheduler_name = Some(plan.name.to_owned());
+            status.cache_resync_period = Some(format!("{}s", plan.resync_seconds));
+            status.related_objects = vec![
+                RelatedObject::new("", "namespaces", None, &namespace),
+                RelatedObject::new("apps", "deployments", Some(&namespace), DEPLOYMENT),
+            ];
+            status.deployment = Some(NamespacedName {
+                namespace,
+                name: DEPLOYMENT.to_owned(),
+            });
+        }
+    }
+    status.conditions = conditions.into_vec();
+    status
+}
+
+fn progress(deployment: &Deployment, replicas: i32) -> Progress {
+    let status = deployment.status.clone().unwrap_or_default();
+    // With more pods than that, the available ones may be those of the last spec.
+    let counts = [
+        status.replicas,
+        status.updated_replicas,
+        status.available_replicas,
+    ];
+    if is_observed(&deployment.metadata, status.observed_generation)
+        && counts
+            .iter()
+            .all(|count| count.unwrap_or_default() == replicas)
+    {
+        return Progress::Available {
+            message: String::new(),
+        };
+    }
+    Progress::Progressing {
+        reason: "DeploymentIsUpdating",
+        message: format!(
+            "Deployment {} does not have all its pods ready and current",
+            ObjectKey::of(deployment)
+        ),
+    }
+}
