@@ -106,4 +106,7 @@ pub struct MachineIdentity {
     /// The kernel is another machine's, so settings that are not namespaced must be left alone.
     #[serde(default)]
     pub shares_kernel: bool,
+    /// Where the machine is, such as its zone, for the kubelet to register with.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
 }

@@ -114,6 +114,7 @@ impl LocalProvider {
             provider_id: provider_id(id),
             instance_type: spec.instance_type,
             shares_kernel: true,
+            labels: Default::default(),
         };
         let identity = serde_json::to_vec(&identity).to("encode the machine's identity")?;
         home::write_atomic(&sandbox.drive().join(boot::IDENTITY), &identity, 0o644)?;

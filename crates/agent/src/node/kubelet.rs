@@ -70,6 +70,7 @@ fn write_pod_resolver(node: &Node) -> Result<()> {
 
 fn labels(node: &Node) -> String {
     let mut labels = node.registration.labels.clone();
+    labels.extend(node.identity.labels.clone());
     if let Some(instance_type) = &node.identity.instance_type {
         labels
             .entry("node.kubernetes.io/instance-type".to_owned())
