@@ -1,4 +1,5 @@
 //! What every node runs.
+pub mod ec2;
 pub mod node;
 pub mod payload;
 pub mod update;

@@ -18,6 +18,7 @@ mod mirrors;
 mod paths;
 mod payload;
 mod proxy;
+mod software;
 mod system;
 mod units;
 mod user_data;
@@ -32,5 +33,8 @@ pub use mirrors::Mirror;
 pub use paths::{MIRRORS_DIR, PULL_SECRET_PATH};
 pub use payload::{ClusterFacts, Payload, render};
 pub use proxy::Proxy;
+pub use software::{
+    AGENT_SERVICE, Download, PROGRAMS_PATH, PROGRAMS_URL_PATH, Software, agent_unit,
+};
 pub use system::{Account, Contents, Entry, EntryKind};
 pub use user_data::UserData;

@@ -13,8 +13,9 @@ use crate::{
     limits::MAX_PAYLOAD_BYTES,
     mirrors,
     paths::{self, PULL_SECRET_PATH, TRUST_DIR},
+    software::{Download, Downloads, Software},
     system::{Entry, System},
-    units,
+    units, user_data,
 };
 
 /// What goes into a payload without being part of the pool's configuration.
@@ -30,7 +31,10 @@ pub struct ClusterFacts {
 
 /// A rendered configuration. Cloning it does not copy the files' contents.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Payload(System);
+pub struct Payload {
+    system: System,
+    downloads: Downloads,
+}
 
 pub fn render(config: &NodeConfig, facts: &ClusterFacts) -> Result<Payload> {
     let mut node = facts.node.clone();
@@ -63,21 +67,51 @@ pub fn render(config: &NodeConfig, facts: &ClusterFacts) -> Result<Payload> {
     }
     // Private, since a proxy's URL may hold a password.
     add(NODE_SPEC_PATH, &canonical_json(&node), 0o600);
-    Ok(Payload(system))
+    Ok(Payload {
+        system,
+        downloads: Downloads::default(),
+    })
 }
 
 impl Payload {
     /// This payload with what one machine needs to join.
     pub fn with_registration(&self, registration: &Registration) -> Self {
-        let mut system = self.0.clone();
+        let mut payload = self.clone();
         let file = Entry::file(canonical_json(registration), 0o600);
-        system.entries.insert(REGISTRATION_PATH.to_owned(), file);
-        Self(system)
+        payload
+            .system
+            .entries
+            .insert(REGISTRATION_PATH.to_owned(), file);
+        payload
+    }
+
+    /// This payload with programs, which the Ignition server at `endpoint` gives for `token`.
+    pub fn with_software(mut self, software: &Software, endpoint: &str, token: &str) -> Self {
+        software.add_to(&mut self.system);
+        self.downloads = Downloads {
+            files: software.downloads.clone(),
+            endpoint: endpoint.to_owned(),
+            authorization: user_data::authorization(token).into_bytes().into(),
+        };
+        self
+    }
+
+    /// The files that are not among the [`entries`](Self::entries), because they must be fetched.
+    pub fn downloads(&self) -> &[Download] {
+        &self.downloads.files
     }
 
     /// An Ignition 3.3 configuration.
     pub fn to_json(&self) -> Vec<u8> {
-        ignition::to_json(&ignition::write(&self.0))
+        let mut config = ignition::write(&self.system);
+        if let Some(files) = config
+            .storage
+            .as_mut()
+            .and_then(|storage| storage.files.as_mut())
+        {
+            files.extend(self.downloads.to_files());
+        }
+        ignition::to_json(&config)
     }
 
     /// Reads what [`to_json`](Self::to_json) wrote, and refuses what it could not apply in full.
@@ -88,7 +122,9 @@ impl Payload {
                 format!("exceeds {} MiB", MAX_PAYLOAD_BYTES >> 20),
             ));
         }
-        let value = serde_json::from_slice(json).map_err(|error| Error::at("payload", error))?;
+        let mut value =
+            serde_json::from_slice(json).map_err(|error| Error::at("payload", error))?;
+        let downloads = Downloads::take_from(&mut value)?;
         let read = ignition::read(value, "payload", &mut Budget::new(MAX_PAYLOAD_BYTES))?;
         if let Some(field) = read.unused.first().or(read.appends.keys().next()) {
             return Err(Error::at(
@@ -96,15 +132,18 @@ impl Payload {
                 "this release of hostel cannot apply it; upgrade hostel",
             ));
         }
-        let payload = Self(read.system);
+        let payload = Self {
+            system: read.system,
+            downloads,
+        };
         paths::check_nesting(&payload.entries())?;
         Ok(payload)
     }
 
     /// All that is written to disk, units included, by absolute path. Parents sort first.
     pub fn entries(&self) -> BTreeMap<String, Entry> {
-        let mut entries = units::entries(&self.0.units);
-        entries.extend(self.0.entries.clone());
+        let mut entries = units::entries(&self.system.units);
+        entries.extend(self.system.entries.clone());
         entries
     }
 
@@ -116,7 +155,7 @@ impl Payload {
     }
 
     pub fn file(&self, path: &str) -> Option<&[u8]> {
-        self.0.entries.get(path)?.contents()
+        self.system.entries.get(path)?.contents()
     }
 
     pub fn node_spec(&self) -> Result<NodeSpec> {

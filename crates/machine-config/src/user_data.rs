@@ -40,6 +40,10 @@ impl fmt::Debug for UserData {
     }
 }
 
+pub(crate) fn authorization(token: &str) -> String {
+    format!("Bearer {}", STANDARD.encode(token))
+}
+
 impl UserData {
     pub fn url(&self) -> String {
         format!("https://{}/ignition", self.endpoint)
@@ -48,10 +52,7 @@ impl UserData {
     /// What a request for the payload must carry.
     pub fn headers(&self) -> [(&'static str, String); 3] {
         [
-            (
-                AUTHORIZATION,
-                format!("Bearer {}", STANDARD.encode(&self.token)),
-            ),
+            (AUTHORIZATION, authorization(&self.token)),
             (NODE_POOL, self.node_pool.clone()),
             (REVISION, self.revision.clone()),
         ]

@@ -158,7 +158,7 @@ impl Image {
             }
         };
         items.insert(installed_as.into(), Item::Program(program.to_owned()));
-        for library in shared_libraries(program)? {
+        for library in shared_libraries(program, &[])? {
             items.insert(
                 library.components().skip(1).collect(),
                 Item::Program(library),
@@ -275,12 +275,16 @@ fn add_blob(
 }
 
 /// The loader and libraries without which `program` cannot start.
-fn shared_libraries(program: &Path) -> io::Result<Vec<PathBuf>> {
+pub(crate) fn shared_libraries(program: &Path, search: &[PathBuf]) -> io::Result<Vec<PathBuf>> {
     // ldd alone is not enough: it calls a position-independent Go program static although that needs the loader.
     let Some(loader) = elf_interpreter(program)? else {
         return Ok(Vec::new());
     };
     let listing = Command::new(&loader)
+        .env(
+            "LD_LIBRARY_PATH",
+            std::env::join_paths(search).map_err(io::Error::other)?,
+        )
         .arg("--list")
         .arg(program)
         .output()?

@@ -2,6 +2,7 @@
 //!
 //! Whatever is fetched or built lands in one cache. With a warm cache a lookup is a few `stat` calls.
 
+mod bundle;
 mod cache;
 mod channel;
 mod debian;
@@ -16,6 +17,7 @@ mod toolchain;
 
 use std::path::PathBuf;
 
+pub use bundle::{BUNDLE_DIR, Bundle, BundleFile, Installed, sha256_of};
 pub use error::{Error, io_remedy};
 pub use image::{BUSYBOX_IMAGE, COREDNS_IMAGE, HostelImage, PAUSE_IMAGE};
 pub use pins::{DEFAULT_VERSION, known_versions};

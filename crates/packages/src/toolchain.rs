@@ -102,6 +102,11 @@ impl Toolchain {
         self.kubernetes(CLIENT, "kubectl", version).await
     }
 
+    /// For the test that keeps the chart equal to `hostel install`.
+    pub async fn helm(&self) -> Result<PathBuf, Error> {
+        self.pinned("kubernetes-helm", "bin", "helm").await
+    }
+
     pub async fn node_programs(&self, version: KubeVersion) -> Result<NodePrograms, Error> {
         // Boxed because the joined futures are too large for every caller's stack frame.
         Box::pin(self.gather_node_programs(version)).await
@@ -110,7 +115,7 @@ impl Toolchain {
     async fn gather_node_programs(&self, version: KubeVersion) -> Result<NodePrograms, Error> {
         let (kubelet, runc, host_local, containerd, network, images) = try_join!(
             self.kubernetes(NODE, "kubelet", version),
-            self.runc(),
+            self.runc(None),
             // Not `bridge`, which is also a program of iproute2.
             self.pinned("cni-plugins", "lib/cni", "host-local"),
             self.distributed("containerd", "containerd"),
@@ -144,8 +149,9 @@ impl Toolchain {
         debian::unpacked(&self.cache, name, &self.progress).await
     }
 
-    /// conda-forge's runc needs a newer libseccomp than most systems have.
-    async fn runc(&self) -> Result<PathBuf, Error> {
+    /// conda-forge's runc needs a newer libseccomp than most systems have. It looks for it in
+    /// `libraries`, or else in the cache.
+    pub(crate) async fn runc(&self, libraries: Option<PathBuf>) -> Result<PathBuf, Error> {
         if let Some(program) = executables(&self.user_dirs, "runc").first() {
             return Ok(program.clone());
         }
@@ -157,7 +163,7 @@ impl Toolchain {
             &self.cache,
             "runc",
             program_in(runc, &["bin"], "runc")?,
-            libseccomp.join("lib"),
+            libraries.unwrap_or_else(|| libseccomp.join("lib")),
         )
         .await
     }

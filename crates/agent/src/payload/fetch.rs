@@ -1,10 +1,10 @@
 //! Asking the Ignition server for the payload that some user data points at.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{net::IpAddr, path::Path, sync::Arc, time::Duration};
 
 use hostel_machine_config::{MAX_PAYLOAD_BYTES, Payload, UserData};
 use hostel_reconcile::describe;
-use reqwest::{Client, NoProxy, Proxy, StatusCode, redirect::Policy};
+use reqwest::{Client, NoProxy, Proxy, Response, StatusCode, redirect::Policy};
 use rustls::{
     ClientConfig, RootCertStore,
     pki_types::{CertificateDer, pem::PemObject},
@@ -28,12 +28,17 @@ pub enum FetchError {
     Refused(StatusCode),
     #[error("the Ignition server sent more than {} MiB", MAX_PAYLOAD_BYTES >> 20)]
     TooLarge,
+    #[error("the program {0} {1}")]
+    Program(String, &'static str),
+    #[error(transparent)]
+    Disk(#[from] hostel_linux::Error),
     /// Worth another try.
     #[error("the Ignition server has not given the payload: {0}")]
     Unavailable(String),
 }
 
-/// Fetches the payload. Like Ignition, it tries until the server gives a final answer.
+/// Fetches the payload and the programs that it names. Like Ignition, it tries until the server
+/// gives a final answer.
 pub async fn fetch(user_data: &[u8]) -> Result<Payload, FetchError> {
     let fetcher = Fetcher::new(user_data)?;
     let (mut delay, mut logged) = (FIRST_RETRY, String::new());
@@ -64,25 +69,7 @@ impl Fetcher {
     }
 
     pub async fn attempt(&self) -> Result<Payload, FetchError> {
-        let failed = |error: reqwest::Error| match error.is_builder() {
-            true => FetchError::Unusable(describe(&error)),
-            false => FetchError::Unavailable(describe(&error)),
-        };
-        let mut request = self
-            .client
-            .get(self.user_data.url())
-            .header("Accept", ACCEPT);
-        for (name, value) in self.user_data.headers() {
-            request = request.header(name, value);
-        }
-        let mut response = request.send().await.map_err(failed)?;
-        match response.status() {
-            StatusCode::OK => {}
-            status if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => {
-                return Err(FetchError::Unavailable(format!("it answers {status}")));
-            }
-            status => return Err(FetchError::Refused(status)),
-        }
+        let mut response = self.get(&self.user_data.url(), REQUEST_TIMEOUT).await?;
         let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(failed)? {
             if body.len() + chunk.len() > MAX_PAYLOAD_BYTES {
@@ -90,7 +77,35 @@ impl Fetcher {
             }
             body.extend_from_slice(&chunk);
         }
-        Ok(Payload::from_json(&body)?)
+        let payload = Payload::from_json(&body)?;
+        self.programs(&payload, Path::new("/")).await?;
+        Ok(payload)
+    }
+
+    pub(super) fn endpoint(&self) -> &str {
+        &self.user_data.endpoint
+    }
+
+    pub(super) async fn get(&self, url: &str, timeout: Duration) -> Result<Response, FetchError> {
+        let mut request = self.client.get(url).header("Accept", ACCEPT);
+        for (name, value) in self.user_data.headers() {
+            request = request.header(name, value);
+        }
+        let response = request.timeout(timeout).send().await.map_err(failed)?;
+        match response.status() {
+            StatusCode::OK => Ok(response),
+            status if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => {
+                Err(FetchError::Unavailable(format!("it answers {status}")))
+            }
+            status => Err(FetchError::Refused(status)),
+        }
+    }
+}
+
+pub(super) fn failed(error: reqwest::Error) -> FetchError {
+    match error.is_builder() {
+        true => FetchError::Unusable(describe(&error)),
+        false => FetchError::Unavailable(describe(&error)),
     }
 }
 
@@ -114,7 +129,7 @@ fn client(user_data: &UserData) -> Result<Client, Box<dyn std::error::Error>> {
         .no_proxy()
         .redirect(Policy::none())
         .connect_timeout(CONNECT_TIMEOUT)
-        .timeout(REQUEST_TIMEOUT);
+        .read_timeout(REQUEST_TIMEOUT);
     if let Some(url) = &user_data.proxy.https_proxy
         && !is_private(&user_data.endpoint)
     {

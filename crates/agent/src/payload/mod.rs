@@ -3,6 +3,7 @@
 mod apply;
 mod fetch;
 mod ledger;
+mod programs;
 mod root;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -12,4 +13,5 @@ pub(crate) use apply::apply_and_list;
 pub(crate) use fetch::Fetcher;
 pub use fetch::{FetchError, fetch};
 pub use hostel_machine_config::Payload;
+pub use programs::remove_other_programs;
 pub use root::ApplyError;

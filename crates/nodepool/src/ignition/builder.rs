@@ -1,16 +1,19 @@
 //! Renders each token's payload ahead of the first request, and says on its Secret how that went.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use hostel_api::{hosted_cluster::HostedCluster, keys};
+use hostel_api::{hosted_cluster::HostedCluster, keys, node_pool::NodePool};
 use hostel_machine_config::{ClusterFacts, NodeConfig, render};
 use hostel_reconcile::{Next, ObjectKey};
 use serde_json::json;
 
 use super::{
     Server,
-    catalog::{Entry, Rendered},
+    catalog::{Entry, Installation, Rendered},
     facts::{self, Obstacle},
     metrics::METRICS,
 };
@@ -18,6 +21,7 @@ use crate::config::{PULL_SECRET_KEY, TRUST_BUNDLE_KEY};
 use crate::tokens::{self, Report, Token};
 
 const CLUSTER_CA_KEY: &str = "ca.crt";
+const PROGRAMS_POLL: Duration = Duration::from_secs(1);
 
 enum Failure {
     /// Lasts until an input changes, so it is reported and not retried.
@@ -47,10 +51,14 @@ impl Server {
         let Some(entry) = self.catalog.get(&key) else {
             return Ok(Next::Idle);
         };
-        let Some((_, cluster)) = self.owners(&entry.token) else {
+        let Some((pool, cluster)) = self.owners(&entry.token) else {
             return Ok(Next::Idle);
         };
-        let (reason, message) = match self.build(&entry, &cluster).await {
+        let (built, next) = match self.installation(&entry.token, &pool, &cluster) {
+            Ok(installation) => (self.build(&entry, &cluster, installation).await, Next::Idle),
+            Err(obstacle) => (Err(obstacle.into()), Next::After(PROGRAMS_POLL)),
+        };
+        let (reason, message) = match built {
             Ok(()) => ("AsExpected", "The payload is ready".to_owned()),
             Err(Failure::Obstacle(Obstacle::ClusterNotReady(message))) => {
                 ("ClusterNotReady", message)
@@ -69,11 +77,35 @@ impl Server {
             .await
         {
             Err(error) if !error.is_not_found() => Err(error),
-            _ => Ok(Next::Idle),
+            _ => Ok(next),
         }
     }
 
-    async fn build(&self, entry: &Entry, cluster: &HostedCluster) -> Result<(), Failure> {
+    fn installation(
+        &self,
+        token: &Token,
+        pool: &NodePool,
+        cluster: &HostedCluster,
+    ) -> Result<Option<Installation>, Obstacle> {
+        let Some(software) = self.shelf.software(pool, token.packed.kubernetes_version)? else {
+            return Ok(None);
+        };
+        let endpoint = cluster
+            .status
+            .as_ref()
+            .and_then(|status| status.ignition_endpoint.clone());
+        let endpoint = endpoint.ok_or_else(|| {
+            Obstacle::ClusterNotReady("the HostedCluster has no status.ignitionEndpoint yet".into())
+        })?;
+        Ok(Some(Installation { software, endpoint }))
+    }
+
+    async fn build(
+        &self,
+        entry: &Entry,
+        cluster: &HostedCluster,
+        installation: Option<Installation>,
+    ) -> Result<(), Failure> {
         let unpacked = entry.state.lock().revision.clone();
         let revision = match unpacked {
             Some(revision) => revision,
@@ -87,14 +119,14 @@ impl Server {
             .lock()
             .rendered
             .as_ref()
-            .is_some_and(|rendered| rendered.is_from(&facts))
+            .is_some_and(|rendered| rendered.is_from(&facts, installation.as_ref()))
         {
             return Ok(());
         }
         let began = Instant::now();
         let payload = render(&revision.config, &facts).map_err(invalid)?;
         METRICS.rendering.observe(began.elapsed().as_secs_f64());
-        entry.state.lock().rendered = Some(Arc::new(Rendered::new(facts, payload)));
+        entry.state.lock().rendered = Some(Arc::new(Rendered::new(facts, installation, payload)));
         Ok(())
     }
 

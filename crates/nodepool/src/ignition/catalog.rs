@@ -8,13 +8,16 @@ use std::{
 
 use bytes::Bytes;
 use hostel_api::{names, node_spec::Registration};
-use hostel_machine_config::{ClusterFacts, Payload};
+use hostel_machine_config::{ClusterFacts, Payload, Software};
 use hostel_reconcile::ObjectKey;
 use parking_lot::{Mutex, RwLock};
 use tokio::time::Instant;
 
 use super::{metrics::METRICS, protocol::Refusal};
-use crate::{revision::Revision, tokens::Token};
+use crate::{
+    revision::Revision,
+    tokens::{Credential, Token},
+};
 
 /// The least time between two events of one kind on one token Secret.
 const EVENT_INTERVAL: Duration = Duration::from_secs(600);
@@ -95,8 +98,8 @@ impl Catalog {
         self.0.read().by_secret.get(key).cloned()
     }
 
-    /// The entry that `bearer` opens, and the bootstrap token that goes with it.
-    pub fn open(&self, bearer: &[u8]) -> Option<(Entry, String)> {
+    /// The entry that `bearer` opens, and the credential that it is part of.
+    pub fn open(&self, bearer: &[u8]) -> Option<(Entry, Credential)> {
         let digest = digest(bearer);
         let index = self.0.read();
         let entry = index.by_secret.get(index.by_bearer.get(&digest)?)?;
@@ -104,7 +107,7 @@ impl Catalog {
             .token
             .credentials()
             .find(|credential| credential.bearer.as_bytes() == bearer)?;
-        Some((entry.clone(), credential.bootstrap.clone()))
+        Some((entry.clone(), credential.clone()))
     }
 
     pub fn keys_where(&self, wanted: impl Fn(&Token) -> bool) -> Vec<ObjectKey> {
@@ -128,9 +131,17 @@ fn digests(token: &Token) -> impl Iterator<Item = String> {
         .map(|credential| digest(credential.bearer.as_bytes()))
 }
 
+/// The programs that a payload installs, and the address at which machines ask for them.
+#[derive(PartialEq)]
+pub(super) struct Installation {
+    pub software: Arc<Software>,
+    pub endpoint: String,
+}
+
 /// A revision's payload, and the bodies lately made from it.
 pub(super) struct Rendered {
     facts: ClusterFacts,
+    installation: Option<Installation>,
     payload: Payload,
     bodies: tokio::sync::Mutex<VecDeque<(Registration, Bytes)>>,
 }
@@ -139,28 +150,31 @@ impl Rendered {
     /// One for the current credential and one for the previous.
     const BODIES: usize = 2;
 
-    pub fn new(facts: ClusterFacts, payload: Payload) -> Self {
+    pub fn new(facts: ClusterFacts, installation: Option<Installation>, payload: Payload) -> Self {
         METRICS.payloads.inc();
         Self {
             facts,
+            installation,
             payload,
             bodies: Default::default(),
         }
     }
 
-    pub fn is_from(&self, facts: &ClusterFacts) -> bool {
+    pub fn is_from(&self, facts: &ClusterFacts, installation: Option<&Installation>) -> bool {
         let ClusterFacts {
             node,
             pull_secret,
             trust_bundle,
         } = &self.facts;
-        *node == facts.node
+        self.installation.as_ref() == installation
+            && *node == facts.node
             && *pull_secret == facts.pull_secret
             && *trust_bundle == facts.trust_bundle
     }
 
-    /// All machines with the same registration share one buffer, however many ask at once.
-    pub async fn body(&self, registration: Registration) -> Option<Bytes> {
+    /// All machines with the same registration share one buffer, however many ask at once. Its
+    /// bootstrap token goes with one `bearer`.
+    pub async fn body(&self, registration: Registration, bearer: &str) -> Option<Bytes> {
         let mut bodies = self.bodies.lock().await;
         if let Some((_, body)) = bodies
             .iter()
@@ -168,7 +182,10 @@ impl Rendered {
         {
             return Some(body.clone());
         }
-        let payload = self.payload.with_registration(&registration);
+        let mut payload = self.payload.with_registration(&registration);
+        if let Some(Installation { software, endpoint }) = &self.installation {
+            payload = payload.with_software(software, endpoint, bearer);
+        }
         let body = Bytes::from(
             tokio::task::spawn_blocking(move || payload.to_json())
                 .await

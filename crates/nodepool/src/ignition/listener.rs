@@ -1,10 +1,17 @@
 //! HTTPS, with a bound on everything that a client can make us hold or wait for.
 
-use std::{collections::HashMap, convert::Infallible, net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    convert::Infallible,
+    net::IpAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
-use bytes::Bytes;
 use http::{Request, Response};
-use http_body_util::Full;
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
@@ -16,6 +23,8 @@ use tokio::{
 };
 use tokio_rustls::TlsAcceptor;
 
+use super::body::Body;
+
 /// Further clients wait in the kernel's backlog.
 const MAX_CONNECTIONS: usize = 4096;
 /// Room for a large pool behind one NAT address, which still cannot crowd out the others.
@@ -24,6 +33,8 @@ const MAX_HEAD_BYTES: usize = 16 << 10;
 /// For the TLS handshake, and again for the request's head.
 const GREETING_TIME: Duration = Duration::from_secs(10);
 const CONNECTION_TIME: Duration = Duration::from_secs(120);
+/// What a connection gets on top once it has been granted a program.
+const DOWNLOAD_TIME: Duration = Duration::from_secs(30 * 60);
 /// Accepting fails while the process has no file descriptor to spare.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
@@ -70,7 +81,7 @@ pub(super) async fn listen<Answer>(
     tls: Tls,
     answer: impl Fn(Request<Incoming>) -> Answer + Clone + Send + 'static,
 ) where
-    Answer: Future<Output = Response<Bytes>> + Send + 'static,
+    Answer: Future<Output = Response<Body>> + Send + 'static,
 {
     let seats = Seats::default();
     let mut connections = JoinSet::new();
@@ -83,9 +94,9 @@ pub(super) async fn listen<Answer>(
                     continue;
                 };
                 let Some(seat) = seats.take(peer.ip()) else { continue };
-                let conversation = timeout(CONNECTION_TIME, converse(stream, tls.clone(), answer.clone()));
+                let conversation = converse(stream, tls.clone(), answer.clone());
                 connections.spawn(async move {
-                    if let Ok(Err(error)) = conversation.await {
+                    if let Err(error) = conversation.await {
                         tracing::debug!("Ignition connection from {peer}: {error}");
                     }
                     drop(seat);
@@ -95,7 +106,7 @@ pub(super) async fn listen<Answer>(
     }
 }
 
-async fn converse<Answer: Future<Output = Response<Bytes>>>(
+async fn converse<Answer: Future<Output = Response<Body>>>(
     stream: TcpStream,
     tls: Tls,
     answer: impl Fn(Request<Incoming>) -> Answer,
@@ -103,9 +114,14 @@ async fn converse<Answer: Future<Output = Response<Bytes>>>(
     stream.set_nodelay(true)?;
     let acceptor = tls.0.lock().clone();
     let stream = timeout(GREETING_TIME, acceptor.accept(stream)).await??;
+    let downloads = &AtomicBool::new(false);
     let service = service_fn(move |request| {
         let response = answer(request);
-        async move { Ok::<_, Infallible>(response.await.map(Full::new)) }
+        async move {
+            let response = response.await;
+            downloads.store(matches!(response.body(), Body::File { .. }), Relaxed);
+            Ok::<_, Infallible>(response)
+        }
     });
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
@@ -115,7 +131,12 @@ async fn converse<Answer: Future<Output = Response<Bytes>>>(
         // Otherwise hyper copies the payload for each connection.
         .writev(true)
         .serve_connection(TokioIo::new(stream), service);
-    connection.await.map_err(std::io::Error::other)
+    let mut connection = std::pin::pin!(connection);
+    let outcome = match timeout(CONNECTION_TIME, &mut connection).await {
+        Err(_) if downloads.load(Relaxed) => timeout(DOWNLOAD_TIME, connection).await,
+        outcome => outcome,
+    };
+    outcome?.map_err(std::io::Error::other)
 }
 
 /// How many connections each address has open.

@@ -3,17 +3,21 @@
 //! Requests are answered from memory. They cause no request to the API server, except to mark a
 //! token as reached, once, and for events, which are rationed.
 
+mod body;
 mod builder;
 mod catalog;
 mod facts;
 mod listener;
 mod metrics;
+mod programs;
 mod protocol;
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use hostel_api::{hosted_cluster::HostedCluster, names, node_pool::NodePool};
+use hostel_machine_config::PROGRAMS_URL_PATH;
+use hostel_packages::Toolchain;
 use hostel_reconcile::{Cache, Connection, Filter, ObjectKey, Queue, Referenced, Severity};
 use http::{HeaderMap, Response, request::Parts};
 use jiff::Timestamp;
@@ -22,20 +26,37 @@ use tokio::net::TcpListener;
 
 pub use self::listener::{Tls, TlsError};
 use self::{
+    body::Body,
     catalog::{Catalog, Entry},
     metrics::METRICS,
+    programs::Shelf,
     protocol::Refusal,
 };
 use crate::{
     owner::PoolRef,
-    tokens::{self, Token},
+    tokens::{self, Credential, Token},
 };
 
 const WORKERS: usize = 4;
 
 /// Serves the pools of all clusters, until dropped.
 pub async fn serve(management: Connection, listener: TcpListener, tls: Tls) {
+    serve_from(management, listener, tls, Shelf::new(None)).await;
+}
+
+/// [`serve`], with the agent and the Kubernetes programs for machines on AWS.
+pub async fn serve_with_programs(
+    management: Connection,
+    listener: TcpListener,
+    tls: Tls,
+    toolchain: Toolchain,
+) {
+    serve_from(management, listener, tls, Shelf::new(Some(toolchain))).await;
+}
+
+async fn serve_from(management: Connection, listener: TcpListener, tls: Tls, shelf: Shelf) {
     let server = Arc::new(Server {
+        shelf,
         tokens: management.cache_where(Filter::labels(tokens::SELECTOR)),
         pools: management.cache(),
         clusters: management.cache(),
@@ -64,6 +85,7 @@ struct Server {
     secrets: Referenced<Secret>,
     config_maps: Referenced<ConfigMap>,
     catalog: Arc<Catalog>,
+    shelf: Shelf,
     queue: Queue,
 }
 
@@ -126,15 +148,22 @@ impl Server {
         Some((found, namespace))
     }
 
-    async fn answer(self: Arc<Self>, request: Parts) -> Response<Bytes> {
+    async fn answer(self: Arc<Self>, request: Parts) -> Response<Body> {
         if request.uri.path() == protocol::HEALTH_PATH {
-            return Response::default();
+            return Response::new(Body::Memory(Bytes::new()));
+        }
+        if let Some(sha256) = request.uri.path().strip_prefix(PROGRAMS_URL_PATH) {
+            let outcome = self.program(sha256, &request.headers).await;
+            if let Err(refusal) = outcome {
+                self.note(None, Some(refusal));
+            }
+            return protocol::respond(outcome);
         }
         let opened = protocol::bearer(request.uri.path(), &request.headers)
             .and_then(|bearer| self.catalog.open(&bearer).ok_or(Refusal::UnknownToken));
         let (entry, outcome) = match opened {
-            Ok((entry, bootstrap_token)) => {
-                let outcome = self.payload(&entry, &bootstrap_token).await;
+            Ok((entry, credential)) => {
+                let outcome = self.payload(&entry, &credential).await.map(Body::Memory);
                 (Some(entry), outcome)
             }
             Err(Refusal::NoSuchPath) => (None, Err(Refusal::NoSuchPath)),
@@ -144,7 +173,18 @@ impl Server {
         protocol::respond(outcome)
     }
 
-    async fn payload(&self, entry: &Entry, bootstrap_token: &str) -> Result<Bytes, Refusal> {
+    /// Any pool's token opens every program: they are no secret, only large.
+    async fn program(&self, sha256: &str, headers: &HeaderMap) -> Result<Body, Refusal> {
+        let opened = self.catalog.open(&protocol::token(headers)?);
+        opened
+            .filter(|(entry, _)| !entry.token.is_expired(Timestamp::now()))
+            .ok_or(Refusal::UnknownToken)?;
+        // A server that has just started may still be reading its programs.
+        let path = self.shelf.file(sha256).ok_or(Refusal::NotReady)?;
+        Body::of_file(&path).await.map_err(|_| Refusal::NotReady)
+    }
+
+    async fn payload(&self, entry: &Entry, credential: &Credential) -> Result<Bytes, Refusal> {
         if entry.token.is_expired(Timestamp::now()) {
             return Err(Refusal::UnknownToken);
         }
@@ -156,7 +196,10 @@ impl Server {
             .clone()
             .ok_or(Refusal::NotReady)?;
         rendered
-            .body(facts::registration(&pool, &cluster, bootstrap_token))
+            .body(
+                facts::registration(&pool, &cluster, &credential.bootstrap),
+                &credential.bearer,
+            )
             .await
             .ok_or(Refusal::NotReady)
     }

@@ -1,9 +1,9 @@
 //! Requests and answers, as HyperShift's Ignition server defines them.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
 
+use super::body::Body;
 use crate::owner::PoolRef;
 
 /// Why a request gets no payload.
@@ -40,6 +40,10 @@ pub(super) fn bearer(path: &str, headers: &HeaderMap) -> Result<Vec<u8>, Refusal
     {
         return Err(Refusal::NoSuchPath);
     }
+    token(headers)
+}
+
+pub(super) fn token(headers: &HeaderMap) -> Result<Vec<u8>, Refusal> {
     let encoded = headers
         .get(header::AUTHORIZATION)
         .and_then(|value| value.as_bytes().strip_prefix(b"Bearer "));
@@ -57,13 +61,14 @@ pub(super) fn claim(headers: &HeaderMap) -> Option<(PoolRef, &str)> {
     ))
 }
 
-pub(super) fn respond(outcome: Result<Bytes, Refusal>) -> Response<Bytes> {
+pub(super) fn respond(outcome: Result<Body, Refusal>) -> Response<Body> {
     let (status, content_type, body) = match outcome {
+        Ok(program @ Body::File { .. }) => (StatusCode::OK, "application/octet-stream", program),
         Ok(payload) => (StatusCode::OK, "application/json; charset=utf-8", payload),
         Err(refusal) => (
             refusal.status(),
             "text/plain; charset=utf-8",
-            format!("{refusal}\n").into(),
+            Body::Memory(format!("{refusal}\n").into()),
         ),
     };
     let mut response = Response::new(body);

@@ -1,7 +1,7 @@
-use hostel_machine_config::{MAX_PAYLOAD_BYTES, UserData};
+use hostel_machine_config::{Download, MAX_PAYLOAD_BYTES, Software, UserData};
 
 use super::{Server, with_files};
-use crate::payload::{FetchError, Fetcher, fetch};
+use crate::payload::{FetchError, Fetcher, Payload, fetch};
 
 #[tokio::test]
 async fn it_presents_its_token_until_the_payload_is_there() {
@@ -80,4 +80,40 @@ async fn unusable_user_data_fails_at_once() {
         assert!(error.to_string().contains("user data"), "{error}");
     }
     assert!(server.requests.lock().is_empty());
+}
+
+#[tokio::test]
+async fn a_program_is_kept_only_if_it_matches_its_checksum_and_is_fetched_once() {
+    let server = Server::start(vec![(200, b"altered".to_vec()), (200, b"program".to_vec())]).await;
+    let naming = |path: &str| {
+        let sha256 = hostel_api::names::digest(b"program", 64);
+        let software = Software {
+            downloads: vec![Download {
+                path: path.to_owned(),
+                sha256,
+            }],
+            index: b"{}".to_vec(),
+            command: vec![path.to_owned()],
+        };
+        let payload = with_files("r1", &[]).with_software(&software, "elsewhere.invalid", "secret");
+        assert_eq!(Payload::from_json(&payload.to_json()).unwrap(), payload);
+        payload
+    };
+    let (root, fetcher) = (
+        tempfile::tempdir().unwrap(),
+        Fetcher::new(&server.user_data.to_json()).unwrap(),
+    );
+    let outside = fetcher.programs(&naming("/etc/a"), root.path()).await;
+    assert!(outside.unwrap_err().to_string().contains("outside"));
+
+    let payload = naming("/opt/hostel/programs/set/a");
+    let directory = root.path().join("opt/hostel/programs/set");
+    let altered = fetcher.programs(&payload, root.path()).await;
+    assert!(altered.unwrap_err().to_string().contains("checksum"));
+    assert_eq!(directory.read_dir().unwrap().count(), 0);
+    for _ in 0..2 {
+        fetcher.programs(&payload, root.path()).await.unwrap();
+    }
+    assert_eq!(std::fs::read(directory.join("a")).unwrap(), b"program");
+    assert_eq!(server.requests.lock().len(), 2);
 }

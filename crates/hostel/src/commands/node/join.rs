@@ -12,20 +12,20 @@ use std::{
 use anyhow::{Context as _, bail, ensure};
 use hostel_agent::node;
 use hostel_api::node_spec::MachineIdentity;
-use hostel_linux::{Attempt, Error, program};
+use hostel_linux::{Attempt, Error};
+use hostel_machine_config::{AGENT_SERVICE as SERVICE, agent_unit};
 use hostel_packages::Toolchain;
-use nix::unistd::{AccessFlags, access, geteuid};
-use tokio::{
-    process::Command,
-    signal::unix::{SignalKind, signal},
-};
+use nix::unistd::geteuid;
+use tokio::signal::unix::{SignalKind, signal};
 
-use super::invitation::Invitation;
+use super::{
+    invitation::Invitation,
+    system::{has_systemd, shares_kernel, systemctl},
+};
 use crate::context::Context;
 
 const ACCEPTED: &str = "/var/lib/hostel/invitation.json";
 const LOCK: &str = "/run/hostel-node.lock";
-const SERVICE: &str = "hostel-node.service";
 const FETCH_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Make this machine a node, from the invitation that `hostel node invite` printed
@@ -66,7 +66,7 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<ExitCode> {
     );
     if args.service {
         ensure!(
-            Path::new("/run/systemd/system").is_dir(),
+            has_systemd(),
             "this machine does not run systemd; leave out --service to run in the foreground"
         );
     }
@@ -156,8 +156,7 @@ async fn run_agent(
     toolchain: &Toolchain,
     allow_reboot: bool,
 ) -> anyhow::Result<()> {
-    // The machine may itself be a container.
-    identity.shares_kernel = access("/proc/sys/vm/overcommit_memory", AccessFlags::W_OK).is_err();
+    identity.shares_kernel = shares_kernel();
     loop {
         let programs = toolchain
             .node_programs(node::spec()?.kubernetes_version)
@@ -178,71 +177,11 @@ async fn install_service(toolchain: &Toolchain, allow_reboot: bool) -> anyhow::R
     let environment: Vec<_> = settings
         .chain([format!("HOSTEL_CACHE={}", toolchain.cache().display())])
         .collect();
-    let unit = service_unit(
-        &std::env::current_exe()?.to_string_lossy(),
-        &environment,
-        allow_reboot,
-    );
+    let mut command = vec![std::env::current_exe()?.display().to_string()];
+    command.extend(["node", "join"].map(str::to_owned));
+    command.extend(allow_reboot.then(|| "--allow-reboot".to_owned()));
+    let unit = agent_unit(&command, &environment);
     fs::write(&path, unit).on("write", &path)?;
     systemctl(&["daemon-reload"]).await?;
     systemctl(&["enable", "--now", SERVICE]).await
-}
-
-fn service_unit(hostel: &str, environment: &[String], allow_reboot: bool) -> String {
-    let environment: Vec<_> = environment
-        .iter()
-        .map(|assignment| quoted(assignment))
-        .collect();
-    // KillMode leaves the containers' shims running when the agent restarts.
-    format!(
-        "[Unit]\nDescription=hostel node\nWants=network-online.target\nAfter=network-online.target\n\n\
-         [Service]\nExecStart={} node join{}\nEnvironment={}\nRestart=always\nRestartSec=5\n\
-         KillMode=process\nDelegate=yes\nTasksMax=infinity\nLimitNOFILE=1048576\n\n\
-         [Install]\nWantedBy=multi-user.target\n",
-        quoted(hostel),
-        if allow_reboot { " --allow-reboot" } else { "" },
-        environment.join(" "),
-    )
-}
-
-/// One word of a unit file, in which systemd expands nothing.
-fn quoted(word: &str) -> String {
-    format!(
-        "\"{}\"",
-        word.replace('\\', r"\\")
-            .replace('"', "\\\"")
-            .replace('\n', r"\n")
-            .replace('%', "%%")
-    )
-}
-
-async fn systemctl(arguments: &[&str]) -> anyhow::Result<()> {
-    let mut command = Command::new("systemctl");
-    command.args(arguments);
-    program::run(command, "")
-        .await
-        .to(format_args!("run `systemctl {}`", arguments.join(" ")))?;
-    Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn paths_stay_single_words_in_the_service() {
-        let unit = service_unit(
-            "/opt/my tools/hostel",
-            &["HOSTEL_CACHE=/a\"b%h\nUser=x".to_owned()],
-            true,
-        );
-        assert!(
-            unit.contains("\nExecStart=\"/opt/my tools/hostel\" node join --allow-reboot\n"),
-            "{unit}"
-        );
-        assert!(
-            unit.contains(r#"Environment="HOSTEL_CACHE=/a\"b%%h\nUser=x""#),
-            "{unit}"
-        );
-    }
 }

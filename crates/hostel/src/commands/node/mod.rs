@@ -1,9 +1,11 @@
 //! `hostel node`: joining the user's own machines, and the stages of a local node's boot.
 
 mod agent;
+mod ec2;
 mod invitation;
 mod invite;
 mod join;
+mod system;
 
 use std::{ffi::OsString, process::ExitCode};
 
@@ -28,6 +30,9 @@ enum Command {
     /// What a local node's init runs
     #[command(hide = true)]
     Agent,
+    /// What the systemd unit of an EC2 instance runs
+    #[command(hide = true)]
+    Ec2(ec2::Args),
 }
 
 pub async fn run(args: Args, context: &Context) -> anyhow::Result<ExitCode> {
@@ -35,6 +40,7 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<ExitCode> {
         Command::Invite(args) => invite::run(args, context).await,
         Command::Join(args) => join::run(args, context).await,
         Command::Agent => agent::run().await,
+        Command::Ec2(args) => ec2::run(args).await,
     }
 }
 

@@ -1,0 +1,132 @@
+//! The programs that the server has for machines that boot from a plain image.
+
+use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
+
+use hostel_api::{
+    node_pool::{NodePool, PlatformType},
+    version::KubeVersion,
+};
+use hostel_machine_config::{Download, Software};
+use hostel_packages::{Bundle, Toolchain};
+use parking_lot::Mutex;
+use tokio::{task::JoinSet, time::Instant};
+
+use super::facts::Obstacle;
+
+const RETRY: Duration = Duration::from_secs(30);
+
+/// Without a toolchain it stays empty, and machines must come with their programs.
+pub(super) struct Shelf {
+    toolchain: Option<Toolchain>,
+    stock: Arc<Mutex<Stock>>,
+    /// Apart from the queue, so that a download delays no other pool's payload.
+    tasks: Mutex<JoinSet<()>>,
+}
+
+#[derive(Default)]
+struct Stock {
+    versions: HashMap<KubeVersion, Supply>,
+    by_digest: HashMap<String, PathBuf>,
+}
+
+#[derive(Clone)]
+enum Supply {
+    Ready(Arc<Software>),
+    /// Why not, and when to try again unless that is under way.
+    Missing(Obstacle, Option<Instant>),
+}
+
+impl Shelf {
+    pub fn new(toolchain: Option<Toolchain>) -> Self {
+        Self {
+            toolchain,
+            stock: Arc::default(),
+            tasks: Mutex::default(),
+        }
+    }
+
+    pub fn file(&self, sha256: &str) -> Option<PathBuf> {
+        self.stock.lock().by_digest.get(sha256).cloned()
+    }
+
+    /// What the payload of `pool` installs. After an obstacle, asking again later may succeed.
+    pub fn software(
+        &self,
+        pool: &NodePool,
+        version: KubeVersion,
+    ) -> Result<Option<Arc<Software>>, Obstacle> {
+        let (Some(toolchain), PlatformType::Aws) = (&self.toolchain, pool.spec.platform.type_)
+        else {
+            return Ok(None);
+        };
+        let own = match std::env::consts::ARCH {
+            "x86_64" => "amd64",
+            "aarch64" => "arm64",
+            other => other,
+        };
+        if pool.spec.arch.as_str() != own {
+            return Err(Obstacle::InvalidConfig(format!(
+                "spec.arch is {}, but the operator has programs only for its own architecture, {own}",
+                pool.spec.arch.as_str()
+            )));
+        }
+        let mut stock = self.stock.lock();
+        let obstacle = match stock.versions.get(&version).cloned() {
+            Some(Supply::Ready(software)) => return Ok(Some(software)),
+            Some(Supply::Missing(obstacle, retry))
+                if retry.is_none_or(|at| Instant::now() < at) =>
+            {
+                return Err(obstacle);
+            }
+            Some(Supply::Missing(obstacle, _)) => obstacle,
+            None => Obstacle::ClusterNotReady(format!(
+                "fetching the node programs of Kubernetes {version}"
+            )),
+        };
+        stock
+            .versions
+            .insert(version, Supply::Missing(obstacle.clone(), None));
+        let mut tasks = self.tasks.lock();
+        while tasks.try_join_next().is_some() {}
+        tasks.spawn(fetch(toolchain.clone(), version, Arc::clone(&self.stock)));
+        Err(obstacle)
+    }
+}
+
+async fn fetch(toolchain: Toolchain, version: KubeVersion, stock: Arc<Mutex<Stock>>) {
+    let outcome = toolchain.bundle(version).await;
+    let mut stock = stock.lock();
+    let supply = match outcome {
+        Ok(bundle) => {
+            let sources = bundle
+                .files
+                .iter()
+                .map(|file| (file.sha256.clone(), file.source.clone()));
+            stock.by_digest.extend(sources);
+            Supply::Ready(Arc::new(software(bundle)))
+        }
+        Err(error) => Supply::Missing(
+            Obstacle::InvalidConfig(format!(
+                "the operator cannot get the node programs: {error}"
+            )),
+            Some(Instant::now() + RETRY),
+        ),
+    };
+    stock.versions.insert(version, supply);
+}
+
+fn software(Bundle { installed, files }: Bundle) -> Software {
+    let downloads = files.into_iter().map(|file| Download {
+        path: file.path.display().to_string(),
+        sha256: file.sha256,
+    });
+    Software {
+        downloads: downloads.collect(),
+        index: serde_json::to_vec(&installed).unwrap_or_default(),
+        command: vec![
+            installed.agent.display().to_string(),
+            "node".to_owned(),
+            "ec2".to_owned(),
+        ],
+    }
+}
