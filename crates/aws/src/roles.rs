@@ -3,6 +3,9 @@
 /// What a cluster's tokens may be issued for.
 pub const AUDIENCES: [&str; 2] = ["openshift", "sts.amazonaws.com"];
 
+/// The namespace and name of the ConfigMap whose `name` and `region` are the operator's bucket for issuers.
+pub const BUCKET_CONFIG_MAP: (&str, &str) = ("kube-public", "oidc-storage-provider-s3-config");
+
 /// A role that one service account of the hosted cluster assumes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Role {

@@ -118,6 +118,18 @@ pub enum ProviderError {
     /// There is no room for the host now.
     #[error("{0}")]
     NoCapacity(String),
+    /// A limit of the account is reached.
+    #[error("{0}")]
+    Quota(String),
+    /// The provider is asked too often.
+    #[error("{0}")]
+    Throttled(String),
+    /// The credentials are refused, or may not do this.
+    #[error("{0}")]
+    NotAllowed(String),
+    /// Something that the request names does not exist.
+    #[error("{0}")]
+    Gone(String),
     /// Anything else; a retry may help.
     #[error("{0}")]
     Failed(String),
@@ -129,6 +141,10 @@ impl ProviderError {
         match self {
             Self::Invalid(_) => "InvalidConfiguration",
             Self::NoCapacity(_) => "InsufficientCapacity",
+            Self::Quota(_) => "QuotaExceeded",
+            Self::Throttled(_) => "Throttled",
+            Self::NotAllowed(_) => "NotAllowed",
+            Self::Gone(_) => "ResourceGone",
             Self::Failed(_) => "ProviderError",
         }
     }

@@ -236,7 +236,7 @@ fn arch(cluster: &HostedCluster, pool: &NodePool) -> Finding {
         return refuse(format!("the cluster's release is for {payload} alone"));
     }
     if let Some(aws) = &pool.spec.platform.aws
-        && let Some(shape) = shapes::lookup(&aws.instance_type).filter(|it| it.arch != arch)
+        && let Some(shape) = shapes::for_pool(pool, &aws.instance_type).filter(|it| it.arch != arch)
     {
         return refuse(format!(
             "instance type {} is {}",

@@ -28,7 +28,7 @@ impl Target {
         let shape = instance_type
             .as_deref()
             .filter(|_| decides_hardware)
-            .and_then(shapes::lookup);
+            .and_then(|name| shapes::for_pool(pool, name));
         let hardware = Hardware {
             cpus: shape.map(|shape| shape.cpus),
             is_virtual: shape.map(|_| true),

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use hostel_api::aws_machine::{
-    AWSMachineSpec, AWSMachineTemplate, CloudInit, Filter, MetadataOptions, Reference, SpotOptions,
-    Volume,
+    AWSMachineSpec, AWSMachineTemplate, CloudInit, DEFAULT_AMI, Filter, MetadataOptions, Reference,
+    SpotOptions, Volume,
 };
 use hostel_api::capi::ObjectRef;
 use hostel_api::hosted_cluster::HostedCluster;
-use hostel_api::node_pool::{AwsPlatform, AwsResourceRef, NodePool, PlatformType};
+use hostel_api::node_pool::{AwsPlatform, AwsResourceRef, NodePool, PlatformType, UpgradeType};
 use serde_json::{Value, json};
 
 use super::platform::{Platform, template_ref};
@@ -56,6 +56,11 @@ impl<'a> Aws<'a> {
         given(&aws.default_worker_security_group_id)
     }
 
+    /// It is no part of the template's name, so another default replaces no machine.
+    fn default_ami(&self) -> Option<&str> {
+        annotation(&self.pool.metadata, DEFAULT_AMI)
+    }
+
     fn is_spot(&self) -> bool {
         self.options
             .placement
@@ -101,10 +106,6 @@ impl<'a> Aws<'a> {
     fn machine(&self) -> AWSMachineSpec {
         let options = &self.options;
         let text = |value: &str| Some(value.to_owned());
-        let by_id = |id| Reference {
-            id: Some(id),
-            filters: Vec::new(),
-        };
         let placement = options.placement.clone().unwrap_or_default();
         let reservation = placement.capacity_reservation.unwrap_or_default();
         let market = placement.market_type.or(reservation.market_type);
@@ -178,12 +179,16 @@ impl Platform for Aws<'_> {
             Ok(())
         };
         let kind = condition::VALID_PLATFORM_IMAGE;
-        let image = match given(&self.options.ami) {
+        let image = match given(&self.options.ami).as_deref().or(self.default_ami()) {
             _ if self.options.image_type.as_deref() == Some("Windows") => {
                 Finding::refuse(kind, VALIDATION_FAILED, "hostel has no Windows nodes")
             }
             Some(ami) => Finding::fine(kind, format!("machines boot from {ami}")),
-            None => Finding::refuse(kind, VALIDATION_FAILED, "set spec.platform.aws.ami"),
+            None => Finding::wait(
+                kind,
+                "DefaultImagePending",
+                "the default image has not been looked up yet; without the controller for that, set spec.platform.aws.ami",
+            ),
         };
         let kind = condition::AWS_SECURITY_GROUP_AVAILABLE;
         let group = match self.default_group() {
@@ -210,10 +215,18 @@ impl Platform for Aws<'_> {
         ]
     }
 
-    fn unsupported(&self, _: Option<&Config>) -> Vec<String> {
+    fn unsupported(&self, config: Option<&Config>) -> Vec<String> {
         let tokens = annotation(&self.pool.metadata, IMDS_TOKENS);
         let unknown = tokens.filter(|value| !["required", "optional"].contains(value));
-        Vec::from_iter(unknown.map(|_| format!("{IMDS_TOKENS} (must be required or optional)")))
+        let unknown = unknown.map(|_| format!("{IMDS_TOKENS} (must be required or optional)"));
+        let in_place =
+            config.filter(|_| self.pool.spec.management.upgrade_type == UpgradeType::InPlace);
+        let first_boot_only = in_place
+            .into_iter()
+            .flat_map(|config| &config.not_applied_when_joining);
+        let first_boot_only =
+            first_boot_only.map(|what| format!("after an instance's first boot, {what}"));
+        unknown.into_iter().chain(first_boot_only).collect()
     }
 
     fn template(&self) -> Option<ObjectRef> {
@@ -227,12 +240,22 @@ impl Platform for Aws<'_> {
         let new = || scope.owner.child(scope.namespace, &name);
         writes.push(Change::ensure(live, new, |template| {
             let spec = &mut template.spec.template.spec;
+            let pinned = spec.ami.take_if(|_| machine.ami.is_none());
             if identity(spec) == identity(&machine) {
                 spec.additional_tags = machine.additional_tags;
             } else {
                 *spec = machine;
             }
+            let default = self.default_ami().map(|id| by_id(id.to_owned()));
+            spec.ami = spec.ami.take().or(pinned).or(default);
         }));
+        // Machines follow the tags of the template that they were made from.
+        let earlier = scope.owned.aws_templates.iter();
+        for live in earlier.filter(|it| it.metadata.name.as_ref() != Some(&name)) {
+            writes.push(Change::edit(live, |it| {
+                it.spec.template.spec.additional_tags = self.tags().0
+            }));
+        }
     }
 
     fn instance_type(&self) -> Option<&str> {
@@ -253,6 +276,13 @@ impl Platform for Aws<'_> {
 
 fn given(text: &Option<String>) -> Option<String> {
     text.clone().filter(|text| !text.is_empty())
+}
+
+fn by_id(id: String) -> Reference {
+    Reference {
+        id: Some(id),
+        filters: Vec::new(),
+    }
 }
 
 fn reference(resource: &AwsResourceRef) -> Reference {

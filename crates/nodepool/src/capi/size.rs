@@ -80,7 +80,7 @@ impl Scope<'_> {
     }
 
     fn shape(&self) -> Option<Shape> {
-        shapes::lookup(self.platform.instance_type()?)
+        shapes::for_pool(self.pool, self.platform.instance_type()?)
     }
 
     pub(super) fn tell_autoscaler(&self, meta: &mut ObjectMeta) {

@@ -216,7 +216,7 @@ impl Gauges {
         self.add(CLUSTER_POOLS, &[&of_cluster], 1);
         match platform::of(cluster, pool)
             .instance_type()
-            .and_then(shapes::lookup)
+            .and_then(|name| shapes::for_pool(pool, name))
         {
             Some(shape) => {
                 self.add(

@@ -1,0 +1,309 @@
+//! What a HostedCluster has on AWS besides its instances, from its first minute to its deletion.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use aws_sdk_ec2::types::InstanceStateName;
+use hostel_api::conditions::{self, AS_EXPECTED, Conditions};
+use hostel_api::hosted_cluster::{AwsClusterStatus, HostedCluster, PlatformStatus};
+use hostel_api::keys::{self, CLOUD_CONTROLLER_TOKEN_SECRET, CLOUD_FINALIZER};
+use hostel_api::node_pool::NodePool;
+use hostel_reconcile::{Cache, Next, ObjectKey, Queue, Severity, leader};
+use jiff::Timestamp;
+use k8s_openapi::ByteString;
+use k8s_openapi::api::core::v1::Secret;
+use kube::ResourceExt;
+use kube::api::ObjectMeta;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::accounts::{self, Accounts};
+use super::{instances, issuer, security_group};
+use crate::error::{Class, Error, Result, call, unless};
+use crate::roles::Role;
+
+const VALID_OIDC: &str = "ValidOIDCConfiguration";
+const VALID_IDENTITY: &str = "ValidAWSIdentityProvider";
+const GROUP_CREATED: &str = "AWSDefaultSecurityGroupCreated";
+const GROUP_DELETED: &str = "AWSDefaultSecurityGroupDeleted";
+/// Annotation on the cloud controller manager's token.
+const RENEW_AT: &str = "hostel.dev/renew-at";
+
+const WORKERS: usize = 64;
+const RECHECK: Duration = Duration::from_secs(600);
+const TOKEN_LIFE: Duration = Duration::from_secs(24 * 3600);
+/// How long a deletion tries again after a failure that may pass.
+const PATIENCE: Duration = Duration::from_secs(600);
+
+struct Controller<'a> {
+    accounts: &'a Accounts,
+    pools: Cache<NodePool>,
+    /// When the removal of each cluster's resources began.
+    removing: Mutex<HashMap<ObjectKey, Instant>>,
+}
+
+pub(super) async fn run(accounts: &Accounts) {
+    let controller = Controller {
+        accounts,
+        pools: accounts.management().cache(),
+        removing: Mutex::default(),
+    };
+    let queue = Queue::new("aws-cluster");
+    let on_cluster = queue.clone();
+    accounts.clusters().on_change(move |old, new| {
+        let relevant = |it: &HostedCluster| {
+            (
+                it.uid(),
+                it.metadata.generation,
+                has_api_server(it),
+                accounts::default_group(it).is_some(),
+            )
+        };
+        if let Some(cluster) = new.filter(|new| {
+            accounts::options(new).is_some() && old.map(relevant) != Some(relevant(new))
+        }) {
+            on_cluster.push(ObjectKey::of(cluster));
+        }
+    });
+    tokio::join!(controller.pools.ready(), async {
+        accounts.clusters().ready().await
+    });
+    queue.run(WORKERS, |key| controller.reconcile(key)).await;
+}
+
+fn has_api_server(cluster: &HostedCluster) -> bool {
+    cluster
+        .status
+        .as_ref()
+        .is_some_and(|status| status.kubeconfig.is_some())
+}
+
+pub(super) fn has_published(cluster: &HostedCluster) -> bool {
+    cluster
+        .status
+        .as_ref()
+        .is_some_and(|status| conditions::is_true(&status.conditions, VALID_OIDC))
+}
+
+impl Controller<'_> {
+    async fn reconcile(&self, key: ObjectKey) -> Result<Next> {
+        let Some(cluster) = self.accounts.clusters().find(&key) else {
+            return Ok(Next::Idle);
+        };
+        if !leader::may_write() {
+            return Err(Error::new(
+                Class::Unavailable,
+                "this operator has lost its Lease",
+            ));
+        }
+        if cluster.metadata.deletion_timestamp.is_some() {
+            return self.tear_down(&cluster).await;
+        }
+        if has_api_server(&cluster) && !accounts::is_paused(&cluster) {
+            let cluster = self
+                .accounts
+                .management()
+                .add_finalizer(&*cluster, CLOUD_FINALIZER)
+                .await?;
+            self.provide(&cluster).await?;
+        }
+        Ok(Next::After(RECHECK))
+    }
+
+    async fn provide(&self, cluster: &HostedCluster) -> Result<()> {
+        let published = issuer::publish(self.accounts, cluster).await;
+        // Tried in any case: the documents may be there from before.
+        let group = async {
+            let aws = self
+                .accounts
+                .acting_as(cluster, Role::ControlPlaneOperator)
+                .await?;
+            call("GetCallerIdentity", aws.sts().get_caller_identity().send()).await?;
+            Ok(security_group::ensure(&aws, cluster).await)
+        };
+        let group: Result<Result<String>> = group.await;
+        self.report(cluster, |conditions, platform| {
+            match &published {
+                Ok(true) => conditions.set(VALID_OIDC, true, AS_EXPECTED, ""),
+                Ok(false) => conditions.set(VALID_OIDC, None, "StatusUnknown", "spec.issuerURL is not in the operator's bucket, so its documents are yours to publish"),
+                Err(error) => conditions.set(VALID_OIDC, false, "OIDCConfigurationInvalid", error.to_string()),
+            }
+            match &group {
+                Ok(_) => conditions.set(VALID_IDENTITY, true, AS_EXPECTED, ""),
+                Err(error) => conditions.set(VALID_IDENTITY, false, "InvalidIdentityProvider", error.to_string()),
+            }
+            match &group {
+                Ok(Ok(id)) => {
+                    conditions.set(GROUP_CREATED, true, AS_EXPECTED, "");
+                    platform.get_or_insert_default().aws = Some(AwsClusterStatus { default_worker_security_group_id: Some(id.clone()) });
+                }
+                Ok(Err(error)) => conditions.set(GROUP_CREATED, false, "AWSError", error.to_string()),
+                Err(_) => {}
+            }
+        })
+        .await?;
+        let token = self.renew_token(cluster).await;
+        published.and(group).flatten().and(token)
+    }
+
+    async fn report(
+        &self,
+        cluster: &HostedCluster,
+        edit: impl FnOnce(&mut Conditions, &mut Option<PlatformStatus>),
+    ) -> Result<()> {
+        let latest = self.accounts.clusters().find(&ObjectKey::of(cluster));
+        let Some(latest) = latest.filter(|latest| latest.uid() == cluster.uid()) else {
+            return Ok(());
+        };
+        let mut status = latest.status.clone().unwrap_or_default();
+        let mut conditions = Conditions::new(
+            &status.conditions,
+            cluster.metadata.generation,
+            Timestamp::now(),
+        );
+        edit(&mut conditions, &mut status.platform);
+        status.conditions = conditions.into_vec();
+        self.accounts
+            .management()
+            .patch_status(&*latest, &status)
+            .await?;
+        Ok(())
+    }
+
+    /// Keeps a token for the cloud controller manager, which exchanges it at STS by itself.
+    async fn renew_token(&self, cluster: &HostedCluster) -> Result<()> {
+        if accounts::options(cluster)
+            .is_none_or(|it| accounts::role_arn(it, Role::CloudController).is_err())
+        {
+            return Ok(());
+        }
+        let (management, namespace) = (
+            self.accounts.management(),
+            accounts::plane_namespace(cluster),
+        );
+        let live = management
+            .get::<Secret>(&namespace, CLOUD_CONTROLLER_TOKEN_SECRET)
+            .await?;
+        let due = live
+            .as_ref()
+            .and_then(|it| it.annotations().get(RENEW_AT)?.parse::<Timestamp>().ok());
+        if due.is_some_and(|due| Timestamp::now() < due) {
+            return Ok(());
+        }
+        let token = self
+            .accounts
+            .token(cluster, Role::CloudController, TOKEN_LIFE)
+            .await?;
+        let due = conditions::whole_seconds(Timestamp::now() + TOKEN_LIFE / 2);
+        let annotations = [
+            (RENEW_AT.to_owned(), due.to_string()),
+            (keys::CLUSTER.to_owned(), ObjectKey::of(cluster).to_string()),
+        ];
+        let secret = Secret {
+            metadata: ObjectMeta {
+                namespace: Some(namespace),
+                name: Some(CLOUD_CONTROLLER_TOKEN_SECRET.to_owned()),
+                annotations: Some(annotations.into()),
+                ..ObjectMeta::default()
+            },
+            data: Some([("token".to_owned(), ByteString(token.into_bytes()))].into()),
+            ..Secret::default()
+        };
+        management.apply(&secret, live.as_ref()).await?;
+        Ok(())
+    }
+
+    async fn tear_down(&self, cluster: &HostedCluster) -> Result<Next> {
+        let key = ObjectKey::of(cluster);
+        if !cluster.finalizers().iter().any(|it| it == CLOUD_FINALIZER) {
+            return Ok(Next::Idle);
+        }
+        if self
+            .pools
+            .in_namespace(&key.namespace)
+            .iter()
+            .any(|pool| pool.spec.cluster_name == key.name)
+        {
+            return Ok(Next::After(Duration::from_secs(1)));
+        }
+        let began = *self
+            .removing
+            .lock()
+            .entry(key.clone())
+            .or_insert_with(Instant::now);
+        let may_pass = |error: &Error| {
+            !matches!(error.class, Class::NotAllowed | Class::Invalid) && began.elapsed() < PATIENCE
+        };
+        let mut left = Vec::new();
+        // The documents go last, since the role cannot be assumed without them.
+        for step in [Step::Instances, Step::Group, Step::Documents] {
+            match self.remove(step, cluster).await {
+                Ok(()) => {}
+                Err(error) if may_pass(&error) => {
+                    self.report(cluster, |conditions, _| {
+                        conditions.set(GROUP_DELETED, false, "AWSError", error.to_string())
+                    })
+                    .await?;
+                    return Err(error);
+                }
+                Err(error) => left.push(error.to_string()),
+            }
+        }
+        let management = self.accounts.management();
+        if !left.is_empty() {
+            let message = format!(
+                "resources may be left on AWS, which `hostel destroy cluster aws` removes: {}",
+                left.join("; ")
+            );
+            tracing::warn!("HostedCluster {key}: {message}");
+            management.event(cluster, Severity::Warning, "CloudResourcesLeft", message);
+        }
+        if let Some(latest) = self.accounts.clusters().find(&key) {
+            management
+                .remove_finalizer(&*latest, CLOUD_FINALIZER)
+                .await?;
+        }
+        self.removing.lock().remove(&key);
+        Ok(Next::Idle)
+    }
+
+    async fn remove(&self, step: Step, cluster: &HostedCluster) -> Result<()> {
+        // A role that is not named has made nothing.
+        let acting_as =
+            async |role| unless(Class::Invalid, self.accounts.acting_as(cluster, role).await);
+        match step {
+            Step::Instances => {
+                let Some(aws) = acting_as(Role::NodePool).await? else {
+                    return Ok(());
+                };
+                let mut strays = instances::list(&aws, cluster).await?;
+                strays.retain(|it| it.is_held_by(cluster));
+                for stray in strays
+                    .iter()
+                    .filter(|it| !it.is(InstanceStateName::ShuttingDown))
+                {
+                    instances::terminate(&aws, &stray.id).await?;
+                }
+                strays.first().map_or(Ok(()), |stray| {
+                    Err(Error::new(
+                        Class::InUse,
+                        format!("instance {} is shutting down", stray.id),
+                    ))
+                })
+            }
+            Step::Group => match acting_as(Role::ControlPlaneOperator).await? {
+                Some(aws) => security_group::delete(&aws, cluster).await,
+                None => Ok(()),
+            },
+            Step::Documents => issuer::withdraw(self.accounts, cluster).await,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Step {
+    /// Those whose Machines were removed by force.
+    Instances,
+    Group,
+    Documents,
+}

@@ -1,0 +1,142 @@
+//! A cluster's instances, as EC2 describes them.
+
+use aws_sdk_ec2::types::{self as ec2, InstanceStateName};
+use hostel_api::aws_machine;
+use hostel_api::capi::{AddressType, MachineAddress};
+use hostel_api::hosted_cluster::HostedCluster;
+use hostel_machines::{Instance, InstanceState, MachineId};
+use kube::ResourceExt;
+
+use super::accounts::infra_id;
+use crate::error::{Class, Result, call, unless};
+use crate::session::Aws;
+use crate::tags::{self, Tags};
+
+/// Tag `namespace/name/uid`.
+const MACHINE: &str = "hostel.dev/machine";
+/// Tag with the UID of the HostedCluster. A restored cluster has another, so the two never take
+/// each other's instances for strays.
+const LAUNCHED_BY: &str = "hostel.dev/launched-by";
+
+/// An instance that was launched for a Machine.
+pub(super) struct Owned {
+    pub machine: MachineId,
+    pub id: String,
+    pub described: ec2::Instance,
+}
+
+/// The tags by which [`list`] knows the instance of `machine`.
+pub(super) fn own_tags(cluster: &HostedCluster, machine: &MachineId) -> Result<Tags> {
+    let mut own = tags::owned(infra_id(cluster)?);
+    own.insert(MACHINE.to_owned(), format!("{machine}/{}", machine.uid));
+    own.insert(LAUNCHED_BY.to_owned(), cluster.uid().unwrap_or_default());
+    Ok(own)
+}
+
+/// With those that were terminated in the last hour or so.
+pub(super) async fn list(aws: &Aws, cluster: &HostedCluster) -> Result<Vec<Owned>> {
+    let request = aws
+        .ec2()
+        .describe_instances()
+        .filters(tags::owned_filter(infra_id(cluster)?));
+    let pages = request.into_paginator().page_size(1000).items();
+    let reservations = call("DescribeInstances", pages.send().try_collect()).await?;
+    let instances = reservations
+        .into_iter()
+        .flat_map(|it| it.instances.unwrap_or_default());
+    Ok(instances.filter_map(Owned::of).collect())
+}
+
+/// One that EC2 does not know is no error.
+pub(super) async fn terminate(aws: &Aws, id: &str) -> Result<()> {
+    let request = aws.ec2().terminate_instances().instance_ids(id);
+    unless(
+        Class::Gone,
+        call("TerminateInstances", request.send()).await,
+    )
+    .map(drop)
+}
+
+impl Owned {
+    fn of(described: ec2::Instance) -> Option<Self> {
+        let mut parts = tag(&described, MACHINE)?.split('/').map(str::to_owned);
+        let machine = MachineId {
+            namespace: parts.next()?,
+            name: parts.next()?,
+            uid: parts.next()?,
+        };
+        Some(Self {
+            machine,
+            id: described.instance_id.clone()?,
+            described,
+        })
+    }
+
+    pub fn is(&self, state: InstanceStateName) -> bool {
+        self.described.state().and_then(|it| it.name()) == Some(&state)
+    }
+
+    /// Whether it is still there, and this very object launched it.
+    pub fn is_held_by(&self, cluster: &HostedCluster) -> bool {
+        !self.is(InstanceStateName::Terminated)
+            && tag(&self.described, LAUNCHED_BY) == cluster.metadata.uid.as_deref()
+    }
+
+    /// The instance, and the volumes and interfaces that were made with it.
+    pub fn resources(&self) -> Vec<String> {
+        let root = self.described.block_device_mappings().iter();
+        let root = root.filter(|it| it.device_name == self.described.root_device_name);
+        let volumes = root.filter_map(|it| it.ebs()?.volume_id());
+        let first = self.described.network_interfaces().iter();
+        let first = first.filter(|it| it.attachment().and_then(|it| it.device_index) == Some(0));
+        let interfaces = first.filter_map(|it| it.network_interface_id());
+        [self.id.as_str()]
+            .into_iter()
+            .chain(volumes)
+            .chain(interfaces)
+            .map(str::to_owned)
+            .collect()
+    }
+}
+
+fn tag<'a>(instance: &'a ec2::Instance, key: &str) -> Option<&'a str> {
+    instance
+        .tags()
+        .iter()
+        .find(|tag| tag.key() == Some(key))?
+        .value()
+}
+
+pub(super) fn report(described: &ec2::Instance) -> Instance {
+    let id = described.instance_id().unwrap_or_default();
+    let zone = described.placement().and_then(|it| it.availability_zone());
+    let addresses = [
+        (AddressType::InternalIP, described.private_ip_address()),
+        (AddressType::InternalDNS, described.private_dns_name()),
+        (AddressType::ExternalIP, described.public_ip_address()),
+        (AddressType::ExternalDNS, described.public_dns_name()),
+    ];
+    let addresses = addresses.into_iter().filter_map(|(kind, address)| {
+        Some(MachineAddress::new(
+            kind,
+            address.filter(|address| !address.is_empty())?,
+        ))
+    });
+    let state = match described.state().and_then(|it| it.name()) {
+        Some(InstanceStateName::Running) => InstanceState::Running,
+        Some(InstanceStateName::Pending) | None => {
+            InstanceState::Starting(format!("instance {id} is pending"))
+        }
+        Some(state) => {
+            let why = described.state_reason().and_then(|it| it.message());
+            let why = why.map(|why| format!(": {why}")).unwrap_or_default();
+            InstanceState::Failed(format!("instance {id} is {}{why}", state.as_str()))
+        }
+    };
+    Instance {
+        provider_id: aws_machine::provider_id(zone.unwrap_or_default(), id),
+        node_name: id.to_owned(),
+        addresses: addresses.collect(),
+        state,
+    }
+}

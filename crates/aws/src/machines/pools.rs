@@ -1,0 +1,248 @@
+//! What only EC2 can tell about a pool, noted on it once: its default image, and unknown hardware.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use aws_sdk_ec2::types::{ArchitectureType, InstanceTypeInfo};
+use hostel_api::aws_machine::DEFAULT_AMI;
+use hostel_api::capacity_policy::{CapacityPolicy, DeclaredShape};
+use hostel_api::conditions::{AS_EXPECTED, Conditions};
+use hostel_api::hosted_cluster::HostedCluster;
+use hostel_api::node_pool::{Arch, NodePool};
+use hostel_api::shapes::{self, Described};
+use hostel_reconcile::{Cache, Next, ObjectKey, Queue};
+use jiff::Timestamp;
+use kube::ResourceExt;
+use serde_json::{Map, json};
+
+use super::accounts::{self, Accounts};
+use crate::error::{Class, Error, Result, call};
+use crate::roles::Role;
+use crate::session::Aws;
+use crate::tags::filter;
+
+const FOUND: &str = "AWSResourcesFound";
+const WORKERS: usize = 64;
+/// For what does not exist: AWS adds instance types and images, but not often.
+const RECHECK: Duration = Duration::from_secs(600);
+
+/// The account that publishes Flatcar Container Linux.
+const IMAGE_OWNER: &str = "075585003325";
+const IMAGE_NAMES: &str = "Flatcar-stable-*-hvm";
+
+struct Controller<'a> {
+    accounts: &'a Accounts,
+    pools: Cache<NodePool>,
+    policies: Cache<CapacityPolicy>,
+}
+
+pub(super) async fn run(accounts: &Accounts) {
+    let management = accounts.management();
+    let controller = Controller {
+        accounts,
+        pools: management.cache(),
+        policies: management.cache(),
+    };
+    let queue = Queue::new("aws-pool");
+    let on_pool = queue.clone();
+    controller.pools.on_change(move |old, new| {
+        let relevant = |it: &NodePool| {
+            (
+                it.uid(),
+                it.spec.platform.aws.clone(),
+                [DEFAULT_AMI, shapes::DESCRIBED].map(|key| it.annotations().contains_key(key)),
+            )
+        };
+        if let Some(pool) = new.filter(|new| {
+            new.spec.platform.aws.is_some() && old.map(relevant) != Some(relevant(new))
+        }) {
+            on_pool.push(ObjectKey::of(pool));
+        }
+    });
+    let on_policy = queue.clone();
+    controller.policies.on_change(move |old, new| {
+        if let Some(policy) = new.filter(|new| old.is_none_or(|old| old.spec != new.spec)) {
+            on_policy.push(ObjectKey::new(
+                policy.namespace().unwrap_or_default(),
+                &policy.spec.template,
+            ));
+        }
+    });
+    let (on_cluster, pools) = (queue.clone(), controller.pools.clone());
+    accounts.clusters().on_change(move |old, new| {
+        let relevant = |it: &HostedCluster| {
+            (
+                it.metadata.generation,
+                accounts::default_group(it).is_some(),
+            )
+        };
+        if let Some(cluster) = new.filter(|new| {
+            accounts::options(new).is_some() && old.map(relevant) != Some(relevant(new))
+        }) {
+            let neighbours = pools.in_namespace(&cluster.namespace().unwrap_or_default());
+            neighbours
+                .iter()
+                .for_each(|pool| on_cluster.push(ObjectKey::of(&**pool)));
+        }
+    });
+    queue.run(WORKERS, |key| controller.reconcile(key)).await;
+}
+
+impl Controller<'_> {
+    async fn reconcile(&self, key: ObjectKey) -> Result<Next> {
+        let Some(pool) = self
+            .pools
+            .find(&key)
+            .filter(|pool| pool.metadata.deletion_timestamp.is_none())
+        else {
+            return Ok(Next::Idle);
+        };
+        // The group shows that the cluster's roles can be assumed.
+        let cluster = self
+            .accounts
+            .clusters()
+            .get(&key.namespace, &pool.spec.cluster_name);
+        let Some(cluster) = cluster.filter(|it| accounts::default_group(it).is_some()) else {
+            return Ok(Next::Idle);
+        };
+        let mut notes = Map::new();
+        let outcome = self.look_up(&cluster, &pool, &mut notes).await;
+        let management = self.accounts.management();
+        if !notes.is_empty() {
+            management
+                .patch(&*pool, json!({"metadata": {"annotations": notes}}))
+                .await?;
+        }
+        if let Some(pool) = self.pools.find(&key) {
+            let mut status = pool.status.clone().unwrap_or_default();
+            let mut conditions = Conditions::new(&status.conditions, None, Timestamp::now());
+            match &outcome {
+                Ok(()) => conditions.set(FOUND, true, AS_EXPECTED, ""),
+                Err(error) => conditions.set(FOUND, false, "AWSError", error.to_string()),
+            }
+            status.conditions = conditions.into_vec();
+            management.patch_status(&*pool, &status).await?;
+        }
+        match outcome {
+            Ok(()) => Ok(Next::Idle),
+            Err(error) if error.class == Class::Gone => Ok(Next::After(RECHECK)),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Adds to `notes` the annotations that the pool lacks.
+    async fn look_up(
+        &self,
+        cluster: &HostedCluster,
+        pool: &NodePool,
+        notes: &mut Map<String, serde_json::Value>,
+    ) -> Result<()> {
+        let Some(options) = &pool.spec.platform.aws else {
+            return Ok(());
+        };
+        let policies = self
+            .policies
+            .in_namespace(&pool.namespace().unwrap_or_default());
+        let offered = policies
+            .iter()
+            .filter(|it| it.spec.template == pool.name_any())
+            .flat_map(|policy| {
+                let spec = &policy.spec;
+                spec.instance_types
+                    .iter()
+                    .filter(|name| !spec.shapes.contains_key(*name))
+            });
+        let mut unknown: BTreeSet<_> = offered.chain([&options.instance_type]).collect();
+        unknown.retain(|name| shapes::for_pool(pool, name).is_none());
+
+        // Before the image, which lets the first machine start: tuning wants to know its CPUs.
+        let aws = self.accounts.acting_as(cluster, Role::NodePool).await?;
+        if !unknown.is_empty() {
+            let mut described = Described::on(pool);
+            let request = aws
+                .ec2()
+                .describe_instance_types()
+                .filters(filter("instance-type", unknown.iter().copied()));
+            let found = call(
+                "DescribeInstanceTypes",
+                request.into_paginator().items().send().try_collect(),
+            )
+            .await?;
+            described.shapes.extend(
+                found
+                    .iter()
+                    .filter_map(shape)
+                    .filter(|(name, _)| unknown.remove(name)),
+            );
+            if described != Described::on(pool) {
+                notes.insert(
+                    shapes::DESCRIBED.to_owned(),
+                    json!(described).to_string().into(),
+                );
+            }
+        }
+        if options.ami.as_deref().is_none_or(str::is_empty)
+            && !pool.annotations().contains_key(DEFAULT_AMI)
+        {
+            notes.insert(
+                DEFAULT_AMI.to_owned(),
+                newest_image(&aws, pool.spec.arch).await?.into(),
+            );
+        }
+        unknown.first().map_or(Ok(()), |name| {
+            Err(Error::new(
+                Class::Gone,
+                format!("region {} has no instance type {name}", aws.region()),
+            ))
+        })
+    }
+}
+
+fn shape(info: &InstanceTypeInfo) -> Option<(String, DeclaredShape)> {
+    let is_arm = info
+        .processor_info()?
+        .supported_architectures()
+        .contains(&ArchitectureType::Arm64);
+    let gpus = info.gpu_info().into_iter().flat_map(|it| it.gpus());
+    let shape = DeclaredShape {
+        cpus: info.v_cpu_info()?.default_v_cpus?,
+        memory_mib: info.memory_info()?.size_in_mib?,
+        gpus: gpus
+            .filter(|it| it.manufacturer() == Some("NVIDIA"))
+            .filter_map(|it| it.count)
+            .sum(),
+        arch: if is_arm { Arch::Arm64 } else { Arch::Amd64 },
+    };
+    Some((info.instance_type()?.as_str().to_owned(), shape))
+}
+
+async fn newest_image(aws: &Aws, arch: Arch) -> Result<String> {
+    let architecture = if arch == Arch::Amd64 {
+        "x86_64"
+    } else {
+        arch.as_str()
+    };
+    let request = (aws.ec2().describe_images())
+        .owners(IMAGE_OWNER)
+        .filters(filter("name", [IMAGE_NAMES]))
+        .filters(filter("architecture", [architecture]))
+        .filters(filter("state", ["available"]));
+    let images = call(
+        "DescribeImages",
+        request.into_paginator().items().send().try_collect(),
+    )
+    .await?;
+    let newest = images
+        .into_iter()
+        .map(|image| (image.creation_date, image.image_id))
+        .max();
+    newest.and_then(|(_, id)| id).ok_or_else(|| {
+        Error::new(
+            Class::Gone,
+            format!(
+                "region {} has no Flatcar image for {architecture}; set spec.platform.aws.ami",
+                aws.region()
+            ),
+        )
+    })
+}

@@ -1,0 +1,303 @@
+//! Serves AWSMachines, each with an EC2 instance.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use aws_sdk_ec2::types::InstanceStateName::{Running, ShuttingDown, Terminated};
+use futures::future::join_all;
+use hostel_api::aws_machine::AWSMachineSpec;
+use hostel_api::hosted_cluster::HostedCluster;
+use hostel_machines::{
+    Instance, InstanceState, MachineId, MachineRequest, Provider, ProviderError, Removal,
+};
+use kube::ResourceExt;
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout};
+
+use super::accounts::{self, Accounts};
+use super::instances::{self, Owned};
+use super::{launch, retag};
+use crate::error::{Class, Error, Result};
+use crate::patience::VISIBILITY;
+use crate::roles::Role;
+use crate::session::Aws;
+
+/// How old a listing may be to vouch for a running instance, and for anything else.
+const STEADY: Duration = Duration::from_secs(20);
+const FRESH: Duration = Duration::from_secs(1);
+/// One account that does not answer must not hold up the search for strays in the others.
+const SWEEP_TIME_LIMIT: Duration = Duration::from_secs(60);
+
+/// By the UID of the Machine.
+type Listing = Arc<HashMap<String, Vec<Owned>>>;
+
+pub struct Ec2 {
+    accounts: Accounts,
+    /// By the UID of the cluster.
+    fleets: Mutex<HashMap<String, Arc<Fleet>>>,
+}
+
+/// What is remembered of one cluster. It only saves calls and bridges EC2's lag.
+#[derive(Default)]
+struct Fleet {
+    /// All of the cluster's Machines share one DescribeInstances, whatever their number.
+    listing: tokio::sync::Mutex<Option<(Instant, Result<Listing>)>>,
+    /// Instances that should exist but are not listed, and since when, by the UID of the Machine.
+    unlisted: Mutex<HashMap<String, (Instant, Instance)>>,
+}
+
+/// One cluster, under its role for node pools.
+struct Tenant {
+    cluster: Arc<HostedCluster>,
+    aws: Aws,
+    fleet: Arc<Fleet>,
+}
+
+impl Ec2 {
+    pub fn new(accounts: Accounts) -> Self {
+        Self {
+            accounts,
+            fleets: Mutex::default(),
+        }
+    }
+
+    async fn clusters(&self) -> Vec<Arc<HostedCluster>> {
+        let clusters = self.accounts.clusters();
+        clusters.ready().await;
+        Vec::from_iter(
+            clusters
+                .all()
+                .into_iter()
+                .filter(|it| accounts::options(it).is_some()),
+        )
+    }
+
+    async fn tenant(&self, cluster: Arc<HostedCluster>) -> Result<Tenant> {
+        let aws = self.accounts.acting_as(&cluster, Role::NodePool).await?;
+        let fleet = self
+            .fleets
+            .lock()
+            .entry(cluster.uid().unwrap_or_default())
+            .or_default()
+            .clone();
+        Ok(Tenant {
+            cluster,
+            aws,
+            fleet,
+        })
+    }
+
+    async fn tenant_of(&self, machine: &MachineId) -> Result<Tenant> {
+        let mut clusters = self.clusters().await;
+        clusters.retain(|it| accounts::plane_namespace(it) == machine.namespace);
+        // Two names can map to one namespace, and then only one cluster has a control plane.
+        let cluster = clusters
+            .into_iter()
+            .max_by_key(|it| it.status.as_ref().is_some_and(|it| it.kubeconfig.is_some()));
+        let cluster = cluster.ok_or_else(|| {
+            Error::invalid(format!(
+                "namespace {} belongs to no HostedCluster on AWS",
+                machine.namespace
+            ))
+        })?;
+        self.tenant(cluster).await
+    }
+
+    async fn held_by(&self, cluster: Arc<HostedCluster>) -> Result<Vec<MachineId>> {
+        let tenant = self.tenant(cluster).await?;
+        let listing = tenant.listing(FRESH).await?;
+        let held = listing
+            .values()
+            .flatten()
+            .filter(|it| it.is_held_by(&tenant.cluster));
+        // A tag is the account's to edit, and must not lead to another cluster's Machines.
+        let namespace = accounts::plane_namespace(&tenant.cluster);
+        Ok(held
+            .map(|it| it.machine.clone())
+            .filter(|it| it.namespace == namespace)
+            .collect())
+    }
+}
+
+impl Tenant {
+    async fn listing(&self, age: Duration) -> Result<Listing> {
+        let asked = Instant::now();
+        let mut last = self.fleet.listing.lock().await;
+        if let Some((at, outcome)) = &*last
+            && asked.saturating_duration_since(*at) < if outcome.is_ok() { age } else { FRESH }
+        {
+            return outcome.clone();
+        }
+        let outcome = instances::list(&self.aws, &self.cluster).await.map(|all| {
+            let mut listing = HashMap::<_, Vec<_>>::new();
+            for instance in all {
+                listing
+                    .entry(instance.machine.uid.clone())
+                    .or_default()
+                    .push(instance);
+            }
+            self.fleet
+                .unlisted
+                .lock()
+                .retain(|uid, _| !listing.contains_key(uid));
+            Arc::new(listing)
+        });
+        *last = Some((Instant::now(), outcome.clone()));
+        outcome
+    }
+
+    async fn ensure(&self, request: &MachineRequest, spec: AWSMachineSpec) -> Result<Instance> {
+        let (machine, uid) = (&request.id, &request.id.uid);
+        let mut users = spec.additional_tags.clone();
+        users
+            .entry("Name".to_owned())
+            .or_insert_with(|| machine.name.clone());
+        let tags = retag::wanted(users, instances::own_tags(&self.cluster, machine)?);
+
+        let mut listing = self.listing(STEADY).await?;
+        if !found(&listing, uid).is_some_and(|it| it.is(Running)) {
+            listing = self.listing(FRESH).await?;
+        }
+        if let Some(instance) = found(&listing, uid) {
+            if instance.is(Running) && !accounts::is_paused(&self.cluster) {
+                retag::update(
+                    &self.aws,
+                    instance.resources(),
+                    instance.described.tags(),
+                    &tags,
+                )
+                .await?;
+            }
+            return Ok(instances::report(&instance.described));
+        }
+        if let Some(instance) = self.awaited(uid, spec.provider_id.as_deref(), request.provisioned)
+        {
+            return Ok(instance);
+        }
+        let launched = launch::launch(&self.aws, &self.cluster, request, &spec, &tags).await?;
+        let instance = instances::report(&launched);
+        self.fleet
+            .unlisted
+            .lock()
+            .insert(uid.clone(), (Instant::now(), instance.clone()));
+        Ok(instance)
+    }
+
+    /// The report on an instance that was launched and is not listed: too new, or long gone.
+    fn awaited(&self, uid: &str, provider_id: Option<&str>, provisioned: bool) -> Option<Instance> {
+        let mut unlisted = self.fleet.unlisted.lock();
+        if provisioned || provider_id.is_some() {
+            let provider_id = provider_id.unwrap_or_default();
+            let instance = Instance {
+                provider_id: provider_id.to_owned(),
+                node_name: provider_id
+                    .rsplit('/')
+                    .next()
+                    .unwrap_or_default()
+                    .to_owned(),
+                addresses: Vec::new(),
+                state: InstanceState::Running,
+            };
+            unlisted
+                .entry(uid.to_owned())
+                .or_insert((Instant::now(), instance));
+        }
+        let (since, instance) = unlisted.get(uid)?;
+        let id = &instance.node_name;
+        let state = if since.elapsed() < VISIBILITY {
+            InstanceState::Starting(format!("EC2 does not list instance {id} yet"))
+        } else {
+            InstanceState::Failed(format!("instance {id} is gone, or has lost hostel's tags"))
+        };
+        Some(Instance {
+            state,
+            ..instance.clone()
+        })
+    }
+
+    async fn delete(&self, machine: &MachineId) -> Result<Removal> {
+        let listing = self.listing(FRESH).await?;
+        let unlisted = self.fleet.unlisted.lock().get(&machine.uid).cloned();
+        if let Some((since, instance)) = unlisted {
+            // It is terminated once it shows.
+            if since.elapsed() < VISIBILITY {
+                return Ok(Removal::InProgress);
+            }
+            tracing::warn!(
+                "instance {} of Machine {machine} is gone, or has lost hostel's tags",
+                instance.node_name
+            );
+            self.fleet.unlisted.lock().remove(&machine.uid);
+        }
+        let mut removal = Removal::Gone;
+        for instance in listing
+            .get(&machine.uid)
+            .into_iter()
+            .flatten()
+            .filter(|it| !it.is(Terminated))
+        {
+            if !instance.is(ShuttingDown) {
+                instances::terminate(&self.aws, &instance.id).await?;
+            }
+            removal = Removal::InProgress;
+        }
+        Ok(removal)
+    }
+}
+
+fn found<'a>(listing: &'a Listing, uid: &str) -> Option<&'a Owned> {
+    listing
+        .get(uid)?
+        .iter()
+        .min_by_key(|it| (it.is(Terminated), &it.id))
+}
+
+#[async_trait]
+impl Provider for Ec2 {
+    async fn ensure(&self, request: &MachineRequest) -> Result<Instance, ProviderError> {
+        let spec = request.parse_spec()?;
+        Ok(self
+            .tenant_of(&request.id)
+            .await?
+            .ensure(request, spec)
+            .await?)
+    }
+
+    async fn delete(&self, id: &MachineId) -> Result<Removal, ProviderError> {
+        Ok(self.tenant_of(id).await?.delete(id).await?)
+    }
+
+    /// Leaves out a paused cluster, whose Machines may be on their way from a backup, and one whose
+    /// account does not answer, which its own Machines report.
+    async fn list(&self) -> Result<Vec<MachineId>, ProviderError> {
+        let clusters = self.clusters().await;
+        self.fleets.lock().retain(|uid, _| {
+            clusters
+                .iter()
+                .any(|it| it.metadata.uid.as_ref() == Some(uid))
+        });
+        let active = clusters
+            .into_iter()
+            .filter(|it| accounts::default_group(it).is_some() && !accounts::is_paused(it));
+        let answers =
+            join_all(active.map(|cluster| timeout(SWEEP_TIME_LIMIT, self.held_by(cluster)))).await;
+        Ok(answers.into_iter().flatten().flatten().flatten().collect())
+    }
+}
+
+/// The pool shows only the text, so that begins with the class.
+impl From<Error> for ProviderError {
+    fn from(error: Error) -> Self {
+        match error.class {
+            Class::NoCapacity => Self::NoCapacity(format!("no capacity: {error}")),
+            Class::Quota => Self::Quota(format!("over quota: {error}")),
+            Class::Throttled => Self::Throttled(format!("throttled: {error}")),
+            Class::NotAllowed => Self::NotAllowed(format!("not allowed: {error}")),
+            Class::Gone => Self::Gone(format!("gone: {error}")),
+            Class::Invalid => Self::Invalid(format!("invalid: {error}")),
+            Class::InUse | Class::Exists | Class::Unavailable => Self::failed(error),
+        }
+    }
+}
