@@ -2,6 +2,7 @@
 
 use hostel_api::{
     hosted_cluster::{HostedCluster, UpdateHistory, UpdateState, VersionStatus},
+    node_pool::NodePool,
     version::Release,
 };
 use hostel_reconcile::ObjectKey;
@@ -10,16 +11,32 @@ use crate::{
     baseline::Baseline,
     fields::{self, Difference},
     proposal::Proposal,
-    report::{Action, ClusterPlan, Reason},
+    report::{Action, ClusterPlan, Reason, Restart},
 };
 
 pub(crate) fn plan(key: &ObjectKey, baseline: &Baseline, proposal: &Proposal) -> ClusterPlan {
-    let reasons = reasons(key, baseline, proposal);
+    let mut reasons = reasons(key, baseline, proposal);
+    let mut restarts = Vec::new();
+    let versions = (baseline.objects.clusters.get(key)).zip(proposal.objects.clusters.get(key));
+    if let Some((old, new)) = versions.filter(|_| Action::heaviest(&reasons) != Action::Invalid) {
+        match hostel_control_plane::restarts(&old.object, &new.object) {
+            Ok(found) => restarts.extend(found.into_iter().map(|restart| Restart {
+                component: restart.role.to_string(),
+                fields: restart.fields,
+            })),
+            Err(refusal) => reasons = vec![Action::Invalid.because(refusal)],
+        }
+    }
+    // An annotation can restart a component, and is no difference in the spec.
+    if reasons.is_empty() && !restarts.is_empty() {
+        reasons.push(Action::Update.because("metadata.annotations changed"));
+    }
     ClusterPlan {
         namespace: key.namespace.to_string(),
         name: key.name.to_string(),
         action: Action::heaviest(&reasons),
         reasons,
+        restarts,
     }
 }
 
@@ -57,10 +74,25 @@ fn reasons(key: &ObjectKey, baseline: &Baseline, proposal: &Proposal) -> Vec<Rea
         _ => Action::Update.because(difference.without_values()),
     };
     let (old, new) = (&old.document.value["spec"], &new.document.value["spec"]);
-    fields::differences("spec", old, new)
-        .into_iter()
-        .map(describe)
-        .collect()
+    let differences = fields::differences("spec", old, new).into_iter();
+    let skew = skew(key, &cluster, proposal);
+    skew.into_iter().chain(differences.map(describe)).collect()
+}
+
+/// An upgrade waits for pools that are on their way to a later version, and for others for ever.
+fn skew(key: &ObjectKey, cluster: &HostedCluster, proposal: &Proposal) -> Option<Reason> {
+    let problem = |pools: &[NodePool]| {
+        let problem = hostel_control_plane::skew_problem(cluster, &Vec::from_iter(pools))?;
+        Some(format!("spec.release.image: {problem}"))
+    };
+    let pools = (proposal.objects.pools.iter()).filter(|(it, _)| it.namespace == key.namespace);
+    let mut pools = Vec::from_iter(pools.map(|(_, pool)| NodePool::clone(&pool.object)));
+    let today = problem(&pools)?;
+    pools.iter_mut().for_each(|pool| pool.status = None);
+    Some(match problem(&pools) {
+        Some(lasting) => Action::Invalid.because(lasting),
+        None => Action::Update.because(today),
+    })
 }
 
 /// A file has no status, so the release that it named is taken to have been installed.

@@ -22,7 +22,7 @@ use jiff::Timestamp;
 pub use self::{
     baseline::Baseline,
     input::Input,
-    report::{Action, ClusterPlan, Plan, PoolPlan, Reason},
+    report::{Action, ClusterPlan, Plan, PoolPlan, Reason, Restart},
 };
 use self::{pool::Planner, proposal::Proposal};
 

@@ -81,6 +81,16 @@ pub struct ClusterPlan {
     pub name: String,
     pub action: Action,
     pub reasons: Vec<Reason>,
+    /// In the order in which it happens.
+    pub restarts: Vec<Restart>,
+}
+
+/// A component of a control plane that would restart.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Restart {
+    pub component: String,
+    /// Each would restart it by itself.
+    pub fields: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

@@ -10,7 +10,25 @@ impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for cluster in self.clusters.iter().filter(|it| it.action != Action::None) {
             let title = format!("HostedCluster {}/{}", cluster.namespace, cluster.name);
-            block(f, &title, cluster.action, "", &cluster.reasons, &[])?;
+            let extent = match (cluster.action, cluster.restarts.len()) {
+                (Action::Update, 0) => ", restarts nothing".to_owned(),
+                (Action::Update, many) => format!(", restarts {}", count(many as u64, "component")),
+                _ => String::new(),
+            };
+            let restarts = (cluster.restarts.iter()).map(|it| {
+                (
+                    "restarts",
+                    format!("{}, for {}", it.component, it.fields.join(", ")),
+                )
+            });
+            block(
+                f,
+                &title,
+                cluster.action,
+                &extent,
+                &cluster.reasons,
+                restarts,
+            )?;
         }
         let mut pools: Vec<_> = self.pools.iter().collect();
         pools.sort_by_key(|pool| Reverse(pool.action));
@@ -22,7 +40,7 @@ impl fmt::Display for Plan {
                 pool.action,
                 &extent(pool),
                 &pool.reasons,
-                &pool.notes,
+                pool.notes.iter().map(|note| ("note", note.clone())),
             )?;
         }
         for object in &self.skipped {
@@ -82,7 +100,7 @@ fn block(
     action: Action,
     extent: &str,
     reasons: &[Reason],
-    notes: &[String],
+    remarks: impl Iterator<Item = (&'static str, String)>,
 ) -> fmt::Result {
     let title = Style::new().bold().apply_to(printable(title));
     writeln!(
@@ -94,8 +112,8 @@ fn block(
         let tag = style(*action).apply_to(action.as_str());
         writeln!(f, "  {tag:<8}  {}", printable(text))?;
     }
-    for note in notes {
-        writeln!(f, "  {:<8}  {}", "note", printable(note))?;
+    for (tag, text) in remarks {
+        writeln!(f, "  {tag:<8}  {}", printable(&text))?;
     }
     writeln!(f)
 }

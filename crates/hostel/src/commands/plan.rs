@@ -14,7 +14,8 @@ use crate::{
 const OFFLINE_NAMESPACE: &str = "clusters";
 const FAIL_ON_MET: u8 = 3;
 
-/// Show what applying NodePools, HostedClusters and ConfigMaps would do to nodes
+/// Show what applying NodePools, HostedClusters and ConfigMaps would do to nodes and control planes
+
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:

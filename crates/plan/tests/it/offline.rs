@@ -287,6 +287,77 @@ fn a_cluster_without_pools_can_be_invalid() {
 }
 
 #[test]
+fn a_cluster_change_names_what_it_restarts() {
+    let from = [cluster(json!({"release": {"image": "1.33.4"}}))];
+    let edit = |change: Value| plan(&from, &[patched(from[0].clone(), change)]);
+    let upgrade = edit(json!({"spec": {"release": {"image": "1.34.3"}}}));
+    assert_eq!(
+        upgrade.to_string(),
+        "HostedCluster clusters/demo: update, restarts 3 components
+  update    spec.release.image: 1.33.4 -> 1.34.3
+  restarts  kube-apiserver, for spec.release
+  restarts  kube-controller-manager, for spec.release
+  restarts  kube-scheduler, for spec.release
+
+No pool is named or affected.
+"
+    );
+    assert_eq!(
+        json!(upgrade)["clusters"][0]["restarts"][0],
+        json!({"component": "kube-apiserver", "fields": ["spec.release"]})
+    );
+
+    let harmless = edit(json!({"spec": {"pausedUntil": "false"}}));
+    assert!(
+        harmless.to_string().contains("update, restarts nothing"),
+        "{harmless}"
+    );
+    let annotations = json!({"hypershift.openshift.io/restart-date": "now"});
+    let restart = edit(json!({"metadata": {"annotations": annotations}}));
+    assert!(
+        restart
+            .to_string()
+            .contains("restarts  kube-apiserver, for annotation"),
+        "{restart}"
+    );
+
+    let leap = edit(json!({"spec": {"release": {"image": "1.35.0"}}}));
+    assert!(
+        leap.first_problem()
+            .unwrap()
+            .contains("one minor version at a time")
+    );
+    assert_eq!(leap.clusters[0].restarts, []);
+}
+
+#[test]
+fn an_upgrade_that_would_leave_a_pool_behind_is_invalid() {
+    let release = |image: &str| json!({"release": {"image": image}});
+    let old_pool = patched(
+        pool(release("1.30.3")),
+        json!({"status": {"version": "1.30.3"}}),
+    );
+    let from = [cluster(release("1.33.4")), old_pool];
+    let alone = plan(&from, &[cluster(release("1.34.3"))]);
+    assert!(
+        alone
+            .first_problem()
+            .unwrap()
+            .contains("NodePool a (1.30.3)")
+    );
+
+    let together = plan(
+        &from,
+        &[cluster(release("1.34.3")), pool(release("1.31.4"))],
+    );
+    assert_eq!(together.clusters[0].action, Action::Update, "{together}");
+    assert!(
+        together.to_string().contains("the upgrade starts once"),
+        "{together}"
+    );
+}
+
+#[test]
 fn a_sysctl_is_live_and_a_kernel_argument_rolls() {
     let tuned = |sysctl: &str, argument: &str| {
         let data =
@@ -317,6 +388,19 @@ fn a_sysctl_is_live_and_a_kernel_argument_rolls() {
         &plan(&from, &[config_map("t", "tuning", "kind: Pod")]),
         INVALID,
         "",
+    );
+
+    let in_place = json!({"spec": {"management": {"upgradeType": "InPlace"}}});
+    let from = [from[0].clone(), patched(from[1].clone(), in_place)];
+    expect(
+        &plan(&from, &[tuned("4096", "quiet")]),
+        ("update", 4, 0),
+        "net.core.somaxconn",
+    );
+    expect(
+        &plan(&from, &[tuned("1024", "nosmt")]),
+        ("in-place", 4, 4),
+        "kernel argument nosmt added",
     );
 }
 
