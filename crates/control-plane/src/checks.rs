@@ -1,72 +1,43 @@
 //! Whether a HostedCluster's spec can be run, and which of its fields have no effect.
 
-use hostel_api::{
-    hosted_cluster::{EtcdManagementType, HostedCluster, HostedClusterSpec, SecretEncryptionType},
-    version::{KubeVersion, Release},
+use std::net::Ipv4Addr;
+
+use hostel_api::hosted_cluster::{
+    HostedCluster, HostedClusterSpec, PlatformType, SecretEncryptionType,
 };
 use ipnet::Ipv4Net;
 
-use crate::PodNetwork;
+use crate::{Plane, PodNetwork, Settings, Site, components::Cloud, release};
 
-/// The version that the plane last started, whose format its data may already have.
-pub(crate) fn installed_version(cluster: &HostedCluster) -> Option<KubeVersion> {
-    cluster
-        .status
-        .as_ref()?
-        .version
-        .as_ref()?
-        .history
-        .first()?
-        .version
-        .parse()
-        .ok()
-}
+/// The fields that only an orchestrated runtime acts on.
+const ORCHESTRATED_FIELDS: [&str; 6] = [
+    "spec.etcd.managed.storage.persistentVolume.storageClassName",
+    "spec.labels",
+    "spec.nodeSelector",
+    "spec.platform.aws.rolesRef.kubeCloudControllerARN",
+    "spec.services",
+    "spec.tolerations",
+];
 
-/// The version that the spec asks for, if the plane can go there.
-pub(crate) fn release(cluster: &HostedCluster) -> Result<KubeVersion, String> {
-    let release: Release = cluster
-        .spec
-        .release
-        .image
-        .parse()
-        .map_err(|error| format!("{error}"))?;
-    let wanted = release.version;
-    let Some(installed) = installed_version(cluster) else {
-        return Ok(wanted);
-    };
-    let versions = cluster
-        .status
-        .as_ref()
-        .and_then(|status| status.version.as_ref());
-    let completed = versions
-        .and_then(|versions| versions.current().parse::<KubeVersion>().ok())
-        .unwrap_or(installed);
-    if wanted.minor < installed.minor {
-        Err(format!(
-            "a control plane cannot go back from {installed} to {wanted}; restore the earlier value"
-        ))
-    } else if wanted.minor > completed.minor + 1 {
-        Err(format!(
-            "a control plane moves one minor version at a time; go from {completed} to 1.{} first",
-            completed.minor + 1
-        ))
-    } else {
-        Ok(wanted)
-    }
+/// For those who see only the object. Local nodes need the local runtime.
+pub(crate) fn may_be_orchestrated(cluster: &HostedCluster) -> bool {
+    cluster.spec.platform.type_ != PlatformType::Local
 }
 
 /// Why the operator would refuse to run the cluster as its spec says.
 pub fn problems(cluster: &HostedCluster) -> Vec<String> {
     let problems = [
-        release(cluster).err(),
-        blockers(&cluster.spec).err(),
+        release::wanted(cluster).err(),
+        blockers(&cluster.spec, may_be_orchestrated(cluster)).err(),
         networks(&cluster.spec, None).err(),
+        Plane::of(cluster, None).err(),
+        Cloud::of(&cluster.spec).err(),
     ];
     problems.into_iter().flatten().collect()
 }
 
 /// Refuses what would be unsafe to ignore.
-pub(crate) fn blockers(spec: &HostedClusterSpec) -> Result<(), String> {
+pub(crate) fn blockers(spec: &HostedClusterSpec, orchestrated: bool) -> Result<(), String> {
     let etcd = spec.etcd.as_ref();
     let access = spec
         .platform
@@ -88,11 +59,7 @@ pub(crate) fn blockers(spec: &HostedClusterSpec) -> Result<(), String> {
         (
             "spec.networking.apiServer.allowedCIDRBlocks",
             spec.api_server_networking()
-                .is_some_and(|api| !api.allowed_cidr_blocks.is_empty()),
-        ),
-        (
-            "spec.etcd.unmanaged",
-            etcd.is_some_and(|etcd| etcd.management_type == EtcdManagementType::Unmanaged),
+                .is_some_and(|api| !orchestrated && !api.allowed_cidr_blocks.is_empty()),
         ),
         (
             "spec.etcd.managed.storage.restoreSnapshotURL",
@@ -109,7 +76,7 @@ pub(crate) fn blockers(spec: &HostedClusterSpec) -> Result<(), String> {
     ))
 }
 
-pub(crate) fn unsupported_fields(spec: &HostedClusterSpec) -> Vec<String> {
+pub(crate) fn unsupported_fields(spec: &HostedClusterSpec, orchestrated: bool) -> Vec<String> {
     let networking = spec.networking.clone().unwrap_or_default();
     let api = spec.api_server_networking();
     let volume = spec
@@ -164,9 +131,26 @@ pub(crate) fn unsupported_fields(spec: &HostedClusterSpec) -> Vec<String> {
             "spec.networking.serviceNetwork[1]",
             networking.service_network.len() > 1,
         ),
-        ("spec.platform.aws", spec.platform.aws.is_some()),
         ("spec.services", !spec.services.is_empty()),
     ]));
+    let roles = (spec.platform.aws.as_ref())
+        .and_then(|aws| aws.roles_ref.clone())
+        .unwrap_or_default();
+    let roles = [
+        ("imageRegistry", roles.image_registry),
+        ("ingress", roles.ingress),
+        ("kubeCloudController", roles.kube_cloud_controller),
+        ("network", roles.network),
+        ("storage", roles.storage),
+    ];
+    let roles = (roles.iter()).filter(|(_, arn)| arn.as_ref().is_some_and(|arn| !arn.is_empty()));
+    fields.extend(roles.map(|(name, _)| format!("spec.platform.aws.rolesRef.{name}ARN")));
+    if orchestrated {
+        fields.retain(|field| !ORCHESTRATED_FIELDS.contains(&field.as_str()));
+        let services = spec.services.iter().map(|entry| entry.service.as_str());
+        let others = services.filter(|name| !["APIServer", "Konnectivity"].contains(name));
+        fields.extend(others.map(|name| format!("spec.services[{name}]")));
+    }
     fields.sort();
     fields
 }
@@ -177,6 +161,27 @@ fn named<const N: usize>(fields: [(&str, bool); N]) -> Vec<String> {
         .filter(|(_, set)| *set)
         .map(|(name, _)| name.to_owned())
         .collect()
+}
+
+/// A node would send what is meant for a published address into its own cluster's networks.
+pub(crate) fn reachable(site: &Site, settings: &Settings) -> Result<(), String> {
+    let networks = [
+        ("serviceNetwork", Some(settings.service_network)),
+        ("clusterNetwork", settings.pods.map(|pods| pods.network)),
+    ];
+    for (field, network) in networks {
+        for endpoint in [&site.api_server, &site.tunnel] {
+            if let Some(network) = network
+                && let Ok(address) = endpoint.published.host.parse::<Ipv4Addr>()
+                && network.contains(&address)
+            {
+                return Err(format!(
+                    "spec.networking.{field}: {network} overlaps the control plane's address {address}; create the cluster with another range"
+                ));
+            }
+        }
+    }
+    Ok(())
 }
 
 /// The pod and service networks. `reserved` is the runtime's own.
@@ -253,7 +258,7 @@ mod tests {
     fn the_minimal_cluster_has_nothing_to_report() {
         let spec = cluster(json!({})).spec;
         assert_eq!(
-            (blockers(&spec), unsupported_fields(&spec)),
+            (blockers(&spec, false), unsupported_fields(&spec, false)),
             (Ok(()), vec![])
         );
         assert_eq!(networks(&spec, None).unwrap().0.host_prefix, 24);
@@ -263,12 +268,12 @@ mod tests {
     fn what_protects_a_cluster_blocks_it_and_the_rest_is_named() {
         let spec = cluster(json!({"fips": true, "channel": "stable", "networking": {"apiServer": {"port": 1, "allowedCIDRBlocks": ["10.0.0.0/8"]}}})).spec;
         assert!(
-            blockers(&spec)
+            blockers(&spec, false)
                 .unwrap_err()
                 .starts_with("spec.fips, spec.networking.apiServer.allowedCIDRBlocks:")
         );
         assert_eq!(
-            unsupported_fields(&spec),
+            unsupported_fields(&spec, false),
             ["spec.channel", "spec.networking.apiServer.port"]
         );
     }
@@ -297,21 +302,6 @@ mod tests {
         assert!(
             refusal(json!({"serviceNetwork": [{"cidr": "fd00::/112"}]}))
                 .contains("not an IPv4 range")
-        );
-    }
-
-    #[test]
-    fn versions_move_forward_one_minor_at_a_time() {
-        let from_1_32 = |image: &str| {
-            let mut cluster = cluster(json!({"release": {"image": image}}));
-            let entry = json!({"state": "Completed", "version": "1.32.3", "image": "1.32.3", "verified": false});
-            let version = json!({"desired": {"image": "", "version": ""}, "observedGeneration": 1, "history": [entry]});
-            cluster.status = serde_json::from_value(json!({"version": version})).unwrap();
-            release(&cluster).is_ok()
-        };
-        assert_eq!(
-            ["1.31.4", "1.32.2", "1.33.4", "1.34.3"].map(from_1_32),
-            [false, true, true, false]
         );
     }
 }

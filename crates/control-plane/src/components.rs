@@ -1,45 +1,60 @@
 //! The components of a control plane, described once for every runtime.
 
-use std::fmt::Display;
+mod api_server;
+mod cloud;
 
-use serde_json::json;
+use std::{fmt::Display, path::PathBuf};
 
+pub(crate) use self::cloud::Cloud;
 use crate::{
-    Component, Keys, Role, Settings, Site,
-    keys::{
-        self, CLUSTER_CA, ENCRYPTION_KEY, ETCD_CA, FRONT_PROXY_CA, FRONT_PROXY_CLIENT,
-        SERVICE_ACCOUNT_KEY,
-    },
+    Component, Credential, Keys, Member, Membership, Role, Settings, Site,
+    keys::{CLUSTER_CA, ETCD_CA, SERVICE_ACCOUNT_KEY},
 };
 
-/// Each gets only the keys that it needs.
+/// Where components of an orchestrated site answer probes.
+pub(crate) const ETCD_HEALTH_PORT: u16 = 2381;
+pub(crate) const CONTROLLER_HEALTH_PORT: u16 = 10257;
+
+/// In the order of their roles. Each gets only the keys that it needs.
 pub fn components(settings: &Settings, site: &Site, keys: &Keys) -> Vec<Component> {
-    let roles = Role::ALL
-        .into_iter()
-        .filter(|role| *role != Role::Scheduler || settings.pods.is_some());
-    roles
-        .map(|role| {
-            let component = Component {
-                role,
-                version: settings.version,
-                args: Vec::new(),
-                files: Default::default(),
-            };
-            let mut builder = Builder {
-                settings,
-                site,
-                keys,
-                component,
-            };
-            match role {
-                Role::Etcd => builder.etcd(),
-                Role::ApiServer => builder.api_server(),
-                Role::ControllerManager => builder.controller_manager(),
-                Role::Scheduler => builder.api_client(),
-            }
-            builder.component
-        })
-        .collect()
+    let mut components = Vec::new();
+    let mut add = |role, describe: &dyn Fn(&mut Builder)| {
+        let component = Component {
+            role,
+            version: settings.version,
+            args: Vec::new(),
+            env: Default::default(),
+            files: Default::default(),
+            reloaded: Default::default(),
+            secret: None,
+            membership: None,
+        };
+        let mut builder = Builder {
+            settings,
+            site,
+            keys,
+            component,
+        };
+        describe(&mut builder);
+        components.push(builder.component);
+    };
+    if settings.external_etcd.is_none() {
+        for member in &site.members {
+            add(Role::Etcd, &|builder| builder.etcd(member));
+        }
+    }
+    add(Role::ApiServer, &|builder| builder.api_server());
+    if let Some(pods) = settings.pods {
+        add(Role::Tunnel, &|builder| builder.tunnel(pods.network));
+    }
+    add(Role::ControllerManager, &|it| it.controller_manager());
+    if settings.pods.is_some() {
+        add(Role::Scheduler, &|builder| builder.api_client());
+    }
+    if let Some(cloud) = settings.cloud.as_ref().filter(|_| site.orchestrated) {
+        add(Role::CloudControllerManager, &|it| it.cloud(cloud));
+    }
+    components
 }
 
 struct Builder<'a> {
@@ -54,12 +69,15 @@ impl Builder<'_> {
         self.component.args.push(format!("--{name}={value}"));
     }
 
-    fn file(&mut self, flag: &str, name: &str, contents: String) {
-        self.flag(
-            flag,
-            self.site.files_of(self.component.role).join(name).display(),
-        );
+    /// Returns the file's path.
+    fn write(&mut self, name: &str, contents: String) -> PathBuf {
         self.component.files.insert(name.to_owned(), contents);
+        self.site.files_of(self.component.role).join(name)
+    }
+
+    fn file(&mut self, flag: &str, name: &str, contents: String) {
+        let path = self.write(name, contents);
+        self.flag(flag, path.display());
     }
 
     fn certificate(&mut self, flag: &str, name: &str) {
@@ -71,12 +89,15 @@ impl Builder<'_> {
     }
 
     fn credential(&mut self, certificate_flag: &str, key_flag: &str, name: &str) {
-        self.certificate(certificate_flag, name);
-        self.file(
-            key_flag,
-            &format!("{name}.key"),
-            self.keys.credential(name).key,
-        );
+        self.pair(certificate_flag, key_flag, name, self.keys.credential(name));
+    }
+
+    /// Every program reads the pairs that its flags name again, so renewing one restarts nothing.
+    fn pair(&mut self, certificate_flag: &str, key_flag: &str, name: &str, pair: Credential) {
+        let (certificate, key) = (format!("{name}.crt"), format!("{name}.key"));
+        self.file(certificate_flag, &certificate, pair.certificate);
+        self.file(key_flag, &key, pair.key);
+        self.component.reloaded.extend([certificate, key]);
     }
 
     fn signing_key(&self) -> String {
@@ -86,16 +107,24 @@ impl Builder<'_> {
             .unwrap_or_else(|| self.keys.text(SERVICE_ACCOUNT_KEY))
     }
 
-    fn etcd(&mut self) {
-        let client = format!("https://{}", self.site.etcd);
-        let peer = format!("https://{}", self.site.etcd_peer);
-        self.flag("name", "etcd-0");
-        self.flag("data-dir", self.site.directory.join("data").display());
-        self.flag("listen-client-urls", &client);
-        self.flag("advertise-client-urls", &client);
-        self.flag("listen-peer-urls", &peer);
-        self.flag("initial-advertise-peer-urls", &peer);
-        self.flag("initial-cluster", format!("etcd-0={peer}"));
+    fn etcd(&mut self, member: &Member) {
+        let site = self.site;
+        let seed = self.keys.restore().map(|restore| restore.first_revision);
+        let all = (site.members.iter()).map(|it| format!("{}=https://{}", it.name, it.peer));
+        self.flag("name", &member.name);
+        self.flag("data-dir", site.etcd_data().display());
+        for (flag, address) in [
+            ("listen-client-urls", &site.etcd as &dyn Display),
+            ("advertise-client-urls", &member.client),
+            ("listen-peer-urls", &site.etcd_peer),
+            ("initial-advertise-peer-urls", &member.peer),
+        ] {
+            self.flag(flag, format!("https://{address}"));
+        }
+        self.flag("initial-cluster", all.collect::<Vec<_>>().join(","));
+        if let Some(seed) = seed {
+            self.flag("initial-cluster-token", format!("restored-{seed}"));
+        }
         for side in ["", "peer-"] {
             self.credential(
                 &format!("{side}cert-file"),
@@ -105,117 +134,58 @@ impl Builder<'_> {
             self.certificate(&format!("{side}trusted-ca-file"), ETCD_CA);
             self.flag(&format!("{side}client-cert-auth"), true);
         }
-        // A lone member still sits out an election timeout before it serves.
-        self.flag("heartbeat-interval", 30);
-        self.flag("election-timeout", 150);
+        let mut others = site.members.clone();
+        others.retain(|other| other != member);
+        if others.is_empty() {
+            // A lone member still sits out an election timeout before it serves.
+            self.flag("heartbeat-interval", 30);
+            self.flag("election-timeout", 150);
+        } else {
+            // Members share their machines, so a pause must not pass for a lost leader.
+            self.flag("heartbeat-interval", 200);
+            self.flag("election-timeout", 2000);
+            self.flag("pre-vote", true);
+            // A member calls from its pod's address, and is named by its Service's.
+            self.flag("experimental-peer-skip-client-san-verification", true);
+        }
+        if site.orchestrated {
+            let url = format!("http://0.0.0.0:{ETCD_HEALTH_PORT}");
+            self.flag("listen-metrics-urls", url);
+        }
         self.flag("snapshot-count", 10_000);
         self.flag("enable-grpc-gateway", false);
         self.flag("logger", "zap");
         self.flag("log-level", "warn");
+        self.component.membership = Some(Membership {
+            member: member.clone(),
+            others,
+            seed,
+            keys: self.keys.clone(),
+        });
     }
 
-    fn api_server(&mut self) {
-        let address = self.site.api_server;
-        self.flag("bind-address", address.ip());
-        self.flag("advertise-address", address.ip());
-        self.flag("secure-port", address.port());
-        if address.ip().is_loopback() {
-            // Endpoints may not hold a loopback address.
-            self.flag("endpoint-reconciler-type", "none");
+    fn tunnel(&mut self, pod_network: impl Display) {
+        self.component.args.push("tunnel".to_owned());
+        self.flag("listen", self.site.tunnel.listen);
+        self.certificate("ca-file", CLUSTER_CA);
+        self.credential("cert-file", "key-file", "tunnel");
+        self.flag("cluster-network", pod_network);
+        self.flag("cluster-network", self.settings.service_network);
+        if let Some(peers) = &self.site.tunnel_peers {
+            self.flag("peers", peers);
         }
-        self.credential("tls-cert-file", "tls-private-key-file", "kube-apiserver");
-        self.certificate("client-ca-file", CLUSTER_CA);
-        self.flag("anonymous-auth", false);
-        self.flag("authorization-mode", "Node,RBAC");
-        self.flag("profiling", false);
-        // Without it, open watches hold a stopping server for a minute.
-        self.flag("shutdown-watch-termination-grace-period", "1s");
-        if self.settings.version.minor == 34 {
-            // Each minute it waits on every watch cache for progress that etcd 3.4 cannot report,
-            // and a stopping server sits out those waits one after another.
-            self.flag("feature-gates", "SizeBasedListCostEstimate=false");
-        }
-
-        self.flag("etcd-servers", format!("https://{}", self.site.etcd));
-        self.certificate("etcd-cafile", ETCD_CA);
-        self.credential("etcd-certfile", "etcd-keyfile", "etcd-client");
-        self.file(
-            "encryption-provider-config",
-            "encryption.json",
-            self.encryption(),
-        );
-
-        self.flag("service-cluster-ip-range", self.settings.service_network);
-        self.flag("service-account-issuer", &self.settings.issuer_url);
-        self.file(
-            "service-account-signing-key-file",
-            SERVICE_ACCOUNT_KEY,
-            self.signing_key(),
-        );
-        let public_key = crate::pki::public_key(&self.signing_key()).unwrap_or_default();
-        self.file(
-            "service-account-key-file",
-            "service-account.pub",
-            public_key,
-        );
-
-        self.certificate("requestheader-client-ca-file", FRONT_PROXY_CA);
-        self.flag("requestheader-allowed-names", FRONT_PROXY_CLIENT);
-        self.flag("requestheader-username-headers", "X-Remote-User");
-        self.flag("requestheader-group-headers", "X-Remote-Group");
-        self.flag("requestheader-extra-headers-prefix", "X-Remote-Extra-");
-        self.credential(
-            "proxy-client-cert-file",
-            "proxy-client-key-file",
-            "front-proxy-client",
-        );
-
-        if self.settings.pods.is_some() {
-            self.flag("allow-privileged", true);
-            self.flag("enable-admission-plugins", "NodeRestriction");
-            self.flag("enable-bootstrap-token-auth", true);
-            self.flag("kubelet-preferred-address-types", "InternalIP");
-            self.certificate("kubelet-certificate-authority", CLUSTER_CA);
-            self.credential(
-                "kubelet-client-certificate",
-                "kubelet-client-key",
-                "kubelet-client",
-            );
-        }
-    }
-
-    /// The first provider encrypts; the others only read what older keys wrote.
-    fn encryption(&self) -> String {
-        let active = self
-            .settings
-            .encryption_keys
-            .first()
-            .map(|key| keys::user_key_name(key));
-        let mut providers = vec![
-            json!({"secretbox": {"keys": [{"name": "hostel", "secret": self.keys.text(ENCRYPTION_KEY)}]}}),
-        ];
-        for (name, secret) in self.keys.user_keys() {
-            let position = if Some(name) == active.as_ref() {
-                0
-            } else {
-                providers.len()
-            };
-            providers.insert(
-                position,
-                json!({"aescbc": {"keys": [{"name": name, "secret": secret}]}}),
-            );
-        }
-        let resources = json!([{"resources": ["secrets"], "providers": providers}]);
-        json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "EncryptionConfiguration", "resources": resources}).to_string()
     }
 
     fn api_client(&mut self) {
-        let kubeconfig =
-            self.keys
-                .kubeconfig("cluster", &self.component.role.to_string(), self.site);
+        let identity = self.component.role.to_string();
+        let server = &self.site.api_server.internal;
+        let kubeconfig = self.keys.kubeconfig("cluster", &identity, server);
         self.file("kubeconfig", "kubeconfig", kubeconfig);
-        self.flag("secure-port", 0);
-        self.flag("leader-elect", false);
+        let orchestrated = self.site.orchestrated;
+        let port = orchestrated.then_some(CONTROLLER_HEALTH_PORT);
+        self.flag("secure-port", port.unwrap_or(0));
+        // Even a single copy overlaps with the one that replaces it.
+        self.flag("leader-elect", orchestrated);
         // At the default rate, starting the controllers alone takes seconds.
         self.flag("kube-api-qps", 200);
         self.flag("kube-api-burst", 400);
@@ -258,7 +228,10 @@ impl Builder<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fixtures::{now, settings, site};
+    use crate::{
+        fixtures::{now, settings, site},
+        keys,
+    };
 
     fn described(settings: &Settings) -> String {
         let keys = Keys::default().complete(settings, &site(), now()).unwrap();
@@ -279,6 +252,25 @@ mod tests {
     #[test]
     fn hosted_components() {
         insta::assert_snapshot!(described(&settings()));
+    }
+
+    #[test]
+    fn renewal_restarts_only_what_cannot_reload() {
+        let keys = Keys::default()
+            .complete(&settings(), &site(), now())
+            .unwrap();
+        let later = now() + jiff::SignedDuration::from_hours(24 * 300);
+        let renewed = keys.complete(&settings(), &site(), later).unwrap();
+        let [before, after] = [keys, renewed].map(|keys| components(&settings(), &site(), &keys));
+        let restarted: Vec<_> = std::iter::zip(before, after)
+            .inspect(|(before, after)| assert!(before.files != after.files))
+            .filter(|(before, after)| before.revision() != after.revision())
+            .map(|(component, _)| component.role)
+            .collect();
+        assert_eq!(
+            restarted,
+            [Role::ApiServer, Role::ControllerManager, Role::Scheduler]
+        );
     }
 
     #[test]

@@ -22,12 +22,13 @@ pub fn settings() -> Settings {
 }
 
 pub fn site() -> Site {
-    Site {
-        api_server: "10.0.0.1:6443".parse().unwrap(),
-        etcd: "127.0.0.1:2379".parse().unwrap(),
-        etcd_peer: "127.0.0.1:2380".parse().unwrap(),
-        directory: "/plane".into(),
-    }
+    let addresses = [
+        "10.0.0.1:6443",
+        "10.0.0.1:8132",
+        "127.0.0.1:2379",
+        "127.0.0.1:2380",
+    ];
+    Site::on_one_machine(addresses.map(|it| it.parse().unwrap()), "/plane".into())
 }
 
 /// A Local cluster on 1.34.3, with `fields` set in its spec.

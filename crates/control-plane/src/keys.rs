@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Settings, Site,
     pki::{self, Credential, Identity, PkiError},
+    tunnel,
 };
 
 pub(crate) const CLUSTER_CA: &str = "cluster-ca";
@@ -42,7 +43,8 @@ impl Keys {
                 keys.store(authority, Credential::new_authority(authority, now)?);
             }
         }
-        for (name, authority, identity) in identities(settings, site) {
+        for (name, authority, mut identity) in identities(settings, site) {
+            identity.lifetime = settings.certificate_lifetime;
             if !keys.credential(name).still_serves(&identity, now) {
                 keys.store(name, keys.credential(authority).issue(&identity, now)?);
             }
@@ -80,6 +82,12 @@ impl Keys {
         }
     }
 
+    /// Each certificate's name, and its end in seconds since the epoch.
+    pub(crate) fn expiries(&self) -> impl Iterator<Item = (&str, i64)> {
+        let names = self.entries.keys().filter_map(|it| it.strip_suffix(".crt"));
+        names.filter_map(|name| Some((name, self.credential(name).expiry()?)))
+    }
+
     /// Names and base64 values of every encryption key that the user ever gave.
     pub(crate) fn user_keys(&self) -> impl Iterator<Item = (&String, &String)> {
         self.entries
@@ -92,64 +100,64 @@ pub(crate) fn user_key_name(key: &[u8]) -> String {
     format!("{USER_KEY_PREFIX}{}", names::digest(key, 12))
 }
 
-fn identities(settings: &Settings, site: &Site) -> [(&'static str, &'static str, Identity); 8] {
-    let in_cluster = [
+/// Names, authorities and subjects.
+fn identities(settings: &Settings, site: &Site) -> Vec<(&'static str, &'static str, Identity)> {
+    let service_address = settings.service_address(1).to_string();
+    let api_hosts = vec![
+        site.api_server.published.host.as_str(),
+        &site.api_server.internal.host,
+        &service_address,
         "localhost",
         "kubernetes",
         "kubernetes.default",
         "kubernetes.default.svc",
         "kubernetes.default.svc.cluster.local",
     ];
-    let mut api_hosts = vec![
-        site.api_server.ip().to_string(),
-        settings.service_address(1).to_string(),
-    ];
-    api_hosts.extend(in_cluster.map(str::to_owned));
-    let etcd_hosts = vec![site.etcd.ip().to_string()];
-    [
-        (
-            "etcd",
-            ETCD_CA,
-            Identity {
-                client: true,
-                ..Identity::server("etcd", etcd_hosts)
-            },
-        ),
+    // Backups reach a member through a forwarded port.
+    let mut etcd_hosts = vec!["127.0.0.1"];
+    etcd_hosts.extend(site.members.iter().map(|it| it.client.host.as_str()));
+    let server = |name, mut hosts: Vec<&str>| {
+        hosts.dedup();
+        Identity::server(name, hosts.into_iter().map(str::to_owned).collect())
+    };
+    let peer = |name, hosts| Identity {
+        client: true,
+        ..server(name, hosts)
+    };
+    let master = |name| Identity {
+        group: Some("system:masters"),
+        ..Identity::client(name)
+    };
+    let mut identities = vec![
+        ("etcd", ETCD_CA, peer("etcd", etcd_hosts)),
         ("etcd-client", ETCD_CA, Identity::client("kube-apiserver")),
-        (
-            "kube-apiserver",
-            CLUSTER_CA,
-            Identity::server("kube-apiserver", api_hosts),
-        ),
-        (
-            "kubelet-client",
-            CLUSTER_CA,
-            Identity::client(KUBELET_CLIENT),
-        ),
         (
             "front-proxy-client",
             FRONT_PROXY_CA,
             Identity::client(FRONT_PROXY_CLIENT),
         ),
-        (
-            "kube-controller-manager",
-            CLUSTER_CA,
-            Identity::client("system:kube-controller-manager"),
-        ),
-        (
-            "kube-scheduler",
-            CLUSTER_CA,
-            Identity::client("system:kube-scheduler"),
-        ),
-        (
-            "admin",
-            CLUSTER_CA,
-            Identity {
-                group: Some("system:masters"),
-                ..Identity::client("system:admin")
-            },
-        ),
-    ]
+    ];
+    let mut add = |name, identity| identities.push((name, CLUSTER_CA, identity));
+    add("kube-apiserver", server("kube-apiserver", api_hosts));
+    add("kubelet-client", Identity::client(KUBELET_CLIENT));
+    add(
+        "kube-controller-manager",
+        Identity::client("system:kube-controller-manager"),
+    );
+    add("kube-scheduler", Identity::client("system:kube-scheduler"));
+    add("admin", master("system:admin"));
+    if settings.pods.is_some() {
+        let hosts = vec![tunnel::SERVER_NAME, &site.tunnel.internal.host];
+        add("tunnel", peer(tunnel::SERVER, hosts));
+        add("tunnel-client", Identity::client(tunnel::CLIENT));
+    }
+    if settings.cloud.is_some() {
+        add(
+            "cloud-controller-manager",
+            master("system:cloud-controller-manager"),
+        );
+    }
+    identities
 }
 
 #[cfg(test)]
@@ -178,20 +186,42 @@ mod tests {
         };
         assert_eq!(after(200, &site()), [""; 0]);
 
-        let moved = Site {
-            api_server: "10.0.0.9:6443".parse().unwrap(),
-            ..site()
-        };
+        let mut moved = site();
+        moved.api_server.published.host = "2001:db8::9".to_owned();
         assert_eq!(
             after(0, &moved),
             ["kube-apiserver.crt", "kube-apiserver.key"]
         );
 
         let renewed = after(250, &site());
-        assert_eq!(renewed.len(), 16);
+        assert_eq!(renewed.len(), 20);
         assert!(!renewed.iter().any(|name| name.contains("-ca.")
             || name == SERVICE_ACCOUNT_KEY
             || name == ENCRYPTION_KEY));
+    }
+
+    #[test]
+    fn a_shorter_lifetime_takes_effect_at_once_and_renews_with_a_third_left() {
+        let mut site = site();
+        site.api_server.published.host = "2001:db8::9".to_owned();
+        let brief = Settings {
+            certificate_lifetime: Some(SignedDuration::from_mins(3)),
+            ..settings()
+        };
+        let yearly = Keys::default().complete(&settings(), &site, now()).unwrap();
+        let keys = yearly.complete(&brief, &site, now()).unwrap();
+        for (name, expiry) in keys.expiries() {
+            assert_eq!(
+                expiry == now().as_second() + 180,
+                !name.ends_with("-ca"),
+                "{name}"
+            );
+        }
+        let renewed_after = |seconds| {
+            let then = now() + SignedDuration::from_secs(seconds);
+            changed(&keys, &keys.complete(&brief, &site, then).unwrap()).len()
+        };
+        assert_eq!([119, 120].map(renewed_after), [0, 20]);
     }
 
     #[test]

@@ -5,15 +5,20 @@ use kube::config::{
     AuthInfo, Cluster, Context, Kubeconfig, NamedAuthInfo, NamedCluster, NamedContext,
 };
 
-use crate::{Keys, Site, keys::CLUSTER_CA};
+use crate::{Address, Keys, Site, keys::CLUSTER_CA};
 
 impl Keys {
     /// The administrator's kubeconfig, with one context named `cluster`.
     pub fn admin_kubeconfig(&self, cluster: &str, site: &Site) -> String {
-        self.kubeconfig(cluster, "admin", site)
+        self.kubeconfig(cluster, "admin", &site.api_server.published)
     }
 
-    pub(crate) fn kubeconfig(&self, cluster: &str, identity: &str, site: &Site) -> String {
+    /// The same, for use from beside the control plane.
+    pub(crate) fn internal_kubeconfig(&self, cluster: &str, site: &Site) -> String {
+        self.kubeconfig(cluster, "admin", &site.api_server.internal)
+    }
+
+    pub(crate) fn kubeconfig(&self, cluster: &str, identity: &str, server: &Address) -> String {
         let credential = self.credential(identity);
         let user = format!("{cluster}-{identity}");
         let kubeconfig = Kubeconfig {
@@ -22,7 +27,7 @@ impl Keys {
             clusters: vec![NamedCluster {
                 name: cluster.to_owned(),
                 cluster: Some(Cluster {
-                    server: Some(format!("https://{}", site.api_server)),
+                    server: Some(format!("https://{server}")),
                     certificate_authority_data: Some(
                         STANDARD.encode(self.credential(CLUSTER_CA).certificate),
                     ),

@@ -13,6 +13,10 @@ mod fixtures;
 mod keys;
 mod kubeconfig;
 mod pki;
+mod plane;
+mod pods;
+mod release;
+mod restarts;
 mod runtime;
 mod settings;
 mod status;
@@ -24,8 +28,15 @@ pub use checks::problems;
 pub use components::components;
 pub use controller::{IgnitionEndpoint, run};
 pub use keys::Keys;
-pub use pki::{Credential, Identity, PkiError};
-pub use runtime::{Component, ComponentState, Role, Runtime, RuntimeError, Site};
+pub use pki::{Credential, Identity, MIN_CERTIFICATE_LIFETIME, PkiError};
+pub use plane::Plane;
+pub use pods::{PodOptions, PodRuntime};
+pub use release::skew_problem;
+pub use restarts::{Restart, restarts};
+pub use runtime::{
+    Address, Component, ComponentState, Endpoint, Member, Membership, Role, Runtime, RuntimeError,
+    Site,
+};
 pub use settings::{PodNetwork, Settings};
 
 const CONTROLLER: &str = "control-plane";

@@ -1,5 +1,7 @@
 //! Certificate authorities and what they issue. Keys are P-256, which takes microseconds to make.
 
+use std::net::IpAddr;
+
 use jiff::{SignedDuration, Timestamp};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
@@ -9,6 +11,8 @@ use time::OffsetDateTime;
 
 const AUTHORITY_LIFE: SignedDuration = SignedDuration::from_hours(24 * 3650);
 const LEAF_LIFE: SignedDuration = SignedDuration::from_hours(24 * 365);
+/// Its last third must be time enough to deliver a new certificate and restart what reads it.
+pub const MIN_CERTIFICATE_LIFETIME: SignedDuration = SignedDuration::from_mins(3);
 /// Room for machines whose clocks are behind.
 const BACKDATE: SignedDuration = SignedDuration::from_hours(1);
 
@@ -34,6 +38,8 @@ pub struct Identity {
     /// DNS names and addresses to serve under.
     pub hosts: Vec<String>,
     pub client: bool,
+    /// A year unless it is given.
+    pub lifetime: Option<SignedDuration>,
 }
 
 impl Identity {
@@ -109,7 +115,7 @@ impl Credential {
         generate(identity.name, |key| {
             let issuer =
                 Issuer::from_ca_cert_pem(&self.certificate, KeyPair::from_pem(&self.key)?)?;
-            let mut parameters = parameters(identity, now, LEAF_LIFE)?;
+            let mut parameters = parameters(identity, now, identity.lifetime.unwrap_or(LEAF_LIFE))?;
             parameters.is_ca = IsCa::ExplicitNoCa;
             parameters.use_authority_key_identifier_extension = true;
             if !identity.hosts.is_empty() {
@@ -126,8 +132,14 @@ impl Credential {
         })
     }
 
-    /// Whether it names the hosts of `identity` and has a third of its life left.
-    pub(crate) fn still_serves(&self, identity: &Identity, now: Timestamp) -> bool {
+    /// In seconds since the epoch.
+    pub(crate) fn expiry(&self) -> Option<i64> {
+        let (_, pem) = x509_parser::pem::parse_x509_pem(self.certificate.as_bytes()).ok()?;
+        Some(pem.parse_x509().ok()?.validity().not_after.timestamp())
+    }
+
+    /// Whether it names the hosts of `identity` and has between a third and all of its lifetime left.
+    pub fn still_serves(&self, identity: &Identity, now: Timestamp) -> bool {
         use x509_parser::extensions::GeneralName;
         let Ok((_, pem)) = x509_parser::pem::parse_x509_pem(self.certificate.as_bytes()) else {
             return false;
@@ -141,13 +153,16 @@ impl Credential {
             .flat_map(|names| &names.value.general_names)
             .filter_map(|name| match name {
                 GeneralName::DNSName(name) => Some((*name).to_owned()),
-                GeneralName::IPAddress(bytes) => {
-                    Some(std::net::Ipv4Addr::from(<[u8; 4]>::try_from(*bytes).ok()?).to_string())
-                }
+                GeneralName::IPAddress(bytes) => (<[u8; 4]>::try_from(*bytes).map(IpAddr::from))
+                    .or_else(|_| <[u8; 16]>::try_from(*bytes).map(IpAddr::from))
+                    .map(|address| address.to_string())
+                    .ok(),
                 _ => None,
             });
         let left = certificate.validity().not_after.timestamp() - now.as_second();
-        left > LEAF_LIFE.as_secs() / 3 && hosts.eq(identity.hosts.iter().cloned())
+        let life = identity.lifetime.unwrap_or(LEAF_LIFE).as_secs();
+        // With room for an issuer whose clock was ahead.
+        (life / 3 + 1..=life + life / 3).contains(&left) && hosts.eq(identity.hosts.iter().cloned())
     }
 }
 

@@ -1,26 +1,37 @@
 //! The boundary between what a control plane consists of and where it runs.
 
-use std::{collections::BTreeMap, fmt, net::SocketAddr, path::PathBuf};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+};
 
 use async_trait::async_trait;
-use hostel_api::version::KubeVersion;
+use hostel_api::{names, version::KubeVersion};
 use ipnet::Ipv4Net;
+
+use crate::{Keys, Plane};
 
 /// The programs of a control plane, in the order in which they depend on each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
     Etcd,
     ApiServer,
+    Tunnel,
     ControllerManager,
     Scheduler,
+    CloudControllerManager,
 }
 
 impl Role {
-    pub const ALL: [Self; 4] = [
+    pub const ALL: [Self; 6] = [
         Self::Etcd,
         Self::ApiServer,
+        Self::Tunnel,
         Self::ControllerManager,
         Self::Scheduler,
+        Self::CloudControllerManager,
     ];
 
     /// The others exit or back off if they start before the API server is ready.
@@ -34,8 +45,10 @@ impl fmt::Display for Role {
         f.write_str(match self {
             Self::Etcd => "etcd",
             Self::ApiServer => "kube-apiserver",
+            Self::Tunnel => "tunnel",
             Self::ControllerManager => "kube-controller-manager",
             Self::Scheduler => "kube-scheduler",
+            Self::CloudControllerManager => "cloud-controller-manager",
         })
     }
 }
@@ -46,44 +59,188 @@ pub struct Component {
     pub role: Role,
     pub version: KubeVersion,
     pub args: Vec<String>,
+    pub env: BTreeMap<String, String>,
     /// By name within [`Site::files_of`].
     pub files: BTreeMap<String, String>,
+    /// The files that the program reads again by itself when they change.
+    pub(crate) reloaded: BTreeSet<String>,
+    /// A Secret of the plane's namespace, written by another controller, whose entries join the files.
+    pub(crate) secret: Option<&'static str>,
+    /// Set for etcd, which has one component for each member.
+    pub membership: Option<Membership>,
 }
 
-/// Where a runtime puts one control plane. It stays the same for the plane's life.
+impl Component {
+    /// Unique within its plane.
+    pub(crate) fn name(&self) -> String {
+        let member = self.membership.as_ref().map(|it| it.member.name.clone());
+        member.unwrap_or_else(|| self.role.to_string())
+    }
+
+    /// Changes when a file does that the program reads only at its start.
+    pub fn revision(&self) -> String {
+        let files = self.files.iter();
+        let read_once = files.filter(|(name, _)| !self.reloaded.contains(*name));
+        let text: String = read_once.map(|(_, text)| text.as_str()).collect();
+        names::digest(text.as_bytes(), 16)
+    }
+}
+
+/// One etcd member's place among the others.
+#[derive(Clone)]
+pub struct Membership {
+    pub(crate) member: Member,
+    pub(crate) others: Vec<Member>,
+    /// After a restore, the revision that the member's data must begin at.
+    pub seed: Option<i64>,
+    /// For asking the others to take it in again.
+    pub(crate) keys: Keys,
+}
+
+/// A DNS name or an IP address, and a port.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Address {
+    pub host: String,
+    pub port: u16,
+}
+
+impl Address {
+    pub(crate) fn new(host: &str, port: u16) -> Self {
+        // Spelled as a certificate gives it back.
+        let host = (host.parse::<IpAddr>()).map_or_else(|_| host.to_owned(), |ip| ip.to_string());
+        Self { host, port }
+    }
+}
+
+impl From<SocketAddr> for Address {
+    fn from(address: SocketAddr) -> Self {
+        Self::new(&address.ip().to_string(), address.port())
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, port } = self;
+        if host.contains(':') {
+            write!(f, "[{host}]:{port}")
+        } else {
+            write!(f, "{host}:{port}")
+        }
+    }
+}
+
+/// A port that nodes connect to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    pub listen: SocketAddr,
+    /// For the plane's other components and the operator.
+    pub internal: Address,
+    /// For nodes and users.
+    pub published: Address,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Member {
+    pub name: String,
+    pub client: Address,
+    pub peer: Address,
+}
+
+/// Where a runtime puts one control plane.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Site {
-    pub api_server: SocketAddr,
+    pub api_server: Endpoint,
+    pub tunnel: Endpoint,
+    /// A name for all copies of the tunnel, where there can be several.
+    pub tunnel_peers: Option<Address>,
+    /// Where each member listens for clients.
     pub etcd: SocketAddr,
     pub etcd_peer: SocketAddr,
+    pub members: Vec<Member>,
     /// As the components see it.
     pub directory: PathBuf,
+    /// See [`Runtime::is_orchestrated`].
+    pub orchestrated: bool,
+    /// How the endpoints are published, in words for the user.
+    pub description: String,
 }
 
 impl Site {
+    /// One copy of each component, reached where it listens.
+    pub fn on_one_machine(
+        [api_server, tunnel, etcd, etcd_peer]: [SocketAddr; 4],
+        directory: PathBuf,
+    ) -> Self {
+        let direct = |listen: SocketAddr| Endpoint {
+            listen,
+            internal: listen.into(),
+            published: listen.into(),
+        };
+        Self {
+            api_server: direct(api_server),
+            tunnel: direct(tunnel),
+            tunnel_peers: None,
+            etcd,
+            etcd_peer,
+            members: vec![Member {
+                name: "etcd-0".to_owned(),
+                client: etcd.into(),
+                peer: etcd_peer.into(),
+            }],
+            directory,
+            orchestrated: false,
+            description: "served on ports of the management machine".to_owned(),
+        }
+    }
+
     pub fn files_of(&self, role: Role) -> PathBuf {
         self.directory.join(role.to_string())
+    }
+
+    pub fn etcd_data(&self) -> PathBuf {
+        self.directory.join("data")
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ComponentState {
+    /// Every copy runs as described.
     Running,
-    /// With the reason, in words that change only when the reason does.
+    /// On its way there, with nothing amiss.
+    Starting,
+    /// At least one copy is. With the reason, in words that change only when the reason does.
     Down(String),
 }
 
-/// Says what failed and what the user can do.
+/// Says what is amiss and what the user can do.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct RuntimeError(pub String);
+pub enum RuntimeError {
+    #[error("{0}")]
+    Failed(String),
+    /// For something that normally comes by itself.
+    #[error("{0}")]
+    Waiting(String),
+    /// The cluster asks for what cannot be done here.
+    #[error("{0}")]
+    Invalid(String),
+}
+
+impl From<hostel_reconcile::Error> for RuntimeError {
+    fn from(error: hostel_reconcile::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
 
 /// Runs components, restarts them when they end, and keeps doing so while the operator is away.
-/// `plane` is the control plane namespace. Every call can be repeated.
+/// Every call can be repeated.
 #[async_trait]
 pub trait Runtime: Send + Sync {
     /// Refuses a version that it cannot run.
     fn supports(&self, version: KubeVersion) -> Result<(), RuntimeError>;
+
+    /// Whether components run as [`Plane`] asks, behind Services, probed, and with copies side by
+    /// side. Otherwise each runs once.
+    fn is_orchestrated(&self) -> bool;
 
     /// A range that pod and service networks must stay clear of.
     fn own_network(&self) -> Option<Ipv4Net>;
@@ -91,11 +248,17 @@ pub trait Runtime: Send + Sync {
     /// The CoreDNS image that nodes of its clusters can run.
     fn dns_image(&self) -> String;
 
-    async fn site(&self, plane: &str) -> Result<Site, RuntimeError>;
+    async fn site(&self, plane: &Plane) -> Result<Site, RuntimeError>;
 
     /// Starts the component, or restarts it if it differs from the one that runs.
-    async fn run(&self, plane: &str, component: &Component)
-    -> Result<ComponentState, RuntimeError>;
+    async fn run(
+        &self,
+        plane: &Plane,
+        component: &Component,
+    ) -> Result<ComponentState, RuntimeError>;
+
+    /// Stops every copy and keeps its data. Returns whether they have all ended.
+    async fn stop(&self, plane: &str, role: Role) -> Result<bool, RuntimeError>;
 
     /// Stops all components and deletes their data.
     async fn remove(&self, plane: &str) -> Result<(), RuntimeError>;

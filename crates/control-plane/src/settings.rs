@@ -2,8 +2,15 @@
 
 use std::net::Ipv4Addr;
 
-use hostel_api::version::KubeVersion;
+use hostel_api::{
+    common::referenced_name,
+    hosted_cluster::{HostedClusterSpec, UnmanagedEtcd},
+    version::KubeVersion,
+};
 use ipnet::Ipv4Net;
+use jiff::SignedDuration;
+
+use crate::{Credential, checks, components::Cloud, pki};
 
 /// No `Debug`: it can hold the user's keys.
 #[derive(Clone)]
@@ -17,6 +24,10 @@ pub struct Settings {
     pub signing_key: Option<String>,
     /// The user's AES keys for Secrets. The first one encrypts.
     pub encryption_keys: Vec<Vec<u8>>,
+    /// Of all certificates but the authorities', if not the default.
+    pub(crate) certificate_lifetime: Option<SignedDuration>,
+    pub(crate) external_etcd: Option<ExternalEtcd>,
+    pub(crate) cloud: Option<Cloud>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +35,49 @@ pub struct PodNetwork {
     pub network: Ipv4Net,
     /// The prefix length of each node's share.
     pub host_prefix: u8,
+}
+
+/// An etcd that the user runs.
+#[derive(Clone)]
+pub(crate) struct ExternalEtcd {
+    pub endpoint: String,
+    /// Keeps clusters that share the etcd, and successive ones of one name, out of each other's keys.
+    pub prefix: String,
+    pub authority: String,
+    pub client: Credential,
+}
+
+/// One entry of a Secret beside the HostedCluster.
+pub(crate) struct Reference<'a> {
+    pub field: &'static str,
+    pub secret: &'a str,
+    pub entry: &'static str,
+    /// What `fits` accepts, in words.
+    pub wanted: &'static str,
+    pub fits: fn(&[u8]) -> bool,
+}
+
+/// The Secrets that [`Settings::of`] may ask for.
+pub(crate) fn secret_names(spec: &HostedClusterSpec) -> impl Iterator<Item = &str> {
+    let etcd = unmanaged(spec).map(|etcd| etcd.tls.client_secret.name.as_str());
+    (referenced_name(&spec.service_account_signing_key).into_iter())
+        .chain(encryption_secrets(spec))
+        .chain(etcd)
+}
+
+fn unmanaged(spec: &HostedClusterSpec) -> Option<&UnmanagedEtcd> {
+    spec.etcd.as_ref()?.unmanaged.as_ref()
+}
+
+fn encryption_secrets(spec: &HostedClusterSpec) -> impl Iterator<Item = &str> {
+    let keys = (spec.secret_encryption.iter()).filter_map(|it| it.aescbc.as_ref());
+    keys.flat_map(|keys| {
+        std::iter::once(keys.active_key.name.as_str()).chain(referenced_name(&keys.backup_key))
+    })
+}
+
+fn text(bytes: Vec<u8>) -> String {
+    String::from_utf8_lossy(&bytes).into_owned()
 }
 
 impl Settings {
@@ -37,7 +91,68 @@ impl Settings {
             pods: None,
             signing_key: None,
             encryption_keys: Vec::new(),
+            certificate_lifetime: None,
+            external_etcd: None,
+            cloud: None,
         }
+    }
+
+    pub(crate) fn of(
+        spec: &HostedClusterSpec,
+        version: KubeVersion,
+        read: impl Fn(Reference) -> Result<Vec<u8>, String>,
+    ) -> Result<Self, String> {
+        let (pods, service_network) = checks::networks(spec, None)?;
+        let signing_key = referenced_name(&spec.service_account_signing_key).map(|secret| {
+            read(Reference {
+                field: "spec.serviceAccountSigningKey",
+                secret,
+                entry: "key",
+                wanted: "an RSA or ECDSA private key in PEM",
+                fits: |key| pki::public_key(&String::from_utf8_lossy(key)).is_some(),
+            })
+        });
+        let encryption_keys = encryption_secrets(spec).map(|secret| {
+            read(Reference {
+                field: "spec.secretEncryption.aescbc",
+                secret,
+                entry: "key",
+                wanted: "16, 24 or 32 bytes",
+                fits: |key| matches!(key.len(), 16 | 24 | 32),
+            })
+        });
+        let external_etcd = unmanaged(spec).map(|etcd| {
+            let pem = |entry| {
+                let reference = Reference {
+                    field: "spec.etcd.unmanaged.tls.clientSecret",
+                    secret: &etcd.tls.client_secret.name,
+                    entry,
+                    wanted: "PEM",
+                    fits: |pem| x509_parser::pem::parse_x509_pem(pem).is_ok(),
+                };
+                read(reference).map(text)
+            };
+            Ok::<_, String>(ExternalEtcd {
+                endpoint: etcd.endpoint.clone(),
+                prefix: format!("/hostel/{}", spec.cluster_id.as_deref().unwrap_or_default()),
+                authority: pem("etcd-client-ca.crt")?,
+                client: Credential {
+                    certificate: pem("etcd-client.crt")?,
+                    key: pem("etcd-client.key")?,
+                },
+            })
+        });
+        Ok(Self {
+            version,
+            service_network,
+            issuer_url: spec.issuer_url().to_owned(),
+            pods: Some(pods),
+            signing_key: signing_key.transpose()?.map(text),
+            encryption_keys: encryption_keys.collect::<Result<_, _>>()?,
+            certificate_lifetime: None,
+            external_etcd: external_etcd.transpose()?,
+            cloud: Cloud::of(spec)?,
+        })
     }
 
     pub(crate) fn service_address(&self, index: u32) -> Ipv4Addr {

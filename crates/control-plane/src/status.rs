@@ -1,7 +1,5 @@
 //! Turns what a pass saw into the HostedCluster's status. Every condition of ours is set here.
 
-use std::net::SocketAddr;
-
 use hostel_api::{
     conditions::{self, AS_EXPECTED, Conditions},
     hosted_cluster::{
@@ -14,7 +12,7 @@ use hostel_api::{
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
-use crate::{ComponentState, Role, checks};
+use crate::{Address, ComponentState, Role, checks};
 
 const MAX_HISTORY: usize = 50;
 
@@ -25,13 +23,50 @@ pub(crate) struct Observed {
     pub configuration_problem: Option<String>,
     /// A step that failed and will be tried again.
     pub failure: Option<String>,
-    /// The version of the components that were started.
+    /// What is expected to come by itself.
+    pub waiting: Option<String>,
+    pub orchestrated: bool,
+    pub replicated: bool,
+    /// How the endpoints are published, or why they are not.
+    pub infrastructure: Option<Result<String, String>>,
+    /// The version of the API servers that were started.
     pub version: Option<KubeVersion>,
-    pub api_server: Option<SocketAddr>,
+    pub api_server: Option<Address>,
     pub ignition_endpoint: Option<String>,
     pub components: Vec<(Role, ComponentState)>,
+    /// No component is held back.
+    pub all_started: bool,
     pub api_ready: bool,
     pub add_ons_installed: bool,
+}
+
+impl Observed {
+    pub fn all_run(&self, among: impl Fn(Role) -> bool) -> bool {
+        (self.components.iter())
+            .all(|(role, state)| !among(*role) || *state == ComponentState::Running)
+    }
+
+    pub fn has_quorum(&self) -> bool {
+        let members = self.components.iter().filter(|it| it.0 == Role::Etcd);
+        let running = members.clone().filter(|it| it.1 == ComponentState::Running);
+        running.count() * 2 > members.count()
+    }
+
+    /// A line for each component `among` the roles that is down.
+    fn down(&self, among: impl Fn(Role) -> bool) -> Option<String> {
+        let lines = self
+            .components
+            .iter()
+            .filter_map(|(role, state)| match state {
+                ComponentState::Down(why) if among(*role) => Some(format!("{role} {why}")),
+                _ => None,
+            });
+        Some(lines.collect::<Vec<_>>().join("; ")).filter(|text| !text.is_empty())
+    }
+}
+
+pub(crate) fn is_published(cluster: &HostedCluster) -> bool {
+    (cluster.status.as_ref()).is_some_and(|status| status.kubeconfig.is_some())
 }
 
 pub(crate) fn kubeconfig_name(cluster: &HostedCluster) -> String {
@@ -52,25 +87,22 @@ pub(crate) fn status(
     if available {
         status.kubeconfig = Some(LocalRef::new(kubeconfig_name(cluster)));
     }
-    if let Some(address) = seen.api_server {
+    if let Some(address) = &seen.api_server {
         status.control_plane_endpoint = Some(ApiEndpoint {
-            host: address.ip().to_string(),
-            port: address.port().into(),
+            host: address.host.clone(),
+            port: address.port.into(),
         });
         status.ignition_endpoint.clone_from(&seen.ignition_endpoint);
         status.payload_arch = Some("Multi".to_owned());
     }
-    let down: Vec<_> = (seen.components.iter())
-        .filter_map(|(role, state)| match state {
-            ComponentState::Running => None,
-            ComponentState::Down(why) => Some(format!("{role} {why}")),
-        })
-        .collect();
     if let Some(version) = seen.version {
-        let complete = available && down.is_empty() && seen.components.len() == Role::ALL.len();
+        let complete = available
+            && seen.all_started
+            && seen.all_run(|role| role != Role::CloudControllerManager);
         record_version(
             status.version.get_or_insert_default(),
             cluster,
+            seen.release_problem.is_none(),
             version,
             complete,
             now,
@@ -83,7 +115,7 @@ pub(crate) fn status(
         None => list.set(kind, true, AS_EXPECTED, ""),
     };
     let no_ignition =
-        "no Ignition server is running; add ignition to the operator's --controllers".to_owned();
+        "the Ignition server has no address: Service hostel-ignition waits for a load balancer (install with --node-address if none comes), or the operator runs without the controller ignition".to_owned();
     let no_api = "the API server is not ready".to_owned();
     check(
         "ValidReleaseImage",
@@ -113,15 +145,23 @@ pub(crate) fn status(
         );
     }
 
-    // The API server is ready only while etcd answers it.
-    match seen.components.iter().find(|(role, _)| *role == Role::Etcd) {
-        _ if seen.api_ready => list.set("EtcdAvailable", true, "QuorumAvailable", ""),
-        Some((_, ComponentState::Down(why))) => list.set(
-            "EtcdAvailable",
+    match &seen.infrastructure {
+        Some(Ok(how)) => list.set("InfrastructureReady", true, AS_EXPECTED, how),
+        Some(Err(why)) => list.set(
+            "InfrastructureReady",
             false,
-            "EtcdWaitingForQuorum",
-            format!("etcd {why}"),
+            "WaitingOnInfrastructureReady",
+            why,
         ),
+        None => {}
+    }
+
+    // The API server is ready only while etcd answers it.
+    match seen.down(|role| role == Role::Etcd) {
+        _ if seen.api_ready => list.set("EtcdAvailable", true, "QuorumAvailable", ""),
+        Some(why) if !seen.has_quorum() => {
+            list.set("EtcdAvailable", false, "EtcdWaitingForQuorum", why)
+        }
         _ => list.set(
             "EtcdAvailable",
             None,
@@ -130,9 +170,7 @@ pub(crate) fn status(
         ),
     }
 
-    let trouble = (!down.is_empty())
-        .then(|| down.join("; "))
-        .or_else(|| seen.failure.clone());
+    let trouble = seen.down(|_| true).or_else(|| seen.failure.clone());
     let pause = Pause::of(cluster.spec.paused_until.as_deref(), now);
     let paused = pause
         .is_active()
@@ -144,13 +182,13 @@ pub(crate) fn status(
     let blocked = refused_release
         .or_else(|| seen.configuration_problem.clone())
         .or(paused);
-    match (&blocked, &trouble) {
-        _ if available => list.set(
-            "Available",
-            true,
-            AS_EXPECTED,
-            "one replica of each component serves the cluster",
-        ),
+    let serving = if seen.replicated {
+        "several replicas of each component serve the cluster"
+    } else {
+        "one replica of each component serves the cluster"
+    };
+    match (&blocked, trouble.as_ref().or(seen.waiting.as_ref())) {
+        _ if available => list.set("Available", true, AS_EXPECTED, serving),
         (Some(why), _) => list.set("Available", false, "Blocked", why),
         (None, Some(why)) => list.set("Available", false, "WaitingForAvailable", why),
         _ if seen.components.is_empty() => list.set(
@@ -188,7 +226,7 @@ pub(crate) fn status(
     }
     let (reason, message) = pause.explain("the cluster");
     list.set("ReconciliationActive", !pause.is_active(), reason, message);
-    match checks::unsupported_fields(&cluster.spec).as_slice() {
+    match checks::unsupported_fields(&cluster.spec, seen.orchestrated).as_slice() {
         [] => list.set("UnsupportedFields", false, AS_EXPECTED, ""),
         fields => list.set(
             "UnsupportedFields",
@@ -218,13 +256,14 @@ pub(crate) fn deleting(
 fn record_version(
     status: &mut VersionStatus,
     cluster: &HostedCluster,
+    accepted: bool,
     running: KubeVersion,
     complete: bool,
     now: Timestamp,
 ) {
     let now = Some(Time(conditions::whole_seconds(now)));
     let version = running.to_string();
-    if checks::release(cluster) == Ok(running) {
+    if accepted {
         status.desired = ResolvedRelease {
             image: cluster.spec.release.image.clone(),
             version: version.clone(),
@@ -276,7 +315,8 @@ mod tests {
         };
         Observed {
             version: Some(KubeVersion::new(1, 34, 3)),
-            api_server: Some(site().api_server),
+            api_server: Some(site().api_server.published),
+            all_started: true,
             ignition_endpoint: Some("10.0.0.1:9090".into()),
             components: Role::ALL.map(|role| (role, state(role))).into(),
             api_ready,
@@ -294,12 +334,23 @@ mod tests {
         ));
     }
 
+    #[test]
+    fn a_cloud_controller_that_fails_holds_nothing_up() {
+        let seen = observed(true, true, Some(Role::CloudControllerManager));
+        let status = status(&cluster(json!({})), &seen, now());
+        let kinds = ["Available", "Degraded", "Progressing"];
+        assert_eq!(
+            kinds.map(|kind| conditions::is_true(&status.conditions, kind)),
+            [true, true, false]
+        );
+    }
+
     proptest! {
         #![proptest_config(hostel_testkit::proptest_config(128))]
 
         #[test]
         fn success_follows_the_facts_and_a_second_pass_changes_nothing(
-            steps in prop::collection::vec((any::<bool>(), any::<bool>(), prop::option::of(0..4_usize)), 1..8),
+            steps in prop::collection::vec((any::<bool>(), any::<bool>(), prop::option::of(0..Role::ALL.len())), 1..8),
         ) {
             let mut cluster = cluster(json!({}));
             let mut was_usable = false;

@@ -58,12 +58,7 @@ async fn bare_plane(host: &Host, round: usize) -> f64 {
     let loopback = IpAddr::V4(Ipv4Addr::LOCALHOST);
     let address = || SocketAddr::new(loopback, free_port(loopback).unwrap());
     let directory = host.scratch().join(format!("bare-{round}"));
-    let site = Site {
-        api_server: address(),
-        etcd: address(),
-        etcd_peer: address(),
-        directory,
-    };
+    let site = Site::on_one_machine([(); 4].map(|()| address()), directory);
     let settings = Settings::management(DEFAULT_VERSION);
     let keys = Keys::default()
         .complete(&settings, &site, jiff::Timestamp::now())

@@ -7,11 +7,11 @@ use std::{
 
 use hostel_api::version::KubeVersion;
 use hostel_control_plane::{
-    ComponentState, Credential, Keys, PkiError, Role, Runtime, RuntimeError, Settings,
+    ComponentState, Credential, Keys, PkiError, Plane, Role, Runtime, RuntimeError, Settings,
     becomes_ready, components, install_crds,
 };
 use hostel_packages::{DEFAULT_VERSION, Toolchain};
-use hostel_reconcile::{ConnectError, Connection};
+use hostel_reconcile::{ConnectError, Connection, Neighbours};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -125,7 +125,8 @@ pub async fn start(home: &Home, toolchain: &Toolchain) -> Result<Connection, Err
         Ipv4Addr::LOCALHOST.into(),
         None,
     );
-    let site = runtime.site(PLANE).await?;
+    let plane = Plane::named(PLANE);
+    let site = runtime.site(&plane).await?;
     let path = site.directory.join("state.json");
     let stored = home::read_state(&path, STATE_VERSION)?;
     let State {
@@ -153,7 +154,7 @@ pub async fn start(home: &Home, toolchain: &Toolchain) -> Result<Connection, Err
     loop {
         let mut crashed = None;
         for component in &first {
-            if let ComponentState::Down(why) = runtime.run(PLANE, component).await? {
+            if let ComponentState::Down(why) = runtime.run(&plane, component).await? {
                 crashed.get_or_insert(Error::Crashed {
                     role: component.role,
                     why,
@@ -176,10 +177,12 @@ pub async fn start(home: &Home, toolchain: &Toolchain) -> Result<Connection, Err
             });
         }
     }
-    install_crds(&connection, hostel_api::crds::management()).await?;
+    let neighbours = Neighbours::find(&connection).await?;
+    let crds = neighbours.definitions_to_write(&connection, hostel_api::crds::management());
+    install_crds(&connection, crds.await?).await?;
     // After the CRDs, since the garbage collector looks for new kinds only twice a minute.
     for component in &later {
-        runtime.run(PLANE, component).await?;
+        runtime.run(&plane, component).await?;
     }
     home::write_atomic(&home.kubeconfig(), kubeconfig.as_bytes(), 0o600)?;
     Ok(connection)

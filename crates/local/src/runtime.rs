@@ -2,14 +2,16 @@
 
 use std::{
     io::ErrorKind,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
-    path::PathBuf,
+    net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener},
+    path::{Path, PathBuf},
     sync::atomic::{AtomicBool, Ordering},
 };
 
 use async_trait::async_trait;
-use hostel_api::{names, version::KubeVersion};
-use hostel_control_plane::{Component, ComponentState, Role, Runtime, RuntimeError, Site};
+use hostel_api::version::KubeVersion;
+use hostel_control_plane::{
+    Component, ComponentState, Plane, Role, Runtime, RuntimeError, Site, store,
+};
 use hostel_packages::{COREDNS_IMAGE, Toolchain};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
@@ -31,6 +33,7 @@ const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 #[serde(rename_all = "camelCase")]
 struct Addresses {
     api_server: SocketAddr,
+    tunnel: SocketAddr,
     etcd: SocketAddr,
     etcd_peer: SocketAddr,
 }
@@ -40,11 +43,13 @@ pub struct ProcessRuntime {
     toolchain: Toolchain,
     address: IpAddr,
     network: Option<Ipv4Net>,
+    /// Read at the start: once the file is replaced, the kernel reports it as deleted.
+    hostel: PathBuf,
     had_supervisor: AtomicBool,
 }
 
 fn failed(error: impl std::fmt::Display) -> RuntimeError {
-    RuntimeError(error.to_string())
+    RuntimeError::Failed(error.to_string())
 }
 
 pub fn unit_name(plane: &str, role: Role) -> String {
@@ -83,17 +88,26 @@ pub(crate) fn listeners(home: &Home) -> Result<Vec<(String, SocketAddr)>, home::
     {
         if let Some(Addresses {
             api_server,
+            tunnel,
             etcd,
             etcd_peer,
         }) = home::read_state(&entry.path().join(ADDRESSES_FILE), ADDRESSES_VERSION)?
         {
             let plane = entry.file_name().to_string_lossy().into_owned();
-            listeners.extend([(unit_name(&plane, Role::ApiServer), api_server)]);
+            listeners.push((unit_name(&plane, Role::ApiServer), api_server));
+            listeners.push((unit_name(&plane, Role::Tunnel), tunnel));
             listeners
                 .extend([etcd, etcd_peer].map(|address| (unit_name(&plane, Role::Etcd), address)));
         }
     }
     Ok(listeners)
+}
+
+/// Where the etcd of `plane` listens, if `home` runs that plane.
+pub fn etcd_address(home: &Home, plane: &str) -> Result<Option<SocketAddr>, home::Error> {
+    let path = home.path().join(PLANES).join(plane).join(ADDRESSES_FILE);
+    let addresses: Option<Addresses> = home::read_state(&path, ADDRESSES_VERSION)?;
+    Ok(addresses.map(|addresses| addresses.etcd))
 }
 
 impl ProcessRuntime {
@@ -109,6 +123,7 @@ impl ProcessRuntime {
             toolchain,
             address,
             network,
+            hostel: std::env::current_exe().unwrap_or_else(|_| "hostel".into()),
             had_supervisor: AtomicBool::new(false),
         }
     }
@@ -128,7 +143,42 @@ impl ProcessRuntime {
             Role::ApiServer => programs.kube_apiserver,
             Role::ControllerManager => programs.kube_controller_manager,
             Role::Scheduler => programs.kube_scheduler,
+            Role::Tunnel => self.hostel.clone(),
+            role @ Role::CloudControllerManager => {
+                return Err(failed(format!("{role} runs only as a pod")));
+            }
         })
+    }
+
+    /// Once chosen, they stay.
+    fn addresses(&self, plane: &Plane) -> Result<Addresses, home::Error> {
+        let path = self.directory(&plane.name).join(ADDRESSES_FILE);
+        if let Some(addresses) = home::read_state(&path, ADDRESSES_VERSION)? {
+            return Ok(addresses);
+        }
+        let free = |address| home::free_port(address).map(|port| SocketAddr::new(address, port));
+        let earlier = (plane.earlier_port).map(|port| SocketAddr::new(self.address, port));
+        let addresses = Addresses {
+            api_server: match earlier.filter(|address| TcpListener::bind(address).is_ok()) {
+                Some(address) => address,
+                None => free(self.address)?,
+            },
+            tunnel: free(self.address)?,
+            etcd: free(LOOPBACK)?,
+            etcd_peer: free(LOOPBACK)?,
+        };
+        home::write_state(&path, ADDRESSES_VERSION, &addresses)?;
+        Ok(addresses)
+    }
+
+    /// Replaces data from before a restore.
+    async fn seed(&self, plane: &str, data: &Path, revision: i64) -> Result<(), RuntimeError> {
+        if !store::is_seeded(data, revision) {
+            self.stop(plane, Role::Etcd).await?;
+            store::seed(data, revision)
+                .map_err(|error| failed(home::failed_to("write", data)(error)))?;
+        }
+        Ok(())
     }
 
     /// An operator in the foreground outlives `hostel down`, and must not undo it.
@@ -150,6 +200,10 @@ impl Runtime for ProcessRuntime {
         self.toolchain.check_version(version).map_err(failed)
     }
 
+    fn is_orchestrated(&self) -> bool {
+        false
+    }
+
     fn own_network(&self) -> Option<Ipv4Net> {
         self.network
     }
@@ -158,71 +212,47 @@ impl Runtime for ProcessRuntime {
         COREDNS_IMAGE.to_owned()
     }
 
-    async fn site(&self, plane: &str) -> Result<Site, RuntimeError> {
+    async fn site(&self, plane: &Plane) -> Result<Site, RuntimeError> {
         // Files written into a purged home would make the next `up` take it for somebody else's.
         if !self.home.exists() {
             return Err(failed(supervisor::Error::Stopped));
         }
-        let directory = self.directory(plane);
-        let path = directory.join(ADDRESSES_FILE);
         let Addresses {
             api_server,
+            tunnel,
             etcd,
             etcd_peer,
-        } = match home::read_state(&path, ADDRESSES_VERSION).map_err(failed)? {
-            Some(addresses) => addresses,
-            None => {
-                let free = |address| {
-                    home::free_port(address)
-                        .map(|port| SocketAddr::new(address, port))
-                        .map_err(failed)
-                };
-                let addresses = Addresses {
-                    api_server: free(self.address)?,
-                    etcd: free(LOOPBACK)?,
-                    etcd_peer: free(LOOPBACK)?,
-                };
-                home::write_state(&path, ADDRESSES_VERSION, &addresses).map_err(failed)?;
-                addresses
-            }
-        };
-        Ok(Site {
-            api_server,
-            etcd,
-            etcd_peer,
-            directory,
-        })
+        } = self.addresses(plane).map_err(failed)?;
+        let addresses = [api_server, tunnel, etcd, etcd_peer];
+        Ok(Site::on_one_machine(addresses, self.directory(&plane.name)))
     }
 
     async fn run(
         &self,
-        plane: &str,
+        plane: &Plane,
         component: &Component,
     ) -> Result<ComponentState, RuntimeError> {
         let mut unit = Unit::new(
-            unit_name(plane, component.role),
+            unit_name(&plane.name, component.role),
             self.program(component).await?,
         );
-        let files = self.site(plane).await?.files_of(component.role);
+        let site = self.site(plane).await?;
+        if let Some(revision) = component.membership.as_ref().and_then(|it| it.seed) {
+            self.seed(&plane.name, &site.etcd_data(), revision).await?;
+        }
+        let files = site.files_of(component.role);
         for (name, contents) in &component.files {
             let path = files.join(name);
             home::write_atomic(&path, contents.as_bytes(), 0o600).map_err(failed)?;
         }
         unit.args.clone_from(&component.args);
-        unit.revision = names::digest(
-            component
-                .files
-                .values()
-                .map(String::as_str)
-                .collect::<String>()
-                .as_bytes(),
-            16,
-        );
+        unit.env.clone_from(&component.env);
+        unit.revision = component.revision() + plane.restart_mark(component.role);
         // Clients stop before what they depend on.
         unit.stop_order = match component.role {
-            Role::ControllerManager | Role::Scheduler => 10,
-            Role::ApiServer => 20,
+            Role::ApiServer | Role::Tunnel => 20,
             Role::Etcd => 30,
+            _ => 10,
         };
         // A proxy that is set for downloads cannot reach nodes or etcd.
         unit.env.insert("NO_PROXY".to_owned(), "*".to_owned());
@@ -239,18 +269,20 @@ impl Runtime for ProcessRuntime {
         Ok(ComponentState::Down(trouble(&with_log.unwrap_or(state))))
     }
 
+    async fn stop(&self, plane: &str, role: Role) -> Result<bool, RuntimeError> {
+        let supervisor = self.supervisor().await?;
+        (supervisor.remove(&unit_name(plane, role)).await).map_err(failed)?;
+        Ok(true)
+    }
+
     async fn remove(&self, plane: &str) -> Result<(), RuntimeError> {
         let directory = self.directory(plane);
         // It is made before the first unit and goes after the last.
         if !directory.exists() {
             return Ok(());
         }
-        let supervisor = self.supervisor().await?;
         for role in Role::ALL.into_iter().rev() {
-            supervisor
-                .remove(&unit_name(plane, role))
-                .await
-                .map_err(failed)?;
+            self.stop(plane, role).await?;
         }
         crate::forget_images(&self.home, plane).map_err(failed)?;
         match std::fs::remove_dir_all(&directory) {

@@ -1,10 +1,13 @@
 //! The HostedCluster controller: what it watches, and the frame of one pass.
 
-mod objects;
+mod expiry;
+mod guest;
+mod inputs;
+pub(crate) mod objects;
 mod provision;
 mod teardown;
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc};
 
 use hostel_api::{
     conditions,
@@ -15,21 +18,19 @@ use hostel_api::{
 use hostel_reconcile::{
     Cache, Connection, Filter, Next, Object, ObjectKey, Queue, Referenced, Result, Severity,
 };
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret};
 use kube::ResourceExt;
 use parking_lot::Mutex;
 use serde_json::json;
 
-use crate::{CONTROLLER, Runtime, status};
+use crate::{CONTROLLER, Runtime, status, store};
 
 /// Most of a pass is spent waiting for one cluster, which must not hold up the others.
 const WORKERS: usize = 256;
-const HEALTH_INTERVAL: Duration = Duration::from_secs(5);
-const STARTING_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Where machines fetch their payloads.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct IgnitionEndpoint {
     /// `host:port`.
     pub address: String,
@@ -40,13 +41,15 @@ struct Controller {
     management: Connection,
     runtime: Arc<dyn Runtime>,
     ignition: Option<IgnitionEndpoint>,
+    certificate_lifetime: Option<SignedDuration>,
+    upkeep: store::Upkeep,
     clusters: Cache<HostedCluster>,
     pools: Cache<NodePool>,
     namespaces: Cache<Namespace>,
     secrets: Cache<Secret>,
     config_maps: Cache<ConfigMap>,
     user_secrets: Referenced<Secret>,
-    guests: Mutex<HashMap<ObjectKey, provision::Guest>>,
+    guests: Mutex<HashMap<ObjectKey, guest::Guest>>,
 }
 
 /// Runs the control planes of all HostedClusters, until dropped.
@@ -54,11 +57,14 @@ pub async fn run(
     management: Connection,
     runtime: Arc<dyn Runtime>,
     ignition: Option<IgnitionEndpoint>,
+    certificate_lifetime: Option<SignedDuration>,
 ) {
     let ours = || Filter::labels(format!("{}={CONTROLLER}", keys::MANAGED_BY));
     let controller = Controller {
         runtime,
         ignition,
+        certificate_lifetime,
+        upkeep: store::Upkeep::default(),
         clusters: management.cache(),
         pools: management.cache(),
         namespaces: management.cache_where(ours()),
@@ -85,6 +91,7 @@ pub async fn run(
         secrets.ready(),
         config_maps.ready()
     );
+    let _expiry = expiry::publish(secrets.clone());
     queue.run(WORKERS, |key| controller.reconcile(key)).await;
 }
 
@@ -119,6 +126,7 @@ impl Controller {
     async fn reconcile(&self, key: ObjectKey) -> Result<Next> {
         let Some(cluster) = self.clusters.find(&key) else {
             self.guests.lock().remove(&key);
+            self.upkeep.forget(&key);
             return Ok(Next::Idle);
         };
         if cluster.metadata.deletion_timestamp.is_some() {
@@ -138,16 +146,12 @@ impl Controller {
                 })
                 .await?;
         }
-        let starting = self.provision(&cluster, &mut seen).await;
+        let interval = self.provision(&cluster, &mut seen).await;
         self.report(&cluster, |cluster| {
             status::status(cluster, &seen, Timestamp::now())
         })
         .await?;
-        Ok(Next::After(if starting {
-            STARTING_INTERVAL
-        } else {
-            HEALTH_INTERVAL
-        }))
+        Ok(Next::After(interval))
     }
 
     /// Adds the finalizer and the IDs in one write. The IDs are derived, so a repeat gives the same.

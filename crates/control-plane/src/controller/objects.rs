@@ -3,16 +3,16 @@
 use std::collections::BTreeMap;
 
 use hostel_api::{hosted_cluster::HostedCluster, keys, names};
-use hostel_reconcile::ObjectKey;
+use hostel_reconcile::{Guests, ObjectKey};
 use k8s_openapi::{
     ByteString,
     api::core::v1::{ConfigMap, Namespace, Secret},
 };
-use kube::{Resource, api::ObjectMeta};
+use kube::{Resource, ResourceExt, api::ObjectMeta};
 
-use crate::{Keys, add_ons, keys::CLUSTER_CA, status};
+use crate::{Keys, Site, add_ons, keys::CLUSTER_CA, status};
 
-pub(super) const KEYS_SECRET: &str = "control-plane-keys";
+pub const KEYS_SECRET: &str = "control-plane-keys";
 const FORMAT_ENTRY: &str = "format";
 const FORMAT: &str = "1";
 
@@ -21,7 +21,7 @@ pub(super) fn plane_name(cluster: &HostedCluster) -> String {
     names::control_plane_namespace(&key.namespace, &key.name)
 }
 
-pub(super) fn belongs_to(object: &impl Resource, cluster: &HostedCluster) -> bool {
+pub fn belongs_to(object: &impl Resource, cluster: &HostedCluster) -> bool {
     ObjectKey::annotated(object, keys::CLUSTER) == Some(ObjectKey::of(cluster))
 }
 
@@ -47,14 +47,20 @@ fn secret<'a>(
     }
 }
 
-pub(super) fn namespace(cluster: &HostedCluster) -> Namespace {
+pub fn namespace(cluster: &HostedCluster) -> Namespace {
+    let mut metadata = metadata(cluster, None, &plane_name(cluster));
+    let level = (
+        "pod-security.kubernetes.io/enforce".to_owned(),
+        "restricted".to_owned(),
+    );
+    metadata.labels.get_or_insert_default().extend([level]);
     Namespace {
-        metadata: metadata(cluster, None, &plane_name(cluster)),
+        metadata,
         ..Namespace::default()
     }
 }
 
-pub(super) fn keys_secret(cluster: &HostedCluster, keys: &Keys) -> Secret {
+pub fn keys_secret(cluster: &HostedCluster, keys: &Keys) -> Secret {
     let entries = keys
         .entries
         .iter()
@@ -66,7 +72,7 @@ pub(super) fn keys_secret(cluster: &HostedCluster, keys: &Keys) -> Secret {
 }
 
 /// `None` for a format that this release does not know.
-pub(super) fn stored_keys(secret: &Secret) -> Option<Keys> {
+pub fn stored_keys(secret: &Secret) -> Option<Keys> {
     let texts = secret
         .data
         .iter()
@@ -76,14 +82,25 @@ pub(super) fn stored_keys(secret: &Secret) -> Option<Keys> {
     (entries.remove(FORMAT_ENTRY)? == FORMAT).then_some(Keys { entries })
 }
 
-pub(super) fn admin_kubeconfig(cluster: &HostedCluster, kubeconfig: &str) -> Secret {
+pub(super) fn admin_kubeconfig(cluster: &HostedCluster, keys: &Keys, site: &Site) -> Secret {
     let mut metadata = metadata(
         cluster,
         cluster.metadata.namespace.as_deref(),
         &status::kubeconfig_name(cluster),
     );
     metadata.owner_references = cluster.owner_ref(&()).map(|owner| vec![owner]);
-    secret(metadata, [("kubeconfig", kubeconfig)])
+    let name = cluster.name_any();
+    let published = keys.admin_kubeconfig(&name, site);
+    let internal = Some(keys.internal_kubeconfig(&name, site)).filter(|it| *it != published);
+    let internal = internal
+        .as_deref()
+        .map(|it| (Guests::INTERNAL_KUBECONFIG, it));
+    secret(
+        metadata,
+        [("kubeconfig", published.as_str())]
+            .into_iter()
+            .chain(internal),
+    )
 }
 
 pub(super) fn ignition_ca(cluster: &HostedCluster, pem: &str) -> Secret {
@@ -107,4 +124,8 @@ pub(super) fn cluster_ca(cluster: &HostedCluster, keys: &Keys) -> ConfigMap {
         data: Some([("ca.crt".to_owned(), keys.credential(CLUSTER_CA).certificate)].into()),
         ..ConfigMap::default()
     }
+}
+
+pub(super) fn entry(secret: &Secret, name: &str) -> Option<Vec<u8>> {
+    Some(secret.data.as_ref()?.get(name)?.0.clone())
 }

@@ -23,6 +23,10 @@ impl Controller {
             return Ok(Next::Idle);
         }
         let mut left = self.delete_pools(cluster).await;
+        let in_cloud = |finalizer: &String| finalizer == keys::CLOUD_FINALIZER;
+        if left.is_empty() && cluster.finalizers().iter().any(in_cloud) {
+            left.push("its resources on AWS".to_owned());
+        }
         if left.is_empty() {
             left = self.delete_plane(cluster).await?;
         }

@@ -1,0 +1,149 @@
+//! Gathers what the components are made from: the user's Secrets, the namespace, the site and the keys.
+
+use std::collections::BTreeMap;
+
+use hostel_api::{hosted_cluster::HostedCluster, version::Release};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Namespace, Secret};
+use kube::ResourceExt;
+
+use super::{Controller, objects, provision::Stop};
+use crate::{
+    Keys, Plane, RuntimeError, Settings, Site, checks,
+    settings::{self, Reference},
+    status::{self, Observed},
+};
+
+pub(super) struct Inputs {
+    pub plane: Plane,
+    pub settings: Settings,
+    pub site: Site,
+    pub keys: Keys,
+}
+
+impl Controller {
+    /// The keys are stored before anything uses them.
+    pub(super) async fn inputs(
+        &self,
+        cluster: &HostedCluster,
+        release: &Release,
+        seen: &mut Observed,
+    ) -> Result<Inputs, Stop> {
+        let mut plane = Plane::of(cluster, Some(release)).map_err(Stop::Invalid)?;
+        let settings = self.settings(cluster, release).await?;
+        self.claim_namespace(cluster, &plane.name).await?;
+        let (live, stored) = self.stored_keys(cluster, &plane.name).await?;
+
+        let earlier = stored.restore().and_then(|restore| restore.api_address);
+        plane.earlier_port = earlier.and_then(|address| address.rsplit_once(':')?.1.parse().ok());
+        if let Some(name) = cluster
+            .spec
+            .pull_secret_name()
+            .filter(|_| seen.orchestrated)
+        {
+            let namespace = cluster.namespace().unwrap_or_default();
+            let secret = self.user_secrets.get(&namespace, name).await?;
+            // The pools report one that is missing, and public images need none.
+            plane.pull_secret = (secret.and_then(|it| objects::entry(&it, ".dockerconfigjson")))
+                .filter(|json| serde_json::from_slice::<serde_json::Map<_, _>>(json).is_ok());
+        }
+        let site = self.runtime.site(&plane).await;
+        let described = site.as_ref().map(|site| site.description.clone());
+        seen.infrastructure = Some(described.map_err(RuntimeError::to_string));
+        let site = site?;
+        checks::reachable(&site, &settings).map_err(Stop::Invalid)?;
+        seen.replicated = site.orchestrated && plane.highly_available;
+
+        let keys = stored.complete(&settings, &site, Timestamp::now())?;
+        let desired = objects::keys_secret(cluster, &keys);
+        match live {
+            None => drop(self.management.create(&desired).await?),
+            Some(live) if keys != stored => {
+                let patch = serde_json::json!({"data": desired.data});
+                self.management.patch_unchanged(&live, patch).await?;
+            }
+            Some(_) => {}
+        }
+        Ok(Inputs {
+            plane,
+            settings,
+            site,
+            keys,
+        })
+    }
+
+    async fn settings(&self, cluster: &HostedCluster, release: &Release) -> Result<Settings, Stop> {
+        let namespace = cluster.namespace().unwrap_or_default();
+        let names: Vec<_> = settings::secret_names(&cluster.spec).collect();
+        let mut secrets = BTreeMap::new();
+        for name in names {
+            secrets.insert(name, self.user_secrets.get(&namespace, name).await?);
+        }
+        let read = |reference: Reference| {
+            let Reference {
+                field,
+                secret: name,
+                entry,
+                wanted,
+                fits,
+            } = reference;
+            let secret = secrets.get(name).and_then(Option::as_ref);
+            let value = secret.and_then(|secret| objects::entry(secret, entry));
+            value.filter(|value| fits(value)).ok_or_else(|| {
+                format!("{field}: Secret {namespace}/{name} must exist and hold {wanted} under {entry:?}")
+            })
+        };
+        Ok(Settings {
+            certificate_lifetime: self.certificate_lifetime,
+            ..Settings::of(&cluster.spec, release.version, read).map_err(Stop::Invalid)?
+        })
+    }
+
+    /// A namespace is never adopted, because deleting the cluster deletes it.
+    async fn claim_namespace(&self, cluster: &HostedCluster, plane: &str) -> Result<(), Stop> {
+        let existing = match self.namespaces.get("", plane) {
+            Some(cached) => Some(Namespace::clone(&cached)),
+            None => self.management.get("", plane).await?,
+        };
+        match existing {
+            None => drop(self.management.create(&objects::namespace(cluster)).await?),
+            Some(namespace) if objects::belongs_to(&namespace, cluster) => {}
+            Some(_) => {
+                return Err(Stop::Invalid(format!(
+                    "namespace {plane} exists and does not belong to this cluster; create the cluster under another name"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    async fn stored_keys(
+        &self,
+        cluster: &HostedCluster,
+        plane: &str,
+    ) -> Result<(Option<Secret>, Keys), Stop> {
+        let name = objects::KEYS_SECRET;
+        let live = match self.secrets.get(plane, name) {
+            Some(cached) => Some(Secret::clone(&cached)),
+            None => self.management.get(plane, name).await?,
+        };
+        let stored = match &live {
+            Some(secret) => objects::stored_keys(secret).ok_or_else(|| {
+                Stop::Invalid(format!(
+                    "Secret {plane}/{name} has a format that this release cannot read; upgrade hostel"
+                ))
+            })?,
+            None if status::is_published(cluster) => {
+                return Err(Stop::Invalid(format!(
+                    "Secret {plane}/{name} is gone, and new keys would lock out the nodes and the cluster's Secrets; restore it"
+                )));
+            }
+            None => {
+                // An earlier cluster of this name whose finalizer was removed by hand left data under other keys.
+                self.runtime.remove(plane).await?;
+                Keys::default()
+            }
+        };
+        Ok((live, stored))
+    }
+}

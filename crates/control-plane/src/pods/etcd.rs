@@ -1,0 +1,233 @@
+//! etcd's members. Each has a StatefulSet and a claim of its own, so that hostel decides when one
+//! restarts, and a member that lost its data cannot start before the others expect it empty.
+
+use jiff::Timestamp;
+use k8s_openapi::{
+    api::{
+        apps::v1::{StatefulSet, StatefulSetSpec},
+        core::v1 as core,
+    },
+    apimachinery::pkg::api::resource::Quantity,
+};
+use kube::ResourceExt;
+
+use super::{
+    COMPONENT, INSTANCE, PodOptions, PodRuntime, Result, health, labelled,
+    publish::DIRECTORY,
+    workloads::{metadata_of, mount, selector, template},
+};
+use crate::{Component, ComponentState, Membership, Plane, Role, store};
+
+/// Annotation on a member's StatefulSet and pod, which tells one restore's members from the next's.
+const SEED: &str = "hostel.dev/etcd-seed";
+const STATE: &str = "initial-cluster-state";
+
+fn seed_text(membership: &Membership) -> String {
+    membership.seed.unwrap_or_default().to_string()
+}
+
+/// The ConfigMap that exists once all members have run together.
+fn formed_name(membership: &Membership) -> String {
+    format!("etcd-formed-{}", seed_text(membership))
+}
+
+pub(super) fn add_storage(pod: &mut core::PodSpec, membership: &Membership, options: &PodOptions) {
+    pod.volumes.get_or_insert_default().push(core::Volume {
+        name: "data".to_owned(),
+        persistent_volume_claim: Some(core::PersistentVolumeClaimVolumeSource {
+            claim_name: membership.member.name.clone(),
+            read_only: None,
+        }),
+        ..Default::default()
+    });
+    let path = format!("{DIRECTORY}/data");
+    let Some(etcd) = pod.containers.first_mut() else {
+        return;
+    };
+    (etcd.volume_mounts.get_or_insert_default()).push(mount("data", path.clone()));
+    // Read at each start, so that the change from new to existing restarts no member.
+    etcd.env.get_or_insert_default().push(core::EnvVar {
+        name: "ETCD_INITIAL_CLUSTER_STATE".to_owned(),
+        value: None,
+        value_from: Some(core::EnvVarSource {
+            config_map_key_ref: Some(core::ConfigMapKeySelector {
+                name: formed_name(membership),
+                key: STATE.to_owned(),
+                optional: Some(true),
+            }),
+            ..Default::default()
+        }),
+    });
+    let seeder = membership.seed.map(|seed| core::Container {
+        name: "seed".to_owned(),
+        image: Some(options.hostel_image.clone()),
+        image_pull_policy: etcd.image_pull_policy.clone(),
+        args: Some(vec![
+            "restore".to_owned(),
+            format!("--seed-etcd={seed}"),
+            path.clone(),
+        ]),
+        volume_mounts: Some(vec![mount("data", path)]),
+        resources: etcd.resources.clone(),
+        security_context: etcd.security_context.clone(),
+        ..Default::default()
+    });
+    pod.init_containers = seeder.map(|container| vec![container]);
+}
+
+fn stateful_set(
+    plane: &Plane,
+    component: &Component,
+    membership: &Membership,
+    options: &PodOptions,
+) -> StatefulSet {
+    let name = &membership.member.name;
+    let mut metadata = metadata_of(plane, Role::Etcd, name);
+    let mut template = template(plane, component, options);
+    for metadata in [&mut metadata, template.metadata.get_or_insert_default()] {
+        (metadata.annotations.get_or_insert_default())
+            .insert(SEED.to_owned(), seed_text(membership));
+    }
+    StatefulSet {
+        metadata,
+        spec: Some(StatefulSetSpec {
+            replicas: Some(1),
+            service_name: Some(name.clone()),
+            selector: selector(INSTANCE, name),
+            template,
+            // Under the default, a pod that never became ready is never replaced by a corrected one.
+            pod_management_policy: Some("Parallel".to_owned()),
+            revision_history_limit: Some(1),
+            ..Default::default()
+        }),
+        status: None,
+    }
+}
+
+fn claim(plane: &Plane, name: &str) -> Option<core::PersistentVolumeClaim> {
+    let volume = plane.volume.clone()?;
+    Some(core::PersistentVolumeClaim {
+        metadata: metadata_of(plane, Role::Etcd, name),
+        spec: Some(core::PersistentVolumeClaimSpec {
+            access_modes: Some(vec!["ReadWriteOnce".to_owned()]),
+            storage_class_name: volume.class,
+            resources: Some(core::VolumeResourceRequirements {
+                requests: Some([("storage".to_owned(), Quantity(volume.size))].into()),
+                limits: None,
+            }),
+            ..Default::default()
+        }),
+        status: None,
+    })
+}
+
+impl PodRuntime {
+    pub(super) async fn run_member(
+        &self,
+        plane: &Plane,
+        component: &Component,
+        membership: &Membership,
+    ) -> Result<ComponentState> {
+        if self.has_members_from_before(plane, membership) {
+            // They would elect a leader that knows nothing of the restore.
+            self.delete_all(self.members.in_namespace(&plane.name))
+                .await?;
+            return Ok(ComponentState::Starting);
+        }
+        let name = &membership.member.name;
+        let formed = formed_name(membership);
+        let is_formed = self.config_maps.get(&plane.name, &formed).is_some();
+        if let Some(problem) = self.provide_volume(plane, membership, is_formed).await? {
+            return Ok(ComponentState::Down(problem));
+        }
+        let others_run = (membership.others.iter())
+            .all(|other| self.member_state(plane, &other.name) == ComponentState::Running);
+        // Members restart one at a time, and never at the cost of the quorum.
+        if others_run
+            || self.members.get(&plane.name, name).is_none()
+            || matches!(self.member_state(plane, name), ComponentState::Down(_))
+        {
+            let desired = stateful_set(plane, component, membership, &self.options);
+            self.apply(&self.members, desired).await?;
+        }
+        let state = self.member_state(plane, name);
+        if !is_formed && others_run && state == ComponentState::Running {
+            let marker = core::ConfigMap {
+                metadata: metadata_of(plane, Role::Etcd, &formed),
+                data: Some([(STATE.to_owned(), "existing".to_owned())].into()),
+                ..Default::default()
+            };
+            self.apply(&self.config_maps, marker).await?;
+        }
+        Ok(state)
+    }
+
+    fn has_members_from_before(&self, plane: &Plane, membership: &Membership) -> bool {
+        let members = self.members.in_namespace(&plane.name);
+        let pods = labelled(&self.pods, &plane.name, COMPONENT, &Role::Etcd.to_string());
+        let seed = seed_text(membership);
+        (members.iter().map(|member| member.annotations()))
+            .chain(pods.iter().map(|pod| pod.annotations()))
+            .any(|annotations| annotations.get(SEED).is_some_and(|it| *it != seed))
+    }
+
+    fn member_state(&self, plane: &Plane, name: &str) -> ComponentState {
+        let claim = self.claims.get(&plane.name, name);
+        let exists = |class: &str| self.storage_classes.get("", class).is_some();
+        if let Some(problem) = claim.and_then(|claim| health::of_claim(&claim, exists)) {
+            return ComponentState::Down(problem);
+        }
+        match self.members.get(&plane.name, name) {
+            Some(set) => health::of_member(&set, &self.pods_of(plane, name), Timestamp::now()),
+            None => ComponentState::Starting,
+        }
+    }
+
+    /// Returns why the member cannot have one.
+    async fn provide_volume(
+        &self,
+        plane: &Plane,
+        membership: &Membership,
+        is_formed: bool,
+    ) -> Result<Option<String>> {
+        let Membership {
+            member,
+            others,
+            keys,
+            ..
+        } = membership;
+        let name = &member.name;
+        let Some(claim) =
+            claim(plane, name).filter(|_| self.claims.get(&plane.name, name).is_none())
+        else {
+            return Ok(None);
+        };
+        // A claim that only lost its label is not in the cache either.
+        let live = self
+            .management
+            .get::<core::PersistentVolumeClaim>(&plane.name, name);
+        if live.await?.is_some() {
+            return Ok(None);
+        }
+        if is_formed {
+            if others.is_empty() {
+                return Ok(Some(format!(
+                    "member {name} has lost its volume, and with it the cluster's data; use `hostel restore`"
+                )));
+            }
+            let others: Vec<_> = others.iter().map(|it| it.client.to_string()).collect();
+            let peer = format!("https://{}", member.peer);
+            if let Err(error) = store::replace_member(&others, keys, &peer).await {
+                return Ok(Some(format!(
+                    "member {name} has lost its volume, and the others have not taken it in again ({error}); if they have no quorum, use `hostel restore`"
+                )));
+            }
+            tracing::info!(
+                "HostedCluster {}: {name} lost its volume and joins anew",
+                plane.cluster
+            );
+        }
+        self.management.create(&claim).await?;
+        Ok(None)
+    }
+}

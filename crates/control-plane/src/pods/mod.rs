@@ -1,0 +1,240 @@
+//! Control planes as pods of the management cluster, each in its own namespace.
+
+mod etcd;
+mod health;
+mod policies;
+mod publish;
+mod workloads;
+
+use async_trait::async_trait;
+use hostel_api::{keys, names, version::KubeVersion};
+use hostel_reconcile::{Cache, Connection, Filter, Object, ObjectKey};
+use ipnet::Ipv4Net;
+use jiff::Timestamp;
+use k8s_openapi::api::{
+    apps::v1::{Deployment, StatefulSet},
+    core::v1::{ConfigMap, PersistentVolumeClaim, Pod, Secret, Service},
+    networking::v1::NetworkPolicy,
+    policy::v1::PodDisruptionBudget,
+    storage::v1::StorageClass,
+};
+use kube::{Resource, ResourceExt, api::ObjectMeta};
+use serde_json::json;
+use std::sync::Arc;
+
+pub(crate) use self::publish::site;
+pub(crate) use self::workloads::template;
+use crate::{
+    CONTROLLER, Component, ComponentState, Plane, Role, Runtime, RuntimeError, Site, add_ons,
+};
+
+/// Label with the role.
+const COMPONENT: &str = "hostel.dev/component";
+/// Label with the component's name, which tells etcd's members apart.
+const INSTANCE: &str = "hostel.dev/instance";
+/// Annotation on a pod. A change makes its kubelet update its files now, not within minutes.
+const FILES: &str = "hostel.dev/files";
+/// Earlier API servers cannot open their probes alone to anonymous requests.
+const OLDEST_MINOR: u32 = 32;
+
+type Result<T, E = RuntimeError> = std::result::Result<T, E>;
+
+#[derive(Clone, Debug, Default)]
+pub struct PodOptions {
+    /// Its pods may reach every component.
+    pub operator_namespace: String,
+    /// An image whose entry point is hostel.
+    pub hostel_image: String,
+    /// A mirror of the Kubernetes project's registry.
+    pub registry: Option<String>,
+    pub dns_image: String,
+    /// Where the management cluster's nodes are reached. With it, new clusters that ask for a
+    /// Route or for nothing get node ports instead of a load balancer.
+    pub node_address: Option<String>,
+}
+
+pub struct PodRuntime {
+    management: Connection,
+    options: PodOptions,
+    deployments: Cache<Deployment>,
+    members: Cache<StatefulSet>,
+    pods: Cache<Pod>,
+    claims: Cache<PersistentVolumeClaim>,
+    services: Cache<Service>,
+    secrets: Cache<Secret>,
+    config_maps: Cache<ConfigMap>,
+    budgets: Cache<PodDisruptionBudget>,
+    policies: Cache<NetworkPolicy>,
+    storage_classes: Cache<StorageClass>,
+}
+
+fn metadata(plane: &Plane, name: &str) -> ObjectMeta {
+    ObjectMeta {
+        annotations: Some([(keys::CLUSTER.to_owned(), plane.cluster.to_string())].into()),
+        ..add_ons::metadata(Some(&plane.name), name)
+    }
+}
+
+fn labelled<K: Object>(cache: &Cache<K>, plane: &str, label: &str, value: &str) -> Vec<Arc<K>> {
+    let mut objects = cache.in_namespace(plane);
+    objects.retain(|object| object.labels().get(label).is_some_and(|it| it == value));
+    objects
+}
+
+impl PodRuntime {
+    pub fn new(management: Connection, options: PodOptions) -> Self {
+        let ours = || Filter::labels(format!("{}={CONTROLLER}", keys::MANAGED_BY));
+        Self {
+            options,
+            deployments: management.cache_where(ours()),
+            members: management.cache_where(ours()),
+            pods: management.cache_where(ours()),
+            claims: management.cache_where(ours()),
+            services: management.cache_where(ours()),
+            secrets: management.cache_where(ours()),
+            config_maps: management.cache_where(ours()),
+            budgets: management.cache_where(ours()),
+            policies: management.cache_where(ours()),
+            storage_classes: management.cache(),
+            management,
+        }
+    }
+
+    async fn ready(&self) {
+        tokio::join!(
+            self.deployments.ready(),
+            self.members.ready(),
+            self.pods.ready(),
+            self.claims.ready(),
+            self.services.ready(),
+            self.secrets.ready(),
+            self.config_maps.ready(),
+            self.budgets.ready(),
+            self.policies.ready(),
+            self.storage_classes.ready(),
+        );
+    }
+
+    /// Returns the object as it now is.
+    async fn apply<K: Object>(
+        &self,
+        cache: &Cache<K>,
+        desired: K,
+    ) -> hostel_reconcile::Result<Arc<K>> {
+        let live = cache.find(&ObjectKey::of(&desired));
+        let written = self.management.apply(&desired, live.as_deref()).await?;
+        Ok((written.map(Arc::new).or(live)).unwrap_or_else(|| Arc::new(desired)))
+    }
+
+    async fn delete_all<K: Object>(&self, objects: Vec<Arc<K>>) -> Result<()> {
+        for object in objects {
+            self.management.delete(object.as_ref()).await?;
+        }
+        Ok(())
+    }
+
+    fn pods_of(&self, plane: &Plane, name: &str) -> Vec<Arc<Pod>> {
+        labelled(&self.pods, &plane.name, INSTANCE, name)
+    }
+
+    async fn deliver_files(&self, plane: &Plane, component: &Component) -> Result<()> {
+        let secret = workloads::files(plane, component);
+        self.apply(&self.secrets, secret).await?;
+        let reloaded = (component.reloaded.iter()).filter_map(|name| component.files.get(name));
+        let reloaded: String = reloaded.map(String::as_str).collect();
+        let digest = names::digest(reloaded.as_bytes(), 16);
+        for pod in self.pods_of(plane, &component.name()) {
+            if reloaded.is_empty()
+                || pod.meta().deletion_timestamp.is_some()
+                || pod.annotations().get(FILES) == Some(&digest)
+            {
+                continue;
+            }
+            let patch = json!({"metadata": {"annotations": {FILES: digest}}});
+            match self.management.patch(pod.as_ref(), patch).await {
+                Err(error) if !error.is_not_found() => return Err(error.into()),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Runtime for PodRuntime {
+    fn supports(&self, version: KubeVersion) -> Result<()> {
+        if version.minor < OLDEST_MINOR {
+            return Err(RuntimeError::Invalid(format!(
+                "hostel does not run Kubernetes {version}; use 1.{OLDEST_MINOR} or later"
+            )));
+        }
+        Ok(())
+    }
+
+    fn is_orchestrated(&self) -> bool {
+        true
+    }
+
+    fn own_network(&self) -> Option<Ipv4Net> {
+        None
+    }
+
+    fn dns_image(&self) -> String {
+        self.options.dns_image.clone()
+    }
+
+    async fn site(&self, plane: &Plane) -> Result<Site> {
+        self.ready().await;
+        for policy in policies::network_policies(plane, &self.options.operator_namespace) {
+            self.apply(&self.policies, policy).await?;
+        }
+        if let Some(secret) = workloads::pull_secret(plane) {
+            self.apply(&self.secrets, secret).await?;
+        }
+        self.publish(plane).await
+    }
+
+    async fn run(&self, plane: &Plane, component: &Component) -> Result<ComponentState> {
+        self.deliver_files(plane, component).await?;
+        if plane.highly_available {
+            let budget = policies::disruption_budget(plane, component.role);
+            self.apply(&self.budgets, budget).await?;
+        }
+        if let Some(membership) = &component.membership {
+            return self.run_member(plane, component, membership).await;
+        }
+        let deployment = workloads::deployment(plane, component, &self.options);
+        let deployment = self.apply(&self.deployments, deployment).await?;
+        let pods = self.pods_of(plane, &component.name());
+        Ok(health::of_deployment(&deployment, &pods, Timestamp::now()))
+    }
+
+    async fn stop(&self, plane: &str, role: Role) -> Result<bool> {
+        self.ready().await;
+        let role = role.to_string();
+        let deployments = labelled(&self.deployments, plane, COMPONENT, &role);
+        let members = labelled(&self.members, plane, COMPONENT, &role);
+        // One that was there just now may have made a pod that the cache does not hold yet.
+        let none_left = deployments.is_empty() && members.is_empty();
+        self.delete_all(deployments).await?;
+        self.delete_all(members).await?;
+        Ok(none_left && labelled(&self.pods, plane, COMPONENT, &role).is_empty())
+    }
+
+    /// The rest goes with the namespace.
+    async fn remove(&self, plane: &str) -> Result<()> {
+        for role in Role::ALL.into_iter().rev() {
+            self.stop(plane, role).await?;
+        }
+        let etcd = Role::Etcd.to_string();
+        self.delete_all(labelled(&self.config_maps, plane, COMPONENT, &etcd))
+            .await?;
+        self.delete_all(self.claims.in_namespace(plane)).await?;
+        if self.claims.in_namespace(plane).is_empty() {
+            return Ok(());
+        }
+        Err(RuntimeError::Waiting(
+            "etcd's volumes are being deleted".to_owned(),
+        ))
+    }
+}
