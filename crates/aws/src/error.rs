@@ -55,7 +55,12 @@ impl Error {
         self
     }
 
-    fn refused(action: &str, status: u16, code: Option<&str>, message: Option<&str>) -> Self {
+    pub(crate) fn refused(
+        action: &str,
+        status: u16,
+        code: Option<&str>,
+        message: Option<&str>,
+    ) -> Self {
         let code = code.map_or_else(|| format!("HTTP {status}"), str::to_owned);
         // EC2 appends a kilobyte of ciphertext that differs every time.
         let message = message

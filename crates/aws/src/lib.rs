@@ -1,12 +1,22 @@
 //! Network, IAM and EC2 machines on AWS.
 
+mod balancers;
+pub mod destroy;
 mod error;
+mod file;
+pub mod iam;
+pub mod infra;
+mod inventory;
 pub mod machines;
 mod patience;
 mod permissions;
+mod resource;
 pub mod roles;
 mod session;
+mod site;
 pub mod tags;
+mod zones;
 
 pub use error::{Class, Error, Result};
+pub use resource::{Entry, Kind, Preview, Progress, Task};
 pub use session::{Aws, Caller};

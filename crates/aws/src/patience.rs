@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use tokio::time::Instant;
 
-use crate::error::{Class, Result};
+use crate::error::{Class, Error, Result};
 use crate::session::Aws;
 
 /// How long a new resource may stay unseen.
@@ -27,6 +27,11 @@ impl Patience {
             started: Instant::now(),
             limit,
         }
+    }
+
+    /// A fixed pause, for what was made a moment ago to show.
+    pub async fn rest(&self) {
+        tokio::time::sleep(self.longest / 3).await;
     }
 
     /// Returns false at once when the time is up.
@@ -52,12 +57,14 @@ impl Aws {
                 Ok(answer) => return Ok(answer),
                 Err(error) => error,
             };
-            // Route 53 has its own word for a VPC that it does not know yet.
-            let may_pass = matches!(error.class, Class::Gone | Class::Throttled)
-                || error.code == "InvalidVPCId";
-            if !may_pass || !patience.pause().await {
+            if !may_pass(&error) || !patience.pause().await {
                 return Err(error);
             }
         }
     }
+}
+
+pub(crate) fn may_pass(error: &Error) -> bool {
+    // Route 53 has its own word for a VPC that it does not know yet.
+    matches!(error.class, Class::Gone | Class::Throttled) || error.code == "InvalidVPCId"
 }

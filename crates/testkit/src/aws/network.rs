@@ -391,11 +391,10 @@ fn delete(account: &mut Account, call: &Call) -> Result<(), Fault> {
             .is_some_and(|list| !list.is_empty())
     });
     ensure(!is_held, IN_USE, format!("{id} is attached"))?;
-    // EC2 answers so for an address that a NAT gateway holds.
     account.unused(
         id,
         if kind == "elastic-ip" {
-            "AuthFailure"
+            "InvalidIPAddress.InUse"
         } else {
             IN_USE
         },
