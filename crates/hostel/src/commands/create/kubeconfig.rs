@@ -33,11 +33,7 @@ pub async fn run(args: Args, context: &Context) -> Result<()> {
     let management = context.management(Intent::Read).await?;
     let namespace = &args.namespace;
     let kubeconfig = if let Some(name) = &args.name {
-        let cluster = management.get(namespace, name).await?;
-        let cluster = cluster.with_context(|| {
-            format!("there is no cluster {namespace}/{name}; `hostel status` lists them")
-        })?;
-        fetch(&management, &cluster).await?
+        of(&management, namespace, name).await?
     } else {
         let mut found = Vec::new();
         for cluster in management
@@ -55,6 +51,14 @@ pub async fn run(args: Args, context: &Context) -> Result<()> {
         Format::Text => output::print(serde_saphyr::to_string(&kubeconfig)?),
         Format::Json => output::print_json(&kubeconfig),
     }
+}
+
+pub async fn of(management: &Connection, namespace: &str, name: &str) -> Result<Value> {
+    let cluster = management.get(namespace, name).await?;
+    let cluster = cluster.with_context(|| {
+        format!("there is no cluster {namespace}/{name}; `hostel status` lists them")
+    })?;
+    fetch(management, &cluster).await
 }
 
 async fn fetch(management: &Connection, cluster: &HostedCluster) -> Result<Value> {

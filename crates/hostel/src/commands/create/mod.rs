@@ -1,7 +1,7 @@
 //! `hostel create`.
 
 mod cluster;
-mod kubeconfig;
+pub mod kubeconfig;
 pub mod manifests;
 mod node_pool;
 mod submit;
