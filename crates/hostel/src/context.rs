@@ -133,7 +133,13 @@ impl Context {
         let config = Config::infer().await.map_err(|_| {
             anyhow!("no management cluster found; start one with `hostel up`, or name one with --kubeconfig or KUBECONFIG")
         })?;
-        Ok((config, "the default kubeconfig".to_owned()))
+        let origin = match config.auth_info.token_file {
+            Some(_) if std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() => {
+                "this pod's service account"
+            }
+            _ => "the default kubeconfig",
+        };
+        Ok((config, origin.to_owned()))
     }
 
     async fn not_management(&self, connection: &Connection, name: &str) -> String {

@@ -6,11 +6,13 @@ mod local_plane;
 mod metrics;
 mod output;
 mod overview;
+mod service;
 mod simulation;
 
 use std::{path::PathBuf, process::ExitCode};
 
 use clap::Parser;
+use tokio::runtime::Builder;
 use tracing_subscriber::EnvFilter;
 
 use crate::{commands::Command, context::Context};
@@ -42,7 +44,14 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     start_logging();
     let context = Context::new(cli.kubeconfig);
-    let outcome = tokio::runtime::Runtime::new()
+    // The exporter runs on every node, where worker threads would only cost memory.
+    let mut runtime = match &cli.command {
+        Command::Numa(args) if args.is_exporter() => Builder::new_current_thread(),
+        _ => Builder::new_multi_thread(),
+    };
+    let outcome = runtime
+        .enable_all()
+        .build()
         .map_err(anyhow::Error::from)
         .and_then(|runtime| {
             let outcome = runtime.block_on(cli.command.run(&context));
@@ -51,12 +60,18 @@ fn main() -> ExitCode {
             outcome
         });
     outcome.unwrap_or_else(|error| {
-        output::note(format_args!(
-            "error: {}",
-            hostel_reconcile::describe(error.as_ref())
-        ));
+        let error = hostel_reconcile::describe(error.as_ref());
+        if logs_json() {
+            tracing::error!("{error}");
+        } else {
+            output::note(format_args!("error: {error}"));
+        }
         ExitCode::FAILURE
     })
+}
+
+fn logs_json() -> bool {
+    std::env::var_os("HOSTEL_LOG_FORMAT").is_some_and(|format| format == "json")
 }
 
 fn start_logging() {
@@ -64,10 +79,13 @@ fn start_logging() {
     let default = || {
         EnvFilter::new("warn,hostel=info,kube_client=off,kube_runtime=off,netlink_packet_route=off")
     };
-    tracing_subscriber::fmt()
+    let logger = tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::try_from_env("HOSTEL_LOG").unwrap_or_else(|_| default()))
         .with_writer(std::io::stderr)
-        .with_ansi(console::colors_enabled_stderr())
-        .with_target(false)
-        .init();
+        .with_target(false);
+    if logs_json() {
+        logger.json().flatten_event(true).init();
+    } else {
+        logger.with_ansi(console::colors_enabled_stderr()).init();
+    }
 }

@@ -1,6 +1,13 @@
 //! Serves the operator's metrics and health over HTTP.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use hyper::{
     Request, Response, StatusCode, body::Incoming, header, server::conn::http1, service::service_fn,
@@ -10,6 +17,13 @@ use tokio::{net::TcpListener, sync::Semaphore};
 
 const MAX_CONNECTIONS: usize = 32;
 const CONNECTION_LIMIT: Duration = Duration::from_secs(10);
+
+static READY: AtomicBool = AtomicBool::new(true);
+
+/// Sets what `/readyz` answers.
+pub fn set_ready(ready: bool) {
+    READY.store(ready, Ordering::Relaxed);
+}
 
 pub async fn serve(listener: TcpListener) {
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
@@ -39,7 +53,10 @@ async fn answer(request: Request<Incoming>) -> Result<Response<String>, Infallib
             response.headers_mut().insert(header::CONTENT_TYPE, kind);
             *response.body_mut() = hostel_reconcile::metrics::encode();
         }
-        "/healthz" => {}
+        "/readyz" if !READY.load(Ordering::Relaxed) => {
+            *response.status_mut() = StatusCode::SERVICE_UNAVAILABLE;
+        }
+        "/healthz" | "/readyz" => {}
         _ => *response.status_mut() = StatusCode::NOT_FOUND,
     }
     Ok(response)

@@ -64,3 +64,51 @@ where
         }))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use k8s_openapi::api::core::v1::ConfigMap;
+    use tokio::{
+        io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+        net::TcpListener,
+    };
+
+    use super::*;
+    use crate::Connection;
+
+    /// The only test of this crate that writes, since the fence is the whole process's.
+    #[tokio::test]
+    async fn past_the_deadline_only_reads_reach_the_server() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let connection = Connection::from_config(kube::Config::new(url.parse().unwrap())).unwrap();
+        let next_method = async || {
+            let mut stream = BufReader::new(listener.accept().await.unwrap().0);
+            let mut line = String::new();
+            stream.read_line(&mut line).await.unwrap();
+            let reply = b"HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: 2\r\n\r\n{}";
+            stream.write_all(reply).await.unwrap();
+            line.split(' ').next().unwrap().to_owned()
+        };
+        let object = ConfigMap::default();
+
+        allow_writes_until(Deadline::after(Duration::from_secs(3600)));
+        assert_eq!(
+            tokio::join!(connection.create(&object), next_method()).1,
+            "POST"
+        );
+
+        // As after a suspension, which only the wall clock shows.
+        let running = Instant::now() + Duration::from_secs(3600);
+        for passed in [
+            Deadline::after(Duration::ZERO),
+            Deadline(running, SystemTime::now()),
+        ] {
+            allow_writes_until(passed);
+            let refusal = connection.create(&object).await.unwrap_err();
+            assert!(refusal.message.contains("lost its Lease"), "{refusal}");
+            let read = connection.get::<ConfigMap>("a", "b");
+            assert_eq!(tokio::join!(read, next_method()).1, "GET");
+        }
+    }
+}

@@ -1,10 +1,190 @@
-use std::process::ExitCode;
+//! `hostel uninstall`: removes what `install` and the operator put into a cluster.
 
-use crate::context::Context;
+use std::{fmt, process::ExitCode, time::Duration};
 
+use anyhow::{Context as _, Result, ensure};
+use hostel_api::{crds, keys};
+use hostel_reconcile::{Connection, Filter, Neighbours, Object, ObjectKey, describe};
+use k8s_openapi::api::{
+    coordination::v1::Lease,
+    core::v1::{Pod, Secret},
+};
+use kube::{
+    Api, ResourceExt,
+    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams},
+};
+use serde::Serialize;
+
+use super::{
+    install::{
+        live::{Action, Change, Installation},
+        parts::{self, OPERATOR},
+        rollout,
+        settings::Settings,
+    },
+    operator::{self, definitions::Crd, ignition},
+};
+use crate::{
+    context::Context,
+    output::{self, OutputArgs},
+};
+
+const NAMED: usize = 5;
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Remove hostel from a cluster that has no hosted clusters left
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = "Examples:
+  hostel uninstall
+  hostel uninstall --namespace platform    # after `helm uninstall`, for the CRDs and the Ignition CA")]
+pub struct Args {
+    /// The operator's namespace [default: where it is installed, else hostel]
+    #[arg(long, value_name = "NAME", value_parser = operator::namespace)]
+    namespace: Option<String>,
+    #[command(flatten)]
+    output: OutputArgs,
+}
 
-pub async fn run(_: Args, _: &Context) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("hostel uninstall is not built yet")
+#[derive(Default, Serialize)]
+struct Removed {
+    changes: Vec<Change>,
+    #[serde(skip)]
+    failures: Vec<String>,
+}
+
+pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
+    let installation = Installation::find(context, args.namespace).await?;
+    let (cluster, namespace) = (&installation.cluster, &installation.namespace);
+    ensure!(
+        installation.deployment.is_some()
+            || crate::local_plane::LocalPlane::behind(context, cluster)
+                .await
+                .is_none(),
+        "this is the local management plane, and hostel is not installed in it; `hostel down --purge` removes it"
+    );
+    let definitions = own_definitions(cluster).await?;
+    for crd in &definitions {
+        refuse_if_in_use(cluster, crd).await?;
+    }
+
+    let mut removed = Removed::default();
+    let mut parts = parts::all(&Settings::default(), namespace, None)?;
+    // The Deployment: an operator that is still running would put its Lease and its CA back.
+    if let Some(deployment) = parts.pop() {
+        removed
+            .changes
+            .extend(installation.delete(&deployment).await?);
+        wait_for_pods_to_go(cluster, namespace).await?;
+    }
+    removed.note(delete::<Lease>(cluster, namespace, OPERATOR, |_| true).await);
+    let made_by_operator = |secret: &Secret| secret.labels().contains_key(keys::MANAGED_BY);
+    removed.note(delete(cluster, namespace, ignition::CA_SECRET, made_by_operator).await);
+    for crd in &definitions {
+        removed.note(delete::<Crd>(cluster, "", &crd.name_any(), |_| true).await);
+    }
+    removed.note(installation.delete(&parts::namespace(namespace)?).await);
+    for part in parts.iter().rev() {
+        removed.note(installation.delete(part).await);
+    }
+    args.output.print(&removed)?;
+    ensure!(
+        removed.failures.is_empty(),
+        "run it again with --namespace {namespace} for what is left: {}",
+        removed.failures.join("; ")
+    );
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn own_definitions(cluster: &Connection) -> Result<Vec<Crd>> {
+    let neighbours = Neighbours::find(cluster).await?;
+    let mut own = Vec::new();
+    for crd in crds::management() {
+        let live = cluster.get::<Crd>("", &crd.name_any()).await?;
+        own.extend(live.filter(|live| neighbours.leave_to_hostel(live)));
+    }
+    Ok(own)
+}
+
+/// Deleting a CRD deletes its objects, and without the operator nothing would clean up after them.
+async fn refuse_if_in_use(cluster: &Connection, crd: &Crd) -> Result<()> {
+    let (spec, names) = (&crd.spec, &crd.spec.names);
+    let version = spec.versions.iter().find(|version| version.storage);
+    let version = version.map_or("", |version| &version.name);
+    let kind = GroupVersionKind::gvk(&spec.group, version, &names.kind);
+    let kind = ApiResource::from_gvk_with_plural(&kind, &names.plural);
+    let api = Api::<DynamicObject>::all_with(cluster.client().clone(), &kind);
+    let listed = tokio::time::timeout(PATIENCE, api.list_metadata(&ListParams::default())).await;
+    let objects = match listed.context("the API server does not answer")? {
+        Err(kube::Error::Api(status)) if status.is_not_found() => Vec::new(),
+        listed => {
+            listed
+                .with_context(|| format!("cannot list {}", names.plural))?
+                .items
+        }
+    };
+    let mut keys: Vec<_> = objects
+        .iter()
+        .map(|it| ObjectKey::of(it).to_string())
+        .collect();
+    if keys.len() > NAMED {
+        let more = keys.split_off(NAMED).len();
+        keys.push(format!("{more} more"));
+    }
+    ensure!(
+        keys.is_empty(),
+        "nothing was removed, because a {} still exists: {}. Delete clusters with `hostel destroy cluster` and the rest with kubectl, and run this again",
+        names.kind,
+        keys.join(", ")
+    );
+    Ok(())
+}
+
+async fn wait_for_pods_to_go(cluster: &Connection, namespace: &str) -> Result<()> {
+    let pods = cluster.cache_where::<Pod>(Filter::labels(rollout::PODS).in_namespace(namespace));
+    let mut changes = pods.changes();
+    let gone = tokio::time::timeout(PATIENCE, async {
+        pods.ready().await;
+        if !pods.all().is_empty() {
+            output::note("Waiting for the operator's pods to stop");
+        }
+        while !pods.all().is_empty() {
+            changes.next().await;
+        }
+    });
+    gone.await.with_context(|| {
+        format!("the operator's pods in namespace {namespace} do not stop; run this again when they have")
+    })
+}
+
+async fn delete<K: Object>(
+    cluster: &Connection,
+    namespace: &str,
+    name: &str,
+    is_ours: impl Fn(&K) -> bool,
+) -> Result<Option<Change>> {
+    let Some(object) = cluster.get::<K>(namespace, name).await?.filter(is_ours) else {
+        return Ok(None);
+    };
+    cluster.delete(&object).await?;
+    Ok(Some(Change::new(&K::kind(&()), &object, Action::Deleted)))
+}
+
+impl Removed {
+    fn note(&mut self, outcome: Result<Option<Change>>) {
+        match outcome {
+            Ok(change) => self.changes.extend(change),
+            Err(error) => self.failures.push(describe(error.as_ref())),
+        }
+    }
+}
+
+impl fmt::Display for Removed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.changes.is_empty() {
+            return f.write_str("Nothing of hostel's was found");
+        }
+        self.changes
+            .iter()
+            .try_for_each(|change| writeln!(f, "{change}"))
+    }
 }

@@ -1,0 +1,37 @@
+groups:
+  - name: hostel
+    rules:
+      - alert: HostelHasNoLeader
+        expr: max(hostel_leader) < 1 or absent(hostel_leader)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No hostel operator leads. Clusters keep running, but nothing is repaired, scaled or renewed.
+      - alert: HostelControllerFailing
+        expr: >-
+          sum by (controller) (rate(hostel_reconciles_total{result="error"}[10m]))
+          > 0.5 * sum by (controller) (rate(hostel_reconciles_total[10m]))
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: Most passes of the controller {{ $labels.controller }} fail. The leader's log says why.
+      - alert: HostelCertificateExpiring
+        # A renewal moves the expiry, so certificates with short lifetimes do not fire.
+        expr: >-
+          hostel_certificate_expiry_timestamp_seconds - time() < 7 * 86400
+          and changes(hostel_certificate_expiry_timestamp_seconds[7d]) == 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: The certificate {{ $labels.certificate }} of cluster {{ $labels.namespace }}/{{ $labels.name }} expires within a week.
+      - alert: HostelPoolShortOfNodes
+        expr: hypershift_nodepools_available_replicas < hypershift_nodepools_size
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Pool {{ $labels.namespace }}/{{ $labels.name }} has fewer available nodes than it asks for.
+      - alert: HostelPoolDeletionStuck
+        expr: hypershift_nodepools_deleting_duration_seconds > 3600
+        labels: {severity: warning}
+        annotations:
+          summary: Pool {{ $labels.namespace }}/{{ $labels.name }} has been deleting for over an hour.

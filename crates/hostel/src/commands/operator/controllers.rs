@@ -1,0 +1,241 @@
+//! Starts each controller with the runtime and the providers of the place where it runs.
+
+use std::{cell::OnceCell, sync::Arc};
+
+use anyhow::{Context as _, Result, anyhow};
+use hostel_api::infra::LocalMachine;
+use hostel_control_plane::{Identity, IgnitionEndpoint, PodOptions, PodRuntime, Runtime};
+use hostel_local::{
+    LocalProvider,
+    home::{Home, Lock},
+    management::Frontage,
+    network::Network,
+    runtime::ProcessRuntime,
+};
+use hostel_machines::Providers;
+use hostel_packages::{COREDNS_IMAGE, Toolchain};
+use hostel_reconcile::{Connection, Filter, Guests, Neighbours};
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+
+use super::{
+    Controller, Options,
+    ignition::{self, Published},
+    options::MachineControllers,
+};
+use crate::{commands::numa, context::Context, service::Service};
+
+pub enum Place {
+    /// On a machine, with a home.
+    Local,
+    Installed {
+        namespace: String,
+        ignition: Published,
+    },
+}
+
+pub struct Operator<'a> {
+    context: &'a Context,
+    management: &'a Connection,
+    options: &'a Options,
+    place: Place,
+    guests: OnceCell<Guests>,
+    #[cfg(feature = "aws")]
+    aws: OnceCell<hostel_aws::machines::Accounts>,
+    locks: Vec<Lock>,
+}
+
+impl<'a> Operator<'a> {
+    pub fn new(
+        context: &'a Context,
+        management: &'a Connection,
+        options: &'a Options,
+        place: Place,
+    ) -> Self {
+        Self {
+            context,
+            management,
+            options,
+            place,
+            guests: OnceCell::new(),
+            #[cfg(feature = "aws")]
+            aws: OnceCell::new(),
+            locks: Vec::new(),
+        }
+    }
+
+    /// Returns the locks that the controllers need held.
+    pub async fn start(mut self, service: &mut Service) -> Result<Vec<Lock>> {
+        for controller in self.options.chosen() {
+            let management = self.management.clone();
+            match controller {
+                Controller::ControlPlane => self.control_planes(service).await?,
+                Controller::Nodepool => service.spawn(hostel_nodepool::run(management)),
+                Controller::Ignition => self.ignition(service).await?,
+                Controller::Machines => self.machines(service).await?,
+                Controller::Tuning => service.spawn(hostel_tuning::run(management, self.guests())),
+                Controller::Numa => {
+                    let image = match self.options.image.clone() {
+                        Some(name) => numa::Image::Named(name),
+                        None => numa::Image::Local(self.context.home()?),
+                    };
+                    service.spawn(numa::serve_hosted(management, self.guests(), image));
+                }
+                Controller::Scaler => service.spawn(hostel_scaler::run(management, self.guests())),
+            }
+        }
+        Ok(self.locks)
+    }
+
+    /// Started only for controllers that talk to hosted clusters.
+    fn guests(&self) -> Guests {
+        let guests = self.guests.get_or_init(|| Guests::new(self.management));
+        guests.clone()
+    }
+
+    #[cfg(feature = "aws")]
+    fn aws(&self) -> hostel_aws::machines::Accounts {
+        let new = || hostel_aws::machines::Accounts::new(self.management, self.guests());
+        self.aws.get_or_init(new).clone()
+    }
+
+    async fn control_planes(&mut self, service: &mut Service) -> Result<()> {
+        let (management, options) = (self.management.clone(), self.options);
+        let (runtime, mut published): (Arc<dyn Runtime>, _) = match &self.place {
+            Place::Installed {
+                namespace,
+                ignition,
+            } => {
+                let dns_image = options.dns_image.as_deref().unwrap_or(COREDNS_IMAGE);
+                let options = PodOptions {
+                    operator_namespace: namespace.clone(),
+                    hostel_image: options.image.clone().context("--image is missing")?,
+                    registry: options.image_mirror.clone(),
+                    dns_image: dns_image.to_owned(),
+                    node_address: options.node_address.clone(),
+                };
+                let runtime = PodRuntime::new(management.clone(), options);
+                (Arc::new(runtime), ignition.clone())
+            }
+            Place::Local => {
+                let (home, frontage) = self.claim(Controller::ControlPlane).await?;
+                let network = Network::load(&home)?.map(|network| network.subnet());
+                let address = frontage.ignition;
+                let runtime =
+                    ProcessRuntime::new(home, Toolchain::from_env()?, address.ip(), network);
+                let endpoint = IgnitionEndpoint {
+                    address: address.to_string(),
+                    ca_pem: frontage.authority().certificate,
+                };
+                (Arc::new(runtime), ignition::fixed(Some(endpoint)))
+            }
+        };
+        let lifetime = options.lifetime()?;
+        service.spawn(async move {
+            // Begun anew when a load balancer comes or changes.
+            loop {
+                let endpoint = published.borrow_and_update().clone();
+                let runtime = Arc::clone(&runtime);
+                tokio::select! {
+                    () = hostel_control_plane::run(management.clone(), runtime, endpoint, lifetime) => return,
+                    Ok(()) = published.changed() => {}
+                }
+            }
+        });
+        #[cfg(feature = "aws")]
+        service.spawn(hostel_aws::machines::run(self.aws()));
+        Ok(())
+    }
+
+    async fn ignition(&mut self, service: &mut Service) -> Result<()> {
+        let management = self.management;
+        // An installed operator has been serving since before it led.
+        if matches!(self.place, Place::Local) {
+            let (_, frontage) = self.claim(Controller::Ignition).await?;
+            let address = frontage.ignition;
+            let identity = Identity::server("ignition-server", vec![address.ip().to_string()]);
+            let serving = frontage
+                .authority()
+                .issue(&identity, jiff::Timestamp::now())?;
+            ignition::serve(service, management, address, ignition::tls(&serving)?).await?;
+        }
+        service.spawn(hostel_nodepool::guest::run(
+            management.clone(),
+            self.guests(),
+        ));
+        service.spawn(hostel_nodepool::in_place::run(
+            management.clone(),
+            self.guests(),
+        ));
+        Ok(())
+    }
+
+    async fn machines(&mut self, service: &mut Service) -> Result<()> {
+        let mut providers = Providers::default();
+        if matches!(self.place, Place::Local) {
+            let (home, _) = self.claim(Controller::Machines).await?;
+            let simulated = crate::simulation::provider(&home);
+            let local = LocalProvider::new(home, Toolchain::from_env()?, simulated);
+            providers = providers.with::<LocalMachine>(Arc::new(local));
+        }
+        #[cfg(feature = "aws")]
+        {
+            let ec2 = hostel_aws::machines::Ec2::new(self.aws());
+            providers = providers.with::<hostel_api::aws_machine::AWSMachine>(Arc::new(ec2));
+        }
+        let (management, choice) = (self.management.clone(), self.options.machine_controllers);
+        service.spawn(run_machines(management, self.guests(), providers, choice));
+        Ok(())
+    }
+
+    /// Opens the home for a controller that keeps state in it, which only one process may do.
+    async fn claim(&mut self, controller: Controller) -> Result<(Home, Frontage)> {
+        let home = self.context.home()?;
+        home.create()?;
+        self.locks.push(home.try_lock(&format!("operator-{controller}"))?.ok_or_else(|| {
+            anyhow!("another operator runs {controller} for {}; `hostel up --no-operator` stops the one that `hostel up` started", home.path().display())
+        })?);
+        let _creating = home.lock("frontage").await?;
+        let gateway = Network::load(&home)?.map(|network| network.gateway());
+        let frontage = Frontage::ensure(&home, gateway)?;
+        Ok((home, frontage))
+    }
+}
+
+/// Without a `choice`, stands down when Cluster API is installed and takes over when it is removed.
+async fn run_machines(
+    management: Connection,
+    guests: Guests,
+    providers: Providers,
+    choice: Option<MachineControllers>,
+) {
+    const MARK: &str = Neighbours::CLUSTER_API_MARK;
+    let run = async |cluster_api: bool| {
+        let (management, guests, providers) =
+            (management.clone(), guests.clone(), providers.clone());
+        if cluster_api {
+            tracing::info!("Cluster API runs the Machines; the built-in controllers stand down");
+            hostel_machines::serve_cluster_api(management, guests, providers).await;
+        } else {
+            hostel_machines::run(management, guests, providers).await;
+        }
+    };
+    if let Some(choice) = choice {
+        return run(choice == MachineControllers::ClusterApi).await;
+    }
+    let marks = management.cache_where::<CustomResourceDefinition>(Filter::name(MARK));
+    let mut changes = marks.changes();
+    marks.ready().await;
+    let installed = || marks.get("", MARK).is_some();
+    loop {
+        let before = installed();
+        let changed = async {
+            while installed() == before {
+                changes.next().await;
+            }
+        };
+        tokio::select! {
+            () = run(before) => return,
+            () = changed => {}
+        }
+    }
+}

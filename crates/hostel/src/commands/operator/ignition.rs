@@ -1,0 +1,253 @@
+//! An installed operator's Ignition server. Every replica runs one, behind one Service, with a
+//! certificate of its own from the CA in a Secret.
+
+use std::{net::SocketAddr, time::Duration};
+
+use anyhow::{Context as _, Result, ensure};
+use hostel_api::{hosted_cluster::HostedCluster, keys, node_pool::NodePool};
+use hostel_control_plane::{Credential, Identity, IgnitionEndpoint};
+use hostel_nodepool::{
+    ignition::{self, Tls},
+    tokens,
+};
+use hostel_packages::Toolchain;
+use hostel_reconcile::{Cache, Connection, Filter, describe};
+use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::{
+    ByteString,
+    api::core::v1::{Secret, Service},
+};
+use kube::api::ObjectMeta;
+use tokio::{net::TcpListener, sync::watch};
+
+use super::Options;
+
+pub const SERVICE: &str = "hostel-ignition";
+pub const CA_SECRET: &str = "hostel-ignition-ca";
+pub const CONTAINER_PORT: u16 = 8443;
+const FORMAT: &str = "1";
+/// Well within the last third of the shortest lifetime.
+const CHECK_INTERVAL: Duration = Duration::from_secs(10);
+
+/// `None` while the server has no address.
+pub type Published = watch::Receiver<Option<IgnitionEndpoint>>;
+
+pub fn fixed(endpoint: Option<IgnitionEndpoint>) -> Published {
+    watch::channel(endpoint).1
+}
+
+pub async fn serve(
+    service: &mut crate::service::Service,
+    management: &Connection,
+    address: SocketAddr,
+    tls: Tls,
+) -> Result<()> {
+    let listener = TcpListener::bind(address)
+        .await
+        .with_context(|| format!("the Ignition server cannot listen on {address}"))?;
+    tracing::info!("the Ignition server listens on {}", listener.local_addr()?);
+    let toolchain = Toolchain::from_env()?;
+    service.spawn(ignition::serve_with_programs(
+        management.clone(),
+        listener,
+        tls,
+        toolchain,
+    ));
+    Ok(())
+}
+
+pub fn tls(serving: &Credential) -> Result<Tls> {
+    Ok(Tls::from_pem(
+        serving.certificate.as_bytes(),
+        serving.key.as_bytes(),
+    )?)
+}
+
+/// Returns once this replica can answer machines.
+pub async fn start(
+    service: &mut crate::service::Service,
+    management: &Connection,
+    namespace: &str,
+    listen: SocketAddr,
+    options: &Options,
+) -> Result<Published> {
+    let named = |name| Filter::name(name).in_namespace(namespace);
+    let mut keeper = Keeper {
+        management: management.clone(),
+        namespace: namespace.to_owned(),
+        options: options.clone(),
+        lifetime: options.lifetime()?,
+        services: management.cache_where(named(SERVICE)),
+        secrets: management.cache_where(named(CA_SECRET)),
+        authority: Credential::new_authority("ignition-ca", Timestamp::now())?,
+        serving: None,
+        published: watch::channel(None).0,
+    };
+    let tokens = management.cache_where::<Secret>(Filter::labels(tokens::SELECTOR));
+    let (pools, clusters) = (
+        management.cache::<NodePool>(),
+        management.cache::<HostedCluster>(),
+    );
+    tokio::join!(
+        keeper.services.ready(),
+        keeper.secrets.ready(),
+        tokens.ready(),
+        pools.ready(),
+        clusters.ready()
+    );
+    let tls = keeper.refresh().await?;
+    serve(service, management, listen, tls.clone()).await?;
+    let published = keeper.published.subscribe();
+    service.spawn(keeper.run(tls));
+    Ok(published)
+}
+
+/// `HOST:PORT`, once the flags and the Service together tell it.
+pub fn published_address(options: &Options, service: &Service) -> Option<String> {
+    let spec = service.spec.as_ref()?;
+    let port = spec.ports.as_ref()?.first()?;
+    let given = options.ignition_address.clone();
+    if given.as_ref().is_some_and(|given| given.contains(':')) {
+        return given;
+    }
+    let (host, port) = if spec.type_.as_deref() == Some("NodePort") {
+        (given.or(options.node_address.clone()), port.node_port?)
+    } else {
+        let balancer = service
+            .status
+            .as_ref()
+            .and_then(|it| it.load_balancer.as_ref());
+        let mut ingress = balancer.iter().flat_map(|it| it.ingress.iter().flatten());
+        let assigned = ingress.find_map(|it| {
+            let ip = it.ip.clone().filter(|ip| !ip.contains(':'));
+            it.hostname.clone().or(ip)
+        });
+        (given.or(assigned), port.port)
+    };
+    Some(format!("{}:{port}", host?))
+}
+
+/// Keeps the serving certificate in step with the CA, the address and the time.
+struct Keeper {
+    management: Connection,
+    namespace: String,
+    options: Options,
+    lifetime: Option<SignedDuration>,
+    services: Cache<Service>,
+    secrets: Cache<Secret>,
+    authority: Credential,
+    serving: Option<(Credential, Tls)>,
+    published: watch::Sender<Option<IgnitionEndpoint>>,
+}
+
+impl Keeper {
+    async fn run(mut self, tls: Tls) {
+        let (mut services, mut secrets) = (self.services.changes(), self.secrets.changes());
+        let mut logged = None;
+        loop {
+            let failure = match self.refresh().await {
+                Ok(current) => {
+                    tls.renew(&current);
+                    None
+                }
+                Err(error) => Some(describe(error.as_ref())),
+            };
+            if let Some(failure) = failure.as_ref().filter(|_| failure != logged) {
+                tracing::warn!("the Ignition server keeps its certificate: {failure}");
+            }
+            logged = failure;
+            tokio::select! {
+                () = services.next() => {}
+                () = secrets.next() => {}
+                () = tokio::time::sleep(CHECK_INTERVAL) => {}
+            }
+        }
+    }
+
+    async fn refresh(&mut self) -> Result<Tls> {
+        let authority = self.stored_authority().await?;
+        let service = self.services.get(&self.namespace, SERVICE);
+        let address = service.and_then(|service| published_address(&self.options, &service));
+        let mut hosts = vec![format!("{SERVICE}.{}.svc", self.namespace)];
+        hosts.extend(
+            address
+                .iter()
+                .filter_map(|it| Some(it.split_once(':')?.0.to_owned())),
+        );
+        let identity = Identity {
+            lifetime: self.lifetime,
+            ..Identity::server("ignition-server", hosts)
+        };
+        let now = Timestamp::now();
+        let usable = self.serving.clone().filter(|(serving, _)| {
+            authority == self.authority && serving.still_serves(&identity, now)
+        });
+        let (serving, tls) = match usable {
+            Some(usable) => usable,
+            None => {
+                let serving = authority
+                    .issue(&identity, now)
+                    .with_context(|| format!("Secret {}/{CA_SECRET}", self.namespace))?;
+                let tls = tls(&serving)?;
+                (serving, tls)
+            }
+        };
+        let endpoint = address.map(|address| IgnitionEndpoint {
+            address,
+            ca_pem: authority.certificate.clone(),
+        });
+        if *self.published.borrow() != endpoint {
+            self.published.send_replace(endpoint);
+        }
+        (self.authority, self.serving) = (authority, Some((serving, tls.clone())));
+        Ok(tls)
+    }
+
+    /// Where the Secret is missing, stores the CA in use: a new one at first, and later the one that machines trust.
+    async fn stored_authority(&self) -> Result<Credential> {
+        let secret = match self.secrets.get(&self.namespace, CA_SECRET) {
+            Some(secret) => (*secret).clone(),
+            None => match self.management.create(&self.secret()).await {
+                Err(error) if error.is_conflict() => {
+                    let theirs = self.management.get(&self.namespace, CA_SECRET).await?;
+                    theirs.ok_or(error)?
+                }
+                created => created?,
+            },
+        };
+        let name = format!("Secret {}/{CA_SECRET}", self.namespace);
+        let entry = |key: &str| {
+            let bytes = secret.data.as_ref().and_then(|data| data.get(key));
+            let text = bytes.map(|bytes| String::from_utf8_lossy(&bytes.0).into_owned());
+            text.with_context(|| format!("{name} has no entry {key}"))
+        };
+        ensure!(
+            entry("format").ok().is_none_or(|format| format == FORMAT),
+            "{name} was written by a later release; upgrade hostel"
+        );
+        Ok(Credential {
+            certificate: entry("tls.crt")?,
+            key: entry("tls.key")?,
+        })
+    }
+
+    fn secret(&self) -> Secret {
+        let entries = [
+            ("format", FORMAT),
+            ("tls.crt", &self.authority.certificate),
+            ("tls.key", &self.authority.key),
+        ];
+        let data = entries.map(|(key, text)| (key.to_owned(), ByteString(text.into())));
+        Secret {
+            metadata: ObjectMeta {
+                namespace: Some(self.namespace.clone()),
+                name: Some(CA_SECRET.to_owned()),
+                labels: Some([(keys::MANAGED_BY.to_owned(), "ignition".to_owned())].into()),
+                ..ObjectMeta::default()
+            },
+            type_: Some("kubernetes.io/tls".to_owned()),
+            data: Some(data.into()),
+            ..Secret::default()
+        }
+    }
+}
