@@ -20,6 +20,7 @@ use crate::{
 /// Of the operator's Deployment, account and roles.
 pub const NAME: &str = "hostel-numa-operator";
 const API_GROUP: &str = "nodetopology.openshift.io";
+const METRICS_PORT: u16 = 8080;
 const APPLY: &str = "get create patch";
 
 /// Creates the definitions and the namespace, if they are missing. What exists may be another's, and stays as it is.
@@ -44,9 +45,13 @@ pub fn manifests(namespace: &str, image: &str, args: &[String]) -> Result<Vec<Va
         owner: None,
     };
     let labels = json!({"app.kubernetes.io/name": NAME});
+    let service = [
+        format!("--lease={namespace}/{NAME}"),
+        format!("--metrics-address=0.0.0.0:{METRICS_PORT}"),
+    ];
     let deployment = json!({"spec": {
         "replicas": 1,
-        "strategy": {"type": "Recreate"},
+
         "selector": {"matchLabels": labels},
         "template": {"metadata": {"labels": labels}, "spec": {
             "serviceAccountName": NAME,
@@ -54,7 +59,9 @@ pub fn manifests(namespace: &str, image: &str, args: &[String]) -> Result<Vec<Va
             "containers": [{
                 "name": "operator",
                 "image": image,
-                "args": args,
+                "args": ([args, &service].concat()),
+                "ports": [{"name": "metrics", "containerPort": METRICS_PORT}],
+                "readinessProbe": {"httpGet": {"path": "/readyz", "port": METRICS_PORT}},
                 "resources": {"requests": {"cpu": "10m", "memory": "64Mi"}},
                 "securityContext": confined(),
             }],
@@ -147,6 +154,7 @@ fn namespace_rules() -> Vec<PolicyRule> {
     let own = vec![
         rule("", "configmaps", "get create patch delete", ""),
         rule("", "serviceaccounts", APPLY, ""),
+        rule("coordination.k8s.io", "leases", "get patch", NAME),
         rule(
             "apps",
             "daemonsets deployments",

@@ -18,10 +18,7 @@ use hostel_reconcile::{Cache, Connection, Filter, ObjectKey, is_applied};
 use k8s_openapi::{api::core::v1::Node, apimachinery::pkg::apis::meta::v1::OwnerReference};
 use kube::{Resource, ResourceExt, api::ObjectMeta};
 use serde::{Deserialize, Serialize};
-use tokio::{
-    sync::watch,
-    time::{Instant, sleep, sleep_until},
-};
+use tokio::time::{Instant, sleep, sleep_until};
 
 pub(crate) use self::config::{PodPattern, TopologyManager};
 pub use self::{
@@ -90,12 +87,8 @@ struct Exporter {
     owner: Option<OwnerReference>,
 }
 
-/// Runs until it is dropped. `healthy` says whether the last attempt at a report succeeded.
-pub async fn run(
-    cluster: Connection,
-    options: Options,
-    healthy: watch::Sender<bool>,
-) -> Infallible {
+/// Runs until it is dropped. `healthy` is told whether each attempt at a report succeeded.
+pub async fn run(cluster: Connection, options: Options, healthy: impl Fn(bool)) -> Infallible {
     let mut exporter = Exporter {
         published: cluster.cache_where(Filter::name(&options.node)),
         cluster: cluster.as_manager(MANAGER),
@@ -105,20 +98,24 @@ pub async fn run(
     };
     exporter.published.ready().await;
     let mut logged = String::new();
+    let mut log = |state: String, is_good: bool| {
+        match is_good {
+            _ if state == logged => {}
+            true => tracing::info!("{state}"),
+            false => tracing::warn!("{state}"),
+        }
+        logged = state;
+        healthy(is_good);
+    };
     loop {
         let began = Instant::now();
-        let outcome = exporter.refresh().await;
-        if healthy.send_replace(outcome.is_ok()) != outcome.is_ok() && outcome.is_ok() {
-            tracing::info!("the topology of node {} is known", exporter.options.node);
-            logged.clear();
-        }
-        match outcome {
-            Ok((machine, report)) => exporter.wait(began, &machine, &report).await,
+        match exporter.refresh().await {
+            Ok((machine, report)) => {
+                log(format!("NUMA zones: {}", machine.len()), true);
+                exporter.wait(began, &machine, &report).await;
+            }
             Err(error) => {
-                if logged != error.to_string() {
-                    logged = error.to_string();
-                    tracing::warn!("{logged}");
-                }
+                log(error.to_string(), false);
                 sleep(RETRY).await;
             }
         }

@@ -177,8 +177,7 @@ fn container(pool: &str, settings: &Settings, log_level: Option<&str>, image: &s
         "args": args,
         "env": env,
         "ports": [{"name": "metrics-port", "containerPort": METRICS_PORT}],
-        // The port is open while reports succeed.
-        "readinessProbe": {"tcpSocket": {"port": METRICS_PORT}, "periodSeconds": 5},
+        "readinessProbe": {"httpGet": {"path": "/readyz", "port": METRICS_PORT}, "periodSeconds": 5},
         "resources": {"requests": {"cpu": "5m", "memory": "20Mi"}},
         "securityContext": security,
         "volumeMounts": mounts.map(|(name, path)| json!({"name": name, "mountPath": path, "readOnly": true})),
