@@ -97,7 +97,7 @@ fn predict(
             let name = other_type.or(own)?;
             let volume = platform.aws.as_ref()?.root_volume.as_ref();
             let disk = volume.and_then(|volume| u64::try_from(volume.size).ok());
-            let shape = shape.or_else(|| shapes::lookup(name))?;
+            let shape = shape.or_else(|| shapes::for_pool(pool, name))?;
             NodeShape::virtual_machine(name, shape, disk, settings)
         }
     };

@@ -271,7 +271,9 @@ fn derive(footing: &Footing, spec: &PoolSpec) -> Result<NodePool, String> {
     derived.paused_until = None;
     if pool_nodes::instance_type(template).is_some() {
         let hardware = footing.shapes.get(name).copied();
-        let arch = hardware.or_else(|| shapes::lookup(name)).map(|it| it.arch);
+        let arch = hardware
+            .or_else(|| shapes::for_pool(template, name))
+            .map(|it| it.arch);
         let arch = arch.and_then(|arch| serde_json::from_value::<Arch>(json!(arch)).ok());
         derived.arch = arch.unwrap_or(derived.arch);
         let platform = &mut derived.platform;

@@ -89,6 +89,30 @@ fn the_order_of_security_groups_changes_nothing() {
 }
 
 #[test]
+fn a_pool_waits_for_its_default_image_and_another_default_rolls_nothing() {
+    let mut world = World::settled(aws(json!({"ami": null})));
+    assert_eq!(
+        world.verdict("ValidPlatformImage"),
+        "False/DefaultImagePending"
+    );
+    assert!(world.owned.aws_templates.is_empty());
+    for default in ["ami-first", "ami-newer"] {
+        let annotations = world.pool.metadata.annotations.get_or_insert_default();
+        annotations.insert(
+            hostel_api::aws_machine::DEFAULT_AMI.to_owned(),
+            default.to_owned(),
+        );
+        world.settle();
+        let images = world
+            .owned
+            .aws_templates
+            .iter()
+            .map(|it| json!(it.spec.template.spec.ami));
+        assert_eq!(Vec::from_iter(images), [json!({"id": "ami-first"})]);
+    }
+}
+
+#[test]
 fn each_field_rolls_nodes_exactly_when_it_is_classed_so() {
     let edits = [
         (json!({"release": {"image": "1.34.2"}}), Effect::Replace),
