@@ -1,0 +1,116 @@
+//! What the NUMA exporter costs on a real node, and how soon it reports. docs/numa.md has the method.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+#[allow(dead_code, reason = "the end-to-end tests use the rest")]
+#[path = "../tests/e2e/harness/mod.rs"]
+mod harness;
+mod report;
+#[path = "../tests/e2e/numa/rig.rs"]
+mod rig;
+
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+use crate::{
+    harness::Host,
+    report::report,
+    rig::{POOL, Rig},
+};
+
+const ROUNDS: usize = 7;
+const IDLE: Duration = Duration::from_secs(30);
+
+fn main() {
+    Host::with_root(async |host| {
+        let rig = Rig::start(host, POOL).await;
+        rig.export(json!({"infoRefreshMode": "Events"})).await;
+        reaction(&rig).await;
+        rig.export(json!({"infoRefreshMode": "PeriodicAndEvents", "infoRefreshPeriod": "1s"}))
+            .await;
+        idling(&rig).await;
+    });
+}
+
+async fn reaction(rig: &Rig<'_>) {
+    let cpus = rig.free("cpu").iter().sum();
+    let (mut taken, mut returned) = (Vec::new(), Vec::new());
+    for round in 0..ROUNDS {
+        let name = format!("pinned-{round}");
+        let began = Instant::now();
+        let pod = rig.pin(&name, "exec sleep 3600").await;
+        rig.await_free_cpus(cpus - 1).await;
+        taken.push(began.elapsed().as_secs_f64());
+        rig.guest
+            .kubectl(&format!(
+                "wait pod/{name} --for condition=Ready --timeout 120s"
+            ))
+            .await
+            .ok();
+        let began = Instant::now();
+        rig.guest.api.delete(&pod).await.unwrap();
+        rig.await_free_cpus(cpus).await;
+        returned.push(began.elapsed().as_secs_f64());
+        // The kubelet admits the next pod only when this one's container is gone.
+        tokio::time::sleep(Duration::from_secs(4)).await;
+    }
+    report(
+        "a Guaranteed pod's creation to its CPU being reported taken (target: 1 s)",
+        taken,
+    );
+    report(
+        "its deletion to its CPU being reported free (target: 1 s)",
+        returned,
+    );
+}
+
+async fn idling(rig: &Rig<'_>) {
+    let exporter = rig.process("numa exporter").await;
+    let read = |file: &str| std::fs::read_to_string(format!("/proc/{exporter}/{file}")).unwrap();
+    let busy_ns = || {
+        read("schedstat")
+            .split(' ')
+            .next()
+            .unwrap()
+            .parse::<f64>()
+            .unwrap()
+    };
+    let (written, busy) = (writes(rig).await, busy_ns());
+    assert!(
+        written > 0,
+        "the API server's count of writes was not found"
+    );
+    tokio::time::sleep(IDLE).await;
+    let share = (busy_ns() - busy) / IDLE.as_nanos() as f64;
+    let status = read("status");
+    let field = |name: &str| -> f64 {
+        let (_, rest) = status.split_once(name).unwrap();
+        rest.split_whitespace().next().unwrap().parse().unwrap()
+    };
+    let [resident, peak, private] =
+        ["VmRSS:", "VmHWM:", "RssAnon:"].map(|name| field(name) / 1024.0);
+    println!(
+        "resident (target: 20 MiB): {resident:.1} MiB, at most {peak:.1} MiB; {private:.1} MiB is not the binary's; {} threads",
+        field("Threads:")
+    );
+    println!(
+        "idle for {} s: {} writes (target: 0), {:.2} % of a CPU",
+        IDLE.as_secs(),
+        writes(rig).await - written,
+        share * 100.0
+    );
+}
+
+/// Requests other than reads for NodeResourceTopologies, as the API server counts them.
+async fn writes(rig: &Rig<'_>) -> u64 {
+    let metrics = rig.guest.kubectl("get --raw /metrics").await.ok();
+    let is_write = |line: &&str| {
+        line.starts_with("apiserver_request_total{")
+            && line.contains(r#"resource="noderesourcetopologies""#)
+            && !["GET", "LIST", "WATCH"]
+                .iter()
+                .any(|verb| line.contains(&format!(r#"verb="{verb}""#)))
+    };
+    let count = |line: &str| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap();
+    metrics.lines().filter(is_write).map(count).sum()
+}
