@@ -1,0 +1,60 @@
+//! Fills the empty etcd that the controller starts for a restore.
+
+use std::{
+    fs::File,
+    io::{self, Seek},
+};
+
+use anyhow::{Result, ensure};
+use hostel_control_plane::{Keys, store::archive};
+use tokio::sync::mpsc;
+
+use super::{Restore, wait};
+use crate::output;
+
+impl Restore<'_> {
+    pub(super) async fn load(
+        &self,
+        keys: &Keys,
+        first_revision: i64,
+        mut file: File,
+    ) -> Result<()> {
+        // So that a later Available=True is known to be about the restored data.
+        self.await_availability(false).await?;
+        let etcd = wait("an empty etcd", self.limit, async || {
+            // The controller renews the client's certificate if the backup's has expired.
+            let renewed = self.plane.keys().await?;
+            let (etcd, revision, _) = self.plane.etcd(renewed.as_ref().unwrap_or(keys)).await?;
+            ensure!(revision == first_revision, "it still has the old data");
+            Ok(etcd)
+        })
+        .await?;
+
+        output::note(format_args!("  loading {} keys", self.backup.records));
+        let (pages, mut arrivals) = mpsc::channel(1);
+        let reader = tokio::task::spawn_blocking(move || {
+            file.rewind()?;
+            archive::read(file, |page| {
+                (pages.blocking_send(page)).map_err(|_| io::ErrorKind::BrokenPipe.into())
+            })
+        });
+        let mut loader = etcd.loader();
+        while let Some(page) = arrivals.recv().await {
+            loader.write(page).await?;
+        }
+        ensure!(
+            reader.await??.checksum == self.backup.checksum,
+            "the file changed while it was read"
+        );
+
+        let release = |keys: &mut Keys| {
+            ensure!(
+                keys.restore().map(|it| it.first_revision) == Some(first_revision),
+                "another restore of this cluster has begun"
+            );
+            keys.finish_loading();
+            Ok(())
+        };
+        self.plane.edit_keys(release).await.map(drop)
+    }
+}

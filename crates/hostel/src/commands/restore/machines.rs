@@ -1,0 +1,142 @@
+//! Brings the restored Nodes and the Machines that exist now into agreement.
+
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail};
+use hostel_api::{
+    capi::{Machine, SKIP_DRAIN_ANNOTATION, condition},
+    hosted_cluster::HostedCluster,
+    keys,
+};
+use hostel_reconcile::{Connection, Filter, describe};
+use k8s_openapi::api::core::v1::{Node, Secret};
+use kube::ResourceExt;
+use serde_json::json;
+
+use super::{
+    Restore,
+    objects::{UNCONFIRMED, resume_deployments},
+    wait,
+};
+
+/// Providers answer within seconds, if they can at all.
+const PROVIDER_LIMIT: Duration = Duration::from_secs(60);
+
+fn is_unconfirmed(machine: &Machine) -> bool {
+    machine.annotations().contains_key(UNCONFIRMED) && machine.spec.provider_id.is_some()
+}
+
+fn has_failed(machine: &Machine) -> bool {
+    let phase = machine.status.as_ref().and_then(|it| it.phase.as_deref());
+    phase == Some("Failed")
+}
+
+/// Whether its host runs, and its controller has looked for its Node.
+fn is_accounted_for(machine: &Machine) -> bool {
+    let node = machine.condition(condition::NODE_READY);
+    machine.is(condition::INFRASTRUCTURE_READY)
+        && node.is_some_and(|node| node.reason != "ConnectionDown")
+}
+
+impl Restore<'_> {
+    /// Returns the Machines that it deleted.
+    pub(super) async fn settle_machines(
+        &self,
+        cluster: &HostedCluster,
+        warnings: &mut Vec<String>,
+    ) -> Result<Vec<String>> {
+        let management = self.plane.management;
+        let limit = self.limit.min(PROVIDER_LIMIT);
+        let answered = wait("news of the machines", limit, async || {
+            let machines = self.machines().await?;
+            let mut awaited = (machines.iter().filter(|it| is_unconfirmed(it)))
+                .filter(|it| !has_failed(it) && !is_accounted_for(it));
+            match awaited.next() {
+                Some(machine) => bail!("nothing is known of Machine {}", machine.name_any()),
+                None => Ok(()),
+            }
+        });
+        warnings.extend(answered.await.err().map(|error| error.to_string()));
+
+        let mut deleted = Vec::new();
+        for machine in self.machines().await? {
+            if is_unconfirmed(&machine) && has_failed(&machine) {
+                let annotations = json!({SKIP_DRAIN_ANNOTATION: "true"});
+                let patch = json!({"metadata": {"annotations": annotations}});
+                management
+                    .delete(&management.patch(&machine, patch).await?)
+                    .await?;
+                deleted.push(machine.name_any());
+            } else if machine.annotations().contains_key(UNCONFIRMED) {
+                let patch = json!({"metadata": {"annotations": {UNCONFIRMED: null}}});
+                management.patch(&machine, patch).await?;
+            }
+        }
+        resume_deployments(&self.plane).await?;
+
+        // The cluster's address may be private, and the restore is complete without this.
+        if let Err(error) = self.match_nodes(cluster, warnings).await {
+            let cause = describe(error.as_ref());
+            warnings.push(format!(
+                "its Nodes could not be compared with its Machines: {cause}"
+            ));
+        }
+        Ok(deleted)
+    }
+
+    async fn machines(&self) -> Result<Vec<Machine>> {
+        let filter = Filter::namespace(&self.plane.namespace);
+        Ok(self.plane.management.list(filter).await?)
+    }
+
+    async fn match_nodes(&self, cluster: &HostedCluster, warnings: &mut Vec<String>) -> Result<()> {
+        let guest = self.guest(cluster).await?;
+        // A Machine exists before its Node does, so a Node that joins now is never taken for stale.
+        let nodes = guest.list::<Node>(Filter::default()).await?;
+        let machines = self.machines().await?;
+        for node in &nodes {
+            let is_gone = |name: &String| machines.iter().all(|it| it.name_any() != *name);
+            if node
+                .annotations()
+                .get(keys::NODE_MACHINE)
+                .is_some_and(is_gone)
+            {
+                guest.delete(node).await?;
+            }
+        }
+        for machine in machines
+            .iter()
+            .filter(|it| it.metadata.deletion_timestamp.is_none())
+        {
+            if let Some(node) = machine.node_name()
+                && nodes.iter().all(|it| it.name_any() != node)
+                && guest.get::<Node>("", node).await?.is_none()
+            {
+                warnings.push(format!(
+                    "node {node} joined after the backup; reboot it, or replace it with \
+                     `kubectl -n {} delete machine {}`",
+                    self.plane.namespace,
+                    machine.name_any()
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    async fn guest(&self, cluster: &HostedCluster) -> Result<Connection> {
+        let name = cluster
+            .status
+            .as_ref()
+            .and_then(|it| it.kubeconfig.as_ref());
+        let name = &name.context("it has no kubeconfig")?.name;
+        let namespace = cluster.namespace().unwrap_or_default();
+        let secret = self
+            .plane
+            .management
+            .get::<Secret>(&namespace, name)
+            .await?;
+        let text = secret.and_then(|secret| secret.data?.remove("kubeconfig"));
+        let text = text.context("it has no kubeconfig")?;
+        Ok(Connection::from_kubeconfig(&String::from_utf8_lossy(&text.0)).await?)
+    }
+}
