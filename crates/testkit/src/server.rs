@@ -156,7 +156,6 @@ impl ApiServer {
                 "--tls-cert-file=server.crt",
                 "--tls-private-key-file=server.key",
                 "--client-ca-file=ca.crt",
-                "--service-account-issuer=https://kubernetes.default.svc",
                 "--service-account-key-file=server.crt",
                 "--service-account-signing-key-file=server.key",
                 "--service-cluster-ip-range=10.96.0.0/16",
@@ -169,9 +168,11 @@ impl ApiServer {
             // Nothing would make the accounts that this plugin demands of pods.
             api_server.arg("--disable-admission-plugins=ServiceAccount");
         }
-        server
-            .processes
-            .start("kube-apiserver", api_server.args(&options.api_server_args));
+        // Last, since the first issuer is the one that signs.
+        api_server
+            .args(&options.api_server_args)
+            .arg("--service-account-issuer=https://kubernetes.default.svc");
+        server.processes.start("kube-apiserver", &mut api_server);
         server
     }
 
