@@ -171,7 +171,7 @@ impl PodRuntime {
             .any(|annotations| annotations.get(SEED).is_some_and(|it| *it != seed))
     }
 
-    fn member_state(&self, plane: &Plane, name: &str) -> ComponentState {
+    pub(super) fn member_state(&self, plane: &Plane, name: &str) -> ComponentState {
         let claim = self.claims.get(&plane.name, name);
         let exists = |class: &str| self.storage_classes.get("", class).is_some();
         if let Some(problem) = claim.and_then(|claim| health::of_claim(&claim, exists)) {

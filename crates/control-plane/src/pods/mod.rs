@@ -4,6 +4,8 @@ mod etcd;
 mod health;
 mod policies;
 mod publish;
+#[cfg(test)]
+mod tests;
 mod workloads;
 
 use async_trait::async_trait;
