@@ -30,6 +30,8 @@ pub(crate) enum Image {
     Busybox,
     CoreDns,
     Hostel,
+    /// Any program, on the PATH under its own name.
+    Program,
 }
 
 /// The image around a hostel binary. It is as large as the binary, so it is written only on demand.
@@ -58,6 +60,11 @@ impl HostelImage {
     pub fn write(&self, archive: &Path) -> Result<(), Error> {
         Image::Hostel.assemble(&self.name, &self.program, archive)
     }
+}
+
+/// Writes the OCI archive of an image `name` that has `program` on its PATH. It blocks.
+pub fn write_program_image(name: &str, program: &Path, archive: &Path) -> Result<(), Error> {
+    Image::Program.assemble(name, program, archive)
 }
 
 /// What changes when `program` is replaced.
@@ -117,6 +124,7 @@ impl Image {
                 )
             }
             Self::Busybox => (BUSYBOX_IMAGE, json!({"Cmd": ["/bin/sh"], "Env": path})),
+            Self::Program => ("", json!({"Env": path})),
             Self::CoreDns => (
                 COREDNS_IMAGE,
                 json!({"Entrypoint": ["/coredns"], "Env": path}),
@@ -140,7 +148,12 @@ impl Image {
                 Item::Text("root:x:0:\nnogroup:x:65534:\n"),
             ),
         ]);
+        let on_path = format!(
+            "usr/local/bin/{}",
+            program.file_name().unwrap_or_default().display()
+        );
         let installed_as = match self {
+            Self::Program => &on_path,
             Self::CoreDns => "coredns",
             Self::Hostel => "usr/local/bin/hostel",
             Self::Pause | Self::Busybox => {

@@ -19,7 +19,7 @@ use std::path::PathBuf;
 
 pub use bundle::{BUNDLE_DIR, Bundle, BundleFile, Installed, sha256_of};
 pub use error::{Error, io_remedy};
-pub use image::{BUSYBOX_IMAGE, COREDNS_IMAGE, HostelImage, PAUSE_IMAGE};
+pub use image::{BUSYBOX_IMAGE, COREDNS_IMAGE, HostelImage, PAUSE_IMAGE, write_program_image};
 pub use pins::{DEFAULT_VERSION, known_versions};
 pub use programs::{NetworkPrograms, NodePrograms, ServerPrograms};
 pub use toolchain::Toolchain;
