@@ -3,15 +3,12 @@
 use std::{fs, os::unix::fs::PermissionsExt};
 
 use hostel_api::{capi::Machine, infra::UserMachine, node_pool::NodePool};
-use hostel_local::{
-    sandbox::{Sandbox, Spec},
-    supervisor::Supervisor,
-};
+use hostel_local::supervisor::Supervisor;
 use hostel_reconcile::Filter;
 use hostel_testkit::eventually;
 use k8s_openapi::api::core::v1::Node;
 
-use crate::harness::{Host, run};
+use crate::harness::{Host, UsersMachine, run};
 
 const NOBODY: u32 = 65534;
 
@@ -25,44 +22,20 @@ fn an_invited_machine_joins_runs_pods_and_goes_with_its_pool() {
             .await
             .ok();
 
-        let handed_over = host.scratch().join("handed-over");
-        fs::create_dir(&handed_over).unwrap();
-        let file = handed_over.join("invitation.json");
-        let machine = Sandbox::named(&host.home, "users-machine");
-        let spec = Spec {
-            hostname: "any-name".to_owned(),
-            command: ["node", "join", file.to_str().unwrap()]
-                .map(str::to_owned)
-                .into(),
-            environment: [(
-                "HOSTEL_CACHE".to_owned(),
-                host.toolchain.cache().display().to_string(),
-            )]
-            .into(),
-            read_only: vec![handed_over, host.toolchain.cache().to_owned()],
-            images: None,
-        };
-        let address = machine.create(spec).await.unwrap();
+        let machine = UsersMachine::new(host).await;
         let invite = async |pool: &str, name: &str, address: &str| {
             host.hostel(&format!(
                 "node invite {pool} --name {name} --address {address}"
             ))
             .await
         };
-        let address = &address.to_string();
+        let address = &machine.address;
         let supervisor = Supervisor::connect(&host.home).await.unwrap().unwrap();
-        let boot_with = async |invitation: &str| {
-            supervisor.remove(&machine.unit_name()).await.unwrap();
-            fs::write(&file, invitation).unwrap();
-            supervisor
-                .ensure(&machine.unit(&host.program(), &host.toolchain))
-                .await
-                .unwrap();
-        };
+        let boot_with = async |invitation: &str| machine.boot_with(invitation).await;
         let refuses_with = async |words: &str| {
             let stopped = eventually("the join to end", || async {
                 supervisor
-                    .state(&machine.unit_name())
+                    .state(&machine.sandbox.unit_name())
                     .await
                     .unwrap()
                     .filter(|unit| !unit.running)

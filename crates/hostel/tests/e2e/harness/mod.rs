@@ -1,6 +1,7 @@
 //! A machine to run hostel on.
 
 mod cluster;
+mod machine;
 
 use std::{
     path::{Path, PathBuf},
@@ -18,7 +19,7 @@ use nix::{
 use serde_json::Value;
 use tokio::{io::AsyncWriteExt, process::Command};
 
-pub use self::cluster::Cluster;
+pub use self::{cluster::Cluster, machine::UsersMachine};
 
 /// The version that upgrades start from.
 pub const OLDER_VERSION: KubeVersion = KubeVersion::new(1, 33, 4);
@@ -229,6 +230,11 @@ impl Host {
             "default",
         )
         .await
+    }
+
+    /// A cluster by its kubeconfig, which is kept in a file named after `name`.
+    pub async fn cluster(&self, name: &str, kubeconfig: &str) -> Cluster {
+        Cluster::new(self, kubeconfig, name, "default").await
     }
 
     /// The process of a unit such as `operator`, `kube-apiserver.clusters-demo` or `node.clusters-demo.MACHINE`.
