@@ -20,3 +20,4 @@ mod zones;
 pub use error::{Class, Error, Result};
 pub use resource::{Entry, Kind, Preview, Progress, Task};
 pub use session::{Aws, Caller};
+pub use site::check_user_tags;

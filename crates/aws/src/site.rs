@@ -115,7 +115,7 @@ pub(crate) fn check_infra_id(infra_id: &str) -> Result<()> {
     )))
 }
 
-pub(crate) fn check_user_tags(tags: &Tags) -> Result<()> {
+pub fn check_user_tags(tags: &Tags) -> Result<()> {
     let fits = |text: &str, longest: usize| {
         (1..=longest).contains(&text.len())
             && text

@@ -9,7 +9,7 @@ use hostel_api::hosted_cluster::{
     NetworkEntry,
 };
 use hostel_api::keys;
-use hostel_api::node_pool::NodePoolPlatform;
+use hostel_api::node_pool::{NodePool, NodePoolPlatform, PlatformType};
 use hostel_packages::DEFAULT_VERSION;
 use hostel_reconcile::ObjectKey;
 use ipnet::IpNet;
@@ -36,7 +36,7 @@ pub struct Flags {
     /// A Kubernetes version, or an image repository tagged with one
     #[arg(long, default_value_t = DEFAULT_VERSION.to_string(), value_parser = release_image, value_name = "RELEASE")]
     release_image: String,
-    /// Nodes in the first pool; -1 for no pool
+    /// Nodes in the first pool, or on AWS in the pool of each zone; -1 for no pool
     #[arg(
         long,
         default_value_t = 0,
@@ -46,7 +46,7 @@ pub struct Flags {
     node_pool_replicas: i32,
     /// The name that marks the cluster's infrastructure [default: derived from its name]
     #[arg(long, value_parser = dns_label, value_name = "ID")]
-    infra_id: Option<String>,
+    pub infra_id: Option<String>,
     /// SingleReplica or HighlyAvailable
     #[arg(long, default_value = "SingleReplica", value_parser = as_in_manifest::<AvailabilityPolicy>, value_name = "POLICY")]
     control_plane_availability_policy: AvailabilityPolicy,
@@ -84,9 +84,40 @@ pub struct Flags {
 }
 
 impl Flags {
+    pub fn key(&self) -> ObjectKey {
+        ObjectKey::new(&self.namespace, &self.name)
+    }
+
     pub fn manifests(&self, nodes: NodePoolPlatform) -> Result<Manifests> {
-        let key = ObjectKey::new(&self.namespace, &self.name);
-        let mut cluster = manifests::hosted_cluster(&key, &self.release_image, nodes.type_);
+        let mut all = self.without_pools(nodes.type_, None)?;
+        if let Some((cluster, pool)) = all.cluster.as_ref().zip(self.pool(&self.name, nodes)) {
+            node_pool::check(cluster, &pool)?;
+            all.pools.push(pool);
+        }
+        Ok(all)
+    }
+
+    /// Nothing, if the user wants no pool.
+    pub fn pool(&self, name: &str, nodes: NodePoolPlatform) -> Option<NodePool> {
+        let pool = manifests::node_pool(
+            &self.key(),
+            name,
+            &self.release_image,
+            self.node_pool_replicas,
+            nodes,
+        );
+        let mut pool = self.nodes.applied_to(pool);
+        pool.spec.paused_until.clone_from(&self.paused_until);
+        (self.node_pool_replicas >= 0).then_some(pool)
+    }
+
+    pub fn without_pools(
+        &self,
+        platform: PlatformType,
+        issuer_key: Option<&Path>,
+    ) -> Result<Manifests> {
+        let key = self.key();
+        let mut cluster = manifests::hosted_cluster(&key, &self.release_image, platform);
         cluster.metadata.labels =
             (!self.labels.is_empty()).then(|| self.labels.iter().cloned().collect());
         cluster.metadata.annotations =
@@ -106,25 +137,17 @@ impl Flags {
                 cidr: cidr.to_string(),
             }];
         }
-        let mut all = self.attach_files(&key, spec)?;
-        if self.node_pool_replicas >= 0 {
-            let pool = manifests::node_pool(
-                &key,
-                &self.name,
-                &self.release_image,
-                self.node_pool_replicas,
-                nodes,
-            );
-            let mut pool = self.nodes.applied_to(pool);
-            pool.spec.paused_until.clone_from(&self.paused_until);
-            node_pool::check(&cluster, &pool)?;
-            all.pool = Some(pool);
-        }
+        let mut all = self.attach_files(&key, spec, issuer_key)?;
         all.cluster = Some(cluster);
         Ok(all)
     }
 
-    fn attach_files(&self, cluster: &ObjectKey, spec: &mut HostedClusterSpec) -> Result<Manifests> {
+    fn attach_files(
+        &self,
+        cluster: &ObjectKey,
+        spec: &mut HostedClusterSpec,
+        issuer_key: Option<&Path>,
+    ) -> Result<Manifests> {
         let mut all = Manifests::default();
         let attach = |reference: &mut Option<LocalRef>, suffix: &str| {
             let name = format!("{}-{suffix}", cluster.name);
@@ -161,6 +184,20 @@ impl Flags {
             all.secrets.push(secret(
                 attach(&mut spec.ssh_key, "ssh-key"),
                 "id_rsa.pub",
+                text,
+            ));
+        }
+        if let Some(path) = issuer_key {
+            let text = read(
+                "--sa-token-issuer-private-key-path",
+                path,
+                "a PEM private key",
+                |text| text.contains("PRIVATE KEY-----"),
+            )?;
+            let text = text.trim_start_matches('\u{feff}').to_owned();
+            all.secrets.push(secret(
+                attach(&mut spec.service_account_signing_key, "sa-token-issuer-key"),
+                "key",
                 text,
             ));
         }
@@ -218,7 +255,7 @@ fn read(
         .ok_or_else(|| anyhow!("{origin}: the file must hold {expected}"))
 }
 
-fn key_value(text: &str) -> Result<(String, String), &'static str> {
+pub fn key_value(text: &str) -> Result<(String, String), &'static str> {
     let (key, value) = text
         .split_once('=')
         .filter(|(key, _)| !key.is_empty())

@@ -13,6 +13,9 @@ pub const DEFAULT_NAMESPACE: &str = "clusters";
 /// On the Secrets and ConfigMaps that `create cluster` makes and `destroy cluster` removes.
 pub const GOES_WITH_CLUSTER: &str = "hypershift.openshift.io/safe-to-delete-with-cluster";
 
+/// Label with the infra ID on what `create cluster aws` makes. By it a rerun knows its own objects.
+pub const FOR_INFRA: &str = "hypershift.openshift.io/auto-created-for-infra";
+
 pub fn hosted_cluster(
     key: &ObjectKey,
     release_image: &str,
@@ -65,6 +68,13 @@ pub fn local_nodes(local: LocalPlatform) -> NodePoolPlatform {
     NodePoolPlatform {
         type_: PlatformType::Local,
         local: Some(local),
+        ..NodePoolPlatform::default()
+    }
+}
+
+pub fn platform_alone(type_: PlatformType) -> NodePoolPlatform {
+    NodePoolPlatform {
+        type_,
         ..NodePoolPlatform::default()
     }
 }

@@ -1,5 +1,6 @@
 //! `hostel create`.
 
+pub mod aws;
 mod cluster;
 pub mod kubeconfig;
 pub mod manifests;
@@ -15,7 +16,7 @@ use hostel_api::node_pool::{LocalPlatform, NodePoolPlatform, PlatformType};
 
 use crate::context::Context;
 
-/// Create a cluster or a node pool, or print a cluster's kubeconfig
+/// Create a cluster, a node pool or resources on AWS, or print a cluster's kubeconfig
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
@@ -28,25 +29,52 @@ enum What {
     #[command(after_help = "Examples:
   hostel create cluster local --name dev --node-pool-replicas 2 --wait
   hostel create cluster local --name old --release-image 1.33.4 --simulated --node-pool-replicas 20
-  hostel create cluster none --name edge --render > edge.yaml")]
+  hostel create cluster none --name edge --render > edge.yaml
+  hostel create cluster aws --name prod --base-domain example.com --zones us-east-1a,us-east-1b --node-pool-replicas 2
+  hostel create cluster aws --name prod --infra-json infra.json --iam-json iam.json --render")]
     Cluster {
         #[command(subcommand)]
-        on: Box<On<cluster::Flags>>,
+        on: Box<On<cluster::Flags, aws::ClusterFlags>>,
     },
     /// Add a node pool to a cluster
     #[command(after_help = "Examples:
   hostel create nodepool local --cluster-name demo --name extra --replicas 1 --wait
-  hostel create nodepool local --cluster-name demo --name gpu --simulated --instance-type g4dn.xlarge")]
+  hostel create nodepool local --cluster-name demo --name gpu --simulated --instance-type g4dn.xlarge
+  hostel create nodepool aws --cluster-name prod --name big --instance-type m5.4xlarge")]
     Nodepool {
         #[command(subcommand)]
-        on: Box<On<node_pool::Flags>>,
+        on: Box<On<node_pool::Flags, aws::nodes::PoolFlags>>,
+    },
+    /// Create a cluster's network on AWS, and print its description
+    Infra {
+        #[command(subcommand)]
+        on: Box<OnAws<aws::InfraFlags>>,
+    },
+    /// Create a cluster's OIDC provider, roles and instance profile on AWS, and print their description
+    Iam {
+        #[command(subcommand)]
+        on: Box<OnAws<aws::IamFlags>>,
     },
     Kubeconfig(kubeconfig::Args),
 }
 
+/// For what only AWS has.
+#[derive(clap::Subcommand)]
+pub enum OnAws<Flags: clap::Args> {
+    /// On Amazon Web Services
+    Aws(Flags),
+}
+
+impl<Flags: clap::Args> OnAws<Flags> {
+    pub fn flags(self) -> Flags {
+        let Self::Aws(flags) = self;
+        flags
+    }
+}
+
 /// A platform with its own flags, around those that all platforms share.
 #[derive(clap::Subcommand)]
-enum On<Shared: clap::Args> {
+enum On<Shared: clap::Args, Aws: clap::Args> {
     /// With nodes on the machine that runs hostel
     Local {
         #[command(flatten)]
@@ -63,10 +91,18 @@ enum On<Shared: clap::Args> {
         #[command(flatten)]
         shared: Shared,
     },
+    /// With nodes on EC2
+    Aws {
+        #[command(flatten)]
+        shared: Shared,
+        #[command(flatten)]
+        aws: Box<Aws>,
+    },
 }
 
-impl<Shared: clap::Args> On<Shared> {
-    fn split(self) -> (Shared, NodePoolPlatform) {
+impl<Shared: clap::Args, Aws: clap::Args> On<Shared, Aws> {
+    /// On AWS, the platform's options are still to be filled in from the third part.
+    fn split(self) -> (Shared, NodePoolPlatform, Option<Aws>) {
         match self {
             Self::Local {
                 shared,
@@ -78,13 +114,13 @@ impl<Shared: clap::Args> On<Shared> {
                     simulated,
                     instance_type,
                 }),
+                None,
             ),
-            Self::None { shared } => (
+            Self::None { shared } => (shared, manifests::platform_alone(PlatformType::None), None),
+            Self::Aws { shared, aws } => (
                 shared,
-                NodePoolPlatform {
-                    type_: PlatformType::None,
-                    ..NodePoolPlatform::default()
-                },
+                manifests::platform_alone(PlatformType::Aws),
+                Some(*aws),
             ),
         }
     }
@@ -92,22 +128,26 @@ impl<Shared: clap::Args> On<Shared> {
 
 pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
     match args.what {
-        What::Cluster { on } => {
-            let (flags, nodes) = on.split();
-            flags
-                .submit
-                .carry_out(flags.manifests(nodes)?, context)
-                .await?;
-        }
+        What::Cluster { on } => match on.split() {
+            (flags, _, Some(aws)) => Box::pin(aws::create_cluster(flags, aws, context)).await,
+            (flags, nodes, None) => {
+                flags
+                    .submit
+                    .carry_out(flags.manifests(nodes)?, context)
+                    .await
+            }
+        },
         What::Nodepool { on } => {
-            let (flags, nodes) = on.split();
+            let (flags, nodes, aws) = on.split();
             flags
                 .submit
-                .carry_out(flags.manifests(nodes, context).await?, context)
-                .await?;
+                .carry_out(flags.manifests(nodes, aws, context).await?, context)
+                .await
         }
-        What::Kubeconfig(args) => kubeconfig::run(args, context).await?,
-    }
+        What::Infra { on } => aws::create_infra(on.flags(), context).await,
+        What::Iam { on } => aws::create_iam(on.flags(), context).await,
+        What::Kubeconfig(args) => kubeconfig::run(args, context).await,
+    }?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -7,6 +7,7 @@ use hostel_api::node_pool::{Arch, NodePool, NodePoolPlatform, UpgradeType};
 use hostel_reconcile::ObjectKey;
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
 
+use super::aws::nodes::PoolFlags;
 use super::manifests::{self, DEFAULT_NAMESPACE};
 use super::submit::{Manifests, Submit};
 use super::{dns_label, release_image};
@@ -74,23 +75,31 @@ impl Flags {
     pub async fn manifests(
         &self,
         platform: NodePoolPlatform,
+        aws: Option<PoolFlags>,
         context: &Context,
     ) -> Result<Manifests> {
         let key = ObjectKey::new(&self.namespace, &self.cluster_name);
-        let pool = |release: &str| {
-            self.nodes.applied_to(manifests::node_pool(
+        let alone = |release: &str, cluster: Option<&HostedCluster>| {
+            let mut pool = self.nodes.applied_to(manifests::node_pool(
                 &key,
                 &self.name,
                 release,
                 self.replicas,
                 platform,
-            ))
-        };
-        if let Some(release) = self.release_image.as_ref().filter(|_| self.submit.render) {
-            return Ok(Manifests {
-                pool: Some(pool(release)),
+            ));
+            aws.iter()
+                .try_for_each(|aws| aws.place(&mut pool, cluster))?;
+            cluster
+                .iter()
+                .try_for_each(|cluster| check(cluster, &pool))?;
+            Ok(Manifests {
+                pools: vec![pool],
                 ..Manifests::default()
-            });
+            })
+        };
+        let is_offline = self.submit.render && !aws.as_ref().is_some_and(PoolFlags::needs_cluster);
+        if let Some(release) = self.release_image.as_ref().filter(|_| is_offline) {
+            return alone(release, None);
         }
         let cluster = context
             .management(Intent::Read)
@@ -102,16 +111,12 @@ impl Flags {
         if cluster.metadata.deletion_timestamp.is_some() {
             bail!("cluster {key} is being deleted");
         }
-        let pool = pool(
+        alone(
             self.release_image
                 .as_ref()
                 .unwrap_or(&cluster.spec.release.image),
-        );
-        check(&cluster, &pool)?;
-        Ok(Manifests {
-            pool: Some(pool),
-            ..Manifests::default()
-        })
+            Some(&cluster),
+        )
     }
 }
 

@@ -16,7 +16,7 @@ use kube::{Api, Resource, ResourceExt};
 use serde::Serialize;
 use serde_json::json;
 
-use super::manifests::GOES_WITH_CLUSTER;
+use super::manifests::{FOR_INFRA, GOES_WITH_CLUSTER};
 use crate::context::{Context, Intent};
 use crate::local_plane::LocalPlane;
 use crate::output::{self, Format, OutputArgs};
@@ -30,6 +30,9 @@ pub struct Submit {
     /// With --render, print the Secrets too
     #[arg(long, requires = "render")]
     render_sensitive: bool,
+    /// Make every check, list what would be created, and create nothing
+    #[arg(long, conflicts_with_all = ["render", "wait"])]
+    pub dry_run: bool,
     /// Wait until the cluster and its nodes are ready
     #[arg(long)]
     wait: bool,
@@ -37,61 +40,114 @@ pub struct Submit {
     #[arg(long, default_value = "15m", value_parser = hostel_api::duration::parse, value_name = "DURATION")]
     timeout: Duration,
     #[command(flatten)]
-    output: OutputArgs,
+    pub output: OutputArgs,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Manifests {
     pub config_maps: Vec<ConfigMap>,
     pub secrets: Vec<Secret>,
     pub cluster: Option<HostedCluster>,
-    pub pool: Option<NodePool>,
+    pub pools: Vec<NodePool>,
 }
 
 #[derive(Serialize)]
-struct Created {
+#[serde(rename_all = "camelCase")]
+pub struct Created {
     namespace: String,
     cluster: Option<String>,
-    pool: Option<String>,
+    pools: Vec<String>,
     /// Known only with `--wait`.
     ready: bool,
+    dry_run: bool,
 }
 
 impl Submit {
     pub async fn carry_out(&self, manifests: Manifests, context: &Context) -> Result<()> {
         if self.render {
-            if !self.render_sensitive && !manifests.secrets.is_empty() {
-                output::note(
-                    "The cluster refers to Secrets that are left out; --render-sensitive prints them too.",
-                );
+            return self.render(&manifests);
+        }
+        let management = self.connect(context).await?;
+        self.admit(&manifests, &management, context).await?;
+        if self.dry_run {
+            return self.output.print(&self.result(&manifests));
+        }
+        self.send(&manifests, &management).await
+    }
+
+    pub fn render(&self, manifests: &Manifests) -> Result<()> {
+        if !self.render_sensitive && !manifests.secrets.is_empty() {
+            output::note(
+                "The cluster refers to Secrets that are left out; --render-sensitive prints them too.",
+            );
+        }
+        output::print(self.rendered(manifests)?)
+    }
+
+    pub async fn connect(&self, context: &Context) -> Result<Connection> {
+        context
+            .management(if self.dry_run {
+                Intent::Read
+            } else {
+                Intent::Change
+            })
+            .await
+    }
+
+    /// Tries everything before anything is made, so that a refusal leaves no half of a cluster. That takes a namespace.
+    pub async fn admit(
+        &self,
+        manifests: &Manifests,
+        management: &Connection,
+        context: &Context,
+    ) -> Result<()> {
+        if let Some(cluster) = &manifests.cluster {
+            if LocalPlane::behind(context, management).await.is_some() {
+                context
+                    .toolchain()?
+                    .check_version(cluster.spec.release.image.parse::<Release>()?.version)?;
             }
-            return output::print(self.rendered(&manifests)?);
+            let namespace = manifests.namespace();
+            if !self.dry_run {
+                match management.create(&namespace_object(namespace)).await {
+                    // A user who may not create namespaces may still have this one.
+                    Err(error) if !error.is_conflict() && error.code != Some(403) => {
+                        return Err(error.into());
+                    }
+                    _ => {}
+                }
+            } else if matches!(management.get::<Namespace>("", &namespace).await, Ok(None)) {
+                output::note(format_args!(
+                    "The API server cannot check the objects, as there is no namespace {namespace} yet."
+                ));
+                return Ok(());
+            }
+            rehearse(management, cluster).await?;
         }
-        let management = context.management(Intent::Change).await?;
-        if LocalPlane::behind(context, &management).await.is_some()
-            && let Some(cluster) = &manifests.cluster
-        {
-            context
-                .toolchain()?
-                .check_version(cluster.spec.release.image.parse::<Release>()?.version)?;
+        for pool in &manifests.pools {
+            rehearse(management, pool).await?;
         }
-        manifests.create(&management).await?;
-        let namespace = manifests.namespace();
+        Ok(())
+    }
+
+    pub async fn send(&self, manifests: &Manifests, management: &Connection) -> Result<()> {
+        manifests.create(management).await?;
         if self.wait {
-            let feed = Feed::open(&management, Some(&namespace)).await?;
+            let feed = Feed::open(management, Some(&manifests.namespace())).await?;
             feed.wait(self.timeout, |overview| manifests.progress(overview))
                 .await?;
         }
-        let (cluster, pool) = (
-            manifests.cluster.as_ref().map(ResourceExt::name_any),
-            manifests.pool.as_ref().map(ResourceExt::name_any),
-        );
-        self.output.print(&Created {
-            namespace,
-            cluster,
-            pool,
+        self.output.print(&self.result(manifests))
+    }
+
+    pub fn result(&self, manifests: &Manifests) -> Created {
+        Created {
+            namespace: manifests.namespace(),
+            cluster: manifests.cluster.as_ref().map(ResourceExt::name_any),
+            pools: manifests.pools.iter().map(ResourceExt::name_any).collect(),
             ready: self.wait,
-        })
+            dry_run: self.dry_run,
+        }
     }
 
     pub(super) fn rendered(&self, manifests: &Manifests) -> Result<String> {
@@ -111,7 +167,7 @@ impl Submit {
                 .map(|secret| json!(secret)),
         );
         items.extend(manifests.cluster.iter().map(|cluster| json!(cluster)));
-        items.extend(manifests.pool.iter().map(|pool| json!(pool)));
+        items.extend(manifests.pools.iter().map(|pool| json!(pool)));
         Ok(match self.output.format {
             Format::Text => items
                 .iter()
@@ -129,38 +185,42 @@ impl Manifests {
     fn namespace(&self) -> String {
         let of_cluster = self.cluster.as_ref().and_then(ResourceExt::namespace);
         of_cluster
-            .or_else(|| self.pool.as_ref()?.namespace())
+            .or_else(|| self.pools.first()?.namespace())
             .unwrap_or_default()
     }
 
     async fn create(&self, management: &Connection) -> Result<()> {
-        if self.cluster.is_some() {
-            match management.create(&namespace_object(self.namespace())).await {
-                // A user who may not create namespaces may still have this one.
-                Err(error) if !error.is_conflict() && error.code != Some(403) => {
-                    return Err(error.into());
-                }
-                _ => {}
+        let is_missing = |earlier: bool, what: &str, key: ObjectKey| {
+            if earlier {
+                output::note(format_args!(
+                    "An earlier run made {what} {key}; it stays as it is."
+                ));
             }
-        }
-        // Everything is tried before anything is made, so that a refusal leaves no half of a cluster.
-        if let Some(cluster) = &self.cluster {
-            rehearse(management, cluster).await?;
-        }
-        if let Some(pool) = &self.pool {
-            rehearse(management, pool).await?;
-        }
-        for map in &self.config_maps {
-            put_attachment(management, map).await?;
-        }
-        for secret in &self.secrets {
-            put_attachment(management, secret).await?;
-        }
-        if let Some(cluster) = &self.cluster {
+            !earlier
+        };
+        if let Some(cluster) = &self.cluster
+            && is_missing(
+                made_earlier(management, cluster).await?,
+                "cluster",
+                ObjectKey::of(cluster),
+            )
+        {
+            for map in &self.config_maps {
+                put_attachment(management, map).await?;
+            }
+            for secret in &self.secrets {
+                put_attachment(management, secret).await?;
+            }
             management.create(cluster).await?;
         }
-        if let Some(pool) = &self.pool {
-            management.create(pool).await?;
+        for pool in &self.pools {
+            if is_missing(
+                made_earlier(management, pool).await?,
+                "pool",
+                ObjectKey::of(pool),
+            ) {
+                management.create(pool).await?;
+            }
         }
         Ok(())
     }
@@ -187,9 +247,9 @@ impl Manifests {
             }
         }
         // Machines that the user brings can be invited only once the command has ended.
-        if let Some(key) = self
-            .pool
-            .as_ref()
+        for key in self
+            .pools
+            .iter()
             .filter(|pool| pool.spec.platform.type_ != PlatformType::None)
             .map(ObjectKey::of)
         {
@@ -197,7 +257,9 @@ impl Manifests {
                 .pool(&key)
                 .with_context(|| format!("pool {key} was deleted"))?;
             check("pool", &pool.standing)?;
-            return Ok(pool.explain().map_or(Look::Done, Look::Waiting));
+            if let Some(why) = pool.explain() {
+                return Ok(Look::Waiting(why));
+            }
         }
         Ok(Look::Done)
     }
@@ -213,10 +275,24 @@ fn namespace_object(name: String) -> Namespace {
     }
 }
 
+/// Whether an interrupted `create cluster aws` got as far as this object.
+async fn made_earlier<K: Object>(management: &Connection, object: &K) -> Result<bool> {
+    let (Some(infra_id), key) = (object.labels().get(FOR_INFRA), ObjectKey::of(object)) else {
+        return Ok(false);
+    };
+    let live = management.get::<K>(&key.namespace, &key.name).await?;
+    Ok(live.is_some_and(|live| {
+        live.labels().get(FOR_INFRA) == Some(infra_id) && live.meta().deletion_timestamp.is_none()
+    }))
+}
+
 async fn rehearse<K: Object + Resource<Scope = NamespaceResourceScope> + std::fmt::Debug>(
     management: &Connection,
     object: &K,
 ) -> Result<()> {
+    if made_earlier(management, object).await? {
+        return Ok(());
+    }
     let key = ObjectKey::of(object);
     let api = Api::<K>::namespaced(management.client().clone(), &key.namespace);
     match api
@@ -259,11 +335,18 @@ async fn put_attachment<K: Object>(management: &Connection, object: &K) -> Resul
 
 impl fmt::Display for Created {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (kind, name) in [("cluster", &self.cluster), ("pool", &self.pool)] {
-            name.iter()
-                .try_for_each(|name| writeln!(f, "Created {kind} {}/{name}.", self.namespace))?;
+        let verb = if self.dry_run {
+            "Would create"
+        } else {
+            "Created"
+        };
+        for (kind, names) in [("cluster", self.cluster.as_slice()), ("pool", &self.pools)] {
+            names
+                .iter()
+                .try_for_each(|name| writeln!(f, "{verb} {kind} {}/{name}.", self.namespace))?;
         }
         match &self.cluster {
+            _ if self.dry_run => Ok(()),
             Some(name) if self.ready => write!(
                 f,
                 "To use it: hostel create kubeconfig -n {} --name {name} > {name}.kubeconfig",

@@ -7,7 +7,7 @@ use super::{On, cluster, kubeconfig};
 #[derive(Parser)]
 struct CreateCluster {
     #[command(subcommand)]
-    on: On<cluster::Flags>,
+    on: On<cluster::Flags, super::aws::ClusterFlags>,
 }
 
 fn render(arguments: &str) -> anyhow::Result<Vec<Value>> {
@@ -15,7 +15,7 @@ fn render(arguments: &str) -> anyhow::Result<Vec<Value>> {
         .into_iter()
         .chain(arguments.split(' '))
         .chain(["--render"]);
-    let (flags, nodes) = CreateCluster::try_parse_from(words)?.on.split();
+    let (flags, nodes, _) = CreateCluster::try_parse_from(words)?.on.split();
     Ok(serde_saphyr::from_multiple(
         &flags.submit.rendered(&flags.manifests(nodes)?)?,
     )?)

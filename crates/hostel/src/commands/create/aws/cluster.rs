@@ -1,0 +1,355 @@
+//! `create cluster aws`: every check, then the network and the roles that are not given, then the objects.
+
+use std::fmt;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use hostel_api::hosted_cluster::{
+    AwsCloudProviderConfig, AwsCluster, AwsClusterTag, HostedCluster, NetworkEntry, PlatformType,
+    Proxy,
+};
+use hostel_api::names;
+use hostel_aws::iam::IssuerSource;
+use hostel_aws::{Caller, Preview, iam, infra};
+use hostel_reconcile::{Connection, Filter, ObjectKey};
+use k8s_openapi::api::core::v1::Namespace;
+use kube::ResourceExt;
+use serde::Serialize;
+
+use super::ClusterFlags;
+use super::nodes::by_id;
+use super::resources::{Foreseen, HOW_TO_GO_ON, show_progress};
+use crate::commands::create::cluster::Flags;
+use crate::commands::create::manifests::{FOR_INFRA, platform_alone};
+use crate::commands::create::node_pool;
+use crate::commands::create::submit::{Created, Manifests};
+use crate::context::Context;
+use crate::output;
+
+const PUBLIC_IPS: &str = "hypershift.openshift.io/aws-machine-public-ips";
+
+/// What the user brings, and what is therefore not made.
+struct Brought {
+    network: Option<infra::Description>,
+    identity: Option<iam::Description>,
+    region: String,
+    infra_id: Option<String>,
+}
+
+enum Source<Description, Request> {
+    Brought(Description),
+    New(Request),
+}
+
+impl Brought {
+    fn read(shared: &Flags, flags: &ClusterFlags) -> Result<Self> {
+        let network = flags
+            .infra_json
+            .as_deref()
+            .map(infra::Description::read)
+            .transpose()?;
+        let identity = flags
+            .iam_json
+            .as_deref()
+            .map(iam::Description::read)
+            .transpose()?;
+        let named = [
+            ("--infra-id", shared.infra_id.as_ref()),
+            ("--infra-json", network.as_ref().map(|it| &it.infra_id)),
+            ("--iam-json", identity.as_ref().map(|it| &it.infra_id)),
+        ];
+        let named: Vec<_> = named
+            .into_iter()
+            .filter_map(|(flag, id)| Some((flag, id?.clone())))
+            .collect();
+        if let Some([(one, first), (other, second)]) =
+            named.array_windows().find(|[a, b]| a.1 != b.1)
+        {
+            bail!(
+                "{one} names infra ID {first}, but {other} names {second}; they must be the same"
+            );
+        }
+        Ok(Self {
+            region: flags
+                .account
+                .region(network.as_ref().map(|it| it.region.as_str()))?,
+            infra_id: named.into_iter().next().map(|(_, id)| id),
+            network,
+            identity,
+        })
+    }
+}
+
+pub async fn create_cluster(shared: Flags, flags: ClusterFlags, context: &Context) -> Result<()> {
+    let (key, submit, tags) = (shared.key(), &shared.submit, flags.tags.get()?);
+    ensure!(
+        flags.issuer.oidc_issuer_url.is_none() || flags.sa_token_issuer_private_key_path.is_some(),
+        "--oidc-issuer-url needs that issuer's key; give --sa-token-issuer-private-key-path"
+    );
+    let brought = Brought::read(&shared, &flags)?;
+    let region = &brought.region;
+    // Read once, since a file may be a pipe.
+    let base = shared.without_pools(
+        PlatformType::Aws,
+        flags.sa_token_issuer_private_key_path.as_deref(),
+    )?;
+    let manifests =
+        |network: &_, identity: &_| flags.complete(&shared, base.clone(), network, identity);
+
+    let management = if submit.render {
+        None
+    } else {
+        Some(submit.connect(context).await?)
+    };
+    let infra_id = match brought.infra_id {
+        Some(id) => id,
+        None => default_infra_id(management.as_ref(), &key).await?,
+    };
+    let network = match brought.network {
+        Some(description) => Source::Brought(description),
+        None => Source::New(flags.network.request(&infra_id, &key.name, tags.clone())?),
+    };
+    let identity = match brought.identity {
+        Some(description) => Source::Brought(description),
+        None => {
+            let issuer = match &management {
+                Some(management) => flags.issuer.or_the_operators(management).await?,
+                None => flags.issuer.given().unwrap_or(IssuerSource::Bucket {
+                    name: "bucket-to-be-chosen".to_owned(),
+                    region: region.clone(),
+                }),
+            };
+            let request = iam::Request {
+                infra_id: infra_id.clone(),
+                issuer,
+                tags,
+            };
+            request.check()?;
+            Source::New(request)
+        }
+    };
+
+    let Some(management) = management else {
+        if flags.infra_json.is_none() || flags.iam_json.is_none() {
+            output::note(
+                "Nothing was created, so these manifests hold stand-ins for IDs. For ones to apply, give --infra-json and --iam-json.",
+            );
+        }
+        let network = match network {
+            Source::Brought(description) => description,
+            Source::New(request) => request.outline(region),
+        };
+        let identity = match identity {
+            Source::Brought(description) => description,
+            Source::New(request) => request.outline(
+                region,
+                &Caller {
+                    account: "0".repeat(12),
+                    partition: "aws".to_owned(),
+                },
+            ),
+        };
+        return submit.render(&manifests(&network, &identity)?);
+    };
+
+    refuse_other_users(&management, &key, &infra_id).await?;
+    let (aws, caller) = &flags.account.connect(region).await?;
+    let mut preview = Preview::default();
+    let (network, network_plan) = match network {
+        Source::Brought(description) => description
+            .verify(aws)
+            .await
+            .map(|()| (description.clone(), None))?,
+        Source::New(request) => request
+            .plan(aws, caller)
+            .await
+            .map(|plan| (plan.description.clone(), Some(plan)))?,
+    };
+    let (identity, identity_plan) = match identity {
+        Source::Brought(description) => (description, None),
+        Source::New(request) => request
+            .plan(aws, caller)
+            .await
+            .map(|plan| (plan.description.clone(), Some(plan)))?,
+    };
+    network_plan
+        .iter()
+        .for_each(|plan| preview.extend(plan.preview.clone()));
+    identity_plan
+        .iter()
+        .for_each(|plan| preview.extend(plan.preview.clone()));
+    let draft = manifests(&network, &identity)?;
+    submit.admit(&draft, &management, context).await?;
+    if submit.dry_run {
+        return submit.output.print(&DryRun {
+            aws: Foreseen(preview),
+            objects: submit.result(&draft),
+        });
+    }
+
+    let make_network = async {
+        match network_plan {
+            Some(plan) => plan.create(aws, &show_progress).await,
+            None => Ok(network),
+        }
+    };
+    let make_identity = async {
+        match identity_plan {
+            Some(plan) => plan.create(aws, &show_progress).await,
+            None => Ok(identity),
+        }
+    };
+    output::note(format_args!("The infra ID is {infra_id}"));
+    let (network, identity) =
+        tokio::try_join!(make_network, make_identity).context(HOW_TO_GO_ON)?;
+    submit
+        .send(&manifests(&network, &identity)?, &management)
+        .await
+}
+
+impl ClusterFlags {
+    /// Fills in the platform, and adds a pool for each zone.
+    fn complete(
+        &self,
+        shared: &Flags,
+        mut all: Manifests,
+        network: &infra::Description,
+        identity: &iam::Description,
+    ) -> Result<Manifests> {
+        let mut cluster = all.cluster.take().context("there is no cluster")?;
+        let first = network.zones.first().context("the network has no zone")?;
+        cluster
+            .labels_mut()
+            .insert(FOR_INFRA.to_owned(), network.infra_id.clone());
+        if network.public_only {
+            cluster
+                .annotations_mut()
+                .insert(PUBLIC_IPS.to_owned(), "true".to_owned());
+        }
+        let spec = &mut cluster.spec;
+        spec.infra_id = Some(network.infra_id.clone());
+        spec.issuer_url = Some(identity.issuer_url.clone());
+        spec.networking.get_or_insert_default().machine_network = vec![NetworkEntry {
+            cidr: network.machine_cidr.clone(),
+        }];
+        if !network.proxy_addr.is_empty() {
+            let address = Some(network.proxy_addr.clone());
+            spec.configuration.get_or_insert_default().proxy = Some(Proxy {
+                http_proxy: address.clone(),
+                https_proxy: address,
+                ..Proxy::default()
+            });
+        }
+        let tags = self
+            .tags
+            .get()?
+            .into_iter()
+            .map(|(key, value)| AwsClusterTag {
+                key,
+                value,
+                override_policy: None,
+            });
+        spec.platform.aws = Some(AwsCluster {
+            region: network.region.clone(),
+            roles_ref: Some(identity.roles_ref()),
+            cloud_provider_config: Some(AwsCloudProviderConfig {
+                vpc: network.vpc_id.clone(),
+                subnet: Some(by_id(&first.subnet_id)),
+                zone: Some(first.name.clone()),
+            }),
+            resource_tags: tags.collect(),
+            ..AwsCluster::default()
+        });
+        let problems = hostel_control_plane::problems(&cluster);
+        ensure!(
+            problems.is_empty(),
+            "cluster {} could not work: {}",
+            shared.key(),
+            problems.join("; ")
+        );
+        for zone in &network.zones {
+            if let Some(mut pool) = shared.pool(
+                &names::shorten(&cluster.name_any(), &zone.name, 63),
+                platform_alone(PlatformType::Aws),
+            ) {
+                pool.labels_mut()
+                    .insert(FOR_INFRA.to_owned(), network.infra_id.clone());
+                self.instances.place(
+                    &mut pool,
+                    by_id(&zone.subnet_id),
+                    identity.profile_name.clone(),
+                    network.security_group_id.as_slice(),
+                );
+                node_pool::check(&cluster, &pool)?;
+                all.pools.push(pool);
+            }
+        }
+        all.cluster = Some(cluster);
+        Ok(all)
+    }
+}
+
+/// Derived, so that a rerun finds what an interrupted run made, and salted, so that two management clusters differ.
+pub async fn default_infra_id(
+    management: Option<&Connection>,
+    cluster: &ObjectKey,
+) -> Result<String> {
+    let mut salt = String::new();
+    if let Some(management) = management {
+        const REMEDY: &str =
+            "cannot derive an infra ID from namespace kube-system; give --infra-id";
+        let system = management
+            .get::<Namespace>("", "kube-system")
+            .await
+            .context(REMEDY)?;
+        salt = system.and_then(|it| it.metadata.uid).context(REMEDY)?;
+    }
+    let stem: String = cluster.name.chars().take(21).collect();
+    Ok(format!(
+        "{stem}-{}",
+        names::digest(format!("{salt}/{cluster}").as_bytes(), 8)
+    ))
+}
+
+/// Destroying either of two clusters with one infra ID would take the other's machines.
+pub async fn refuse_other_users(
+    management: &Connection,
+    cluster: &ObjectKey,
+    infra_id: &str,
+) -> Result<()> {
+    let all = match management.list::<HostedCluster>(Filter::default()).await {
+        Err(error) if error.code == Some(403) => {
+            management
+                .list(Filter::namespace(&cluster.namespace))
+                .await?
+        }
+        all => all?,
+    };
+    let shares = |other: &&HostedCluster| {
+        other.spec.platform.type_ == PlatformType::Aws
+            && other.spec.infra_id.as_deref() == Some(infra_id)
+    };
+    match all
+        .iter()
+        .filter(shares)
+        .map(ObjectKey::of)
+        .find(|other| other != cluster)
+    {
+        Some(other) => bail!(
+            "infra ID {infra_id} belongs to cluster {other}; each cluster needs its own, even in a shared VPC"
+        ),
+        None => Ok(()),
+    }
+}
+
+#[derive(Serialize)]
+struct DryRun {
+    #[serde(flatten)]
+    objects: Created,
+    aws: Foreseen,
+}
+
+impl fmt::Display for DryRun {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.aws, self.objects)
+    }
+}

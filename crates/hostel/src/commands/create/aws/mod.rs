@@ -1,0 +1,186 @@
+//! The flags of the commands for AWS. They are there in every binary, so that one without the SDK can say how to get it.
+#![cfg_attr(not(feature = "aws"), allow(dead_code))]
+
+#[cfg(feature = "aws")]
+mod cluster;
+pub mod nodes;
+#[cfg(feature = "aws")]
+mod resources;
+
+use std::path::PathBuf;
+
+#[cfg(feature = "aws")]
+pub use cluster::{create_cluster, default_infra_id, refuse_other_users};
+use ipnet::Ipv4Net;
+#[cfg(feature = "aws")]
+pub use resources::{create_iam, create_infra, show_progress};
+#[cfg(not(feature = "aws"))]
+pub use without_sdk::{create_cluster, refuse, refuse as create_iam, refuse as create_infra};
+
+use super::cluster::key_value;
+use super::dns_label;
+use crate::output::OutputArgs;
+
+/// Who acts, and where.
+#[derive(clap::Args)]
+#[command(next_help_heading = "AWS account")]
+pub struct Account {
+    /// The region [default: the description's or the cluster's, else us-east-1]
+    #[arg(long, value_parser = dns_label)]
+    pub region: Option<String>,
+    /// A credentials file [default: the AWS SDK's usual sources, such as AWS_PROFILE]
+    #[arg(long, value_name = "FILE")]
+    aws_creds: Option<PathBuf>,
+    /// A role to assume with those credentials
+    #[arg(long, value_name = "ARN")]
+    role_arn: Option<String>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Network")]
+pub struct Network {
+    /// A domain that has a public zone in Route 53
+    #[arg(long, value_parser = domain, value_name = "DOMAIN")]
+    base_domain: Option<String>,
+    /// What stands before the base domain in the private zone, or `none` [default: the cluster's name]
+    #[arg(long, value_parser = domain, value_name = "PREFIX")]
+    base_domain_prefix: Option<String>,
+    /// Availability zones, separated by commas [default: the region's first]
+    #[arg(long, value_delimiter = ',', value_parser = dns_label)]
+    zones: Vec<String>,
+    /// The VPC's addresses, from a /16 to a /24
+    #[arg(long, default_value = "10.0.0.0/16", value_name = "CIDR")]
+    vpc_cidr: Ipv4Net,
+    /// One NAT gateway for all zones: cheaper, and lost with the first zone
+    #[arg(long, conflicts_with = "public_only")]
+    single_nat_gateway: bool,
+    /// No private subnets and no NAT gateways; nodes get public addresses
+    #[arg(long)]
+    public_only: bool,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Token issuer")]
+pub struct Issuer {
+    /// The bucket in which the operator publishes issuers [default: the one given to `hostel install`]
+    #[arg(long = "oidc-storage-provider-s3-bucket-name", value_name = "BUCKET")]
+    bucket: Option<String>,
+    /// That bucket's region [default: likewise]
+    #[arg(long = "oidc-storage-provider-s3-region", value_name = "REGION")]
+    bucket_region: Option<String>,
+    /// An issuer that you publish yourself, and whose OIDC provider exists
+    #[arg(long, conflicts_with_all = ["bucket", "bucket_region"], value_name = "URL")]
+    oidc_issuer_url: Option<String>,
+}
+
+#[derive(clap::Args)]
+pub struct ExtraTags {
+    /// Tags for every resource, separated by commas
+    #[arg(long, value_delimiter = ',', value_parser = key_value, value_name = "KEY=VALUE")]
+    additional_tags: Vec<(String, String)>,
+}
+
+/// What `create infra` and `create iam` share.
+#[derive(clap::Args)]
+pub struct Described {
+    /// The name that marks the resources; unique in the account
+    #[arg(long, value_parser = dns_label, value_name = "ID")]
+    infra_id: String,
+    #[command(flatten)]
+    tags: ExtraTags,
+    /// Write the description to this file [default: standard output]
+    #[arg(long, value_name = "FILE")]
+    output_file: Option<PathBuf>,
+    /// Make every check, list what would be created, and create nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    output: OutputArgs,
+}
+
+#[derive(clap::Args)]
+#[command(
+    mut_arg("base_domain", |arg| arg.required(true)),
+    after_help = "Examples:
+  hostel create infra aws --infra-id dev-1 --name dev --base-domain example.com --output-file infra.json
+  hostel create infra aws --infra-id dev-1 --base-domain example.com --region eu-west-1 --zones eu-west-1a,eu-west-1b --dry-run"
+)]
+pub struct InfraFlags {
+    /// The cluster's name, for its private DNS zones
+    #[arg(long, default_value = "example", value_parser = dns_label)]
+    name: String,
+    #[command(flatten)]
+    described: Described,
+    #[command(flatten)]
+    network: Network,
+    #[command(flatten)]
+    account: Account,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  hostel create iam aws --infra-id dev-1 --output-file iam.json
+  hostel create iam aws --infra-id dev-1 --oidc-storage-provider-s3-bucket-name issuers --oidc-storage-provider-s3-region us-east-1")]
+pub struct IamFlags {
+    #[command(flatten)]
+    described: Described,
+    // HyperShift requires these three, for roles that only OpenShift has.
+    #[arg(long = "public-zone-id", hide = true)]
+    _public_zone: Option<String>,
+    #[arg(long = "private-zone-id", hide = true)]
+    _private_zone: Option<String>,
+    #[arg(long = "local-zone-id", hide = true)]
+    _local_zone: Option<String>,
+    #[command(flatten)]
+    issuer: Issuer,
+    #[command(flatten)]
+    account: Account,
+}
+
+#[derive(clap::Args)]
+pub struct ClusterFlags {
+    /// Use the network that this description names, and create none
+    #[arg(long, conflicts_with_all = ["zones", "vpc_cidr", "single_nat_gateway", "public_only"], required_unless_present = "base_domain", value_name = "FILE")]
+    infra_json: Option<PathBuf>,
+    /// Use the roles that this description names, and create none
+    #[arg(long, conflicts_with_all = ["bucket", "bucket_region", "oidc_issuer_url"], value_name = "FILE")]
+    iam_json: Option<PathBuf>,
+    /// The PEM private key of an issuer that you publish yourself
+    #[arg(long, value_name = "FILE")]
+    sa_token_issuer_private_key_path: Option<PathBuf>,
+    #[command(flatten)]
+    tags: ExtraTags,
+    #[command(flatten)]
+    instances: nodes::Instances,
+    #[command(flatten)]
+    network: Network,
+    #[command(flatten)]
+    issuer: Issuer,
+    #[command(flatten)]
+    account: Account,
+}
+
+fn domain(text: &str) -> Result<String, std::convert::Infallible> {
+    Ok(text.trim_end_matches('.').to_lowercase())
+}
+
+#[cfg(not(feature = "aws"))]
+mod without_sdk {
+    use anyhow::{Result, bail};
+
+    use crate::context::Context;
+
+    pub async fn refuse<Flags>(_: Flags, _: &Context) -> Result<()> {
+        bail!(
+            "this hostel was built without AWS support; get one with it by `cargo install --locked --path crates/hostel --features aws`"
+        )
+    }
+
+    pub async fn create_cluster<Shared, Flags>(
+        _: Shared,
+        flags: Flags,
+        context: &Context,
+    ) -> Result<()> {
+        refuse(flags, context).await
+    }
+}
