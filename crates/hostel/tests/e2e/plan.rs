@@ -46,7 +46,12 @@ fn what_was_predicted_happens() {
         };
         let original = guest.ready_nodes(2).await;
 
-        let spec = json!({"replicas": 3, "nodeLabels": {"tier": "web"}});
+        let mut spec = management
+            .kubectl("get nodepool demo -o jsonpath={.spec}")
+            .await
+            .json();
+        spec["replicas"] = json!(3);
+        spec["nodeLabels"] = json!({"tier": "web"});
         let mut pool = json!({
             "apiVersion": "hypershift.openshift.io/v1beta1", "kind": "NodePool",
             "metadata": {"name": "demo"}, "spec": spec,
