@@ -267,10 +267,7 @@ mod tests {
             .filter(|(before, after)| before.revision() != after.revision())
             .map(|(component, _)| component.role)
             .collect();
-        assert_eq!(
-            restarted,
-            [Role::ApiServer, Role::ControllerManager, Role::Scheduler]
-        );
+        assert_eq!(restarted, [Role::ControllerManager, Role::Scheduler]);
     }
 
     #[test]

@@ -44,7 +44,7 @@ impl Keys {
             }
         }
         for (name, authority, mut identity) in identities(settings, site) {
-            identity.lifetime = settings.certificate_lifetime;
+            identity.lifetime = identity.lifetime.or(settings.certificate_lifetime);
             if !keys.credential(name).still_serves(&identity, now) {
                 keys.store(name, keys.credential(authority).issue(&identity, now)?);
             }
@@ -149,7 +149,12 @@ fn identities(settings: &Settings, site: &Site) -> Vec<(&'static str, &'static s
     if settings.pods.is_some() {
         let hosts = vec![tunnel::SERVER_NAME, &site.tunnel.internal.host];
         add("tunnel", peer(tunnel::SERVER, hosts));
-        add("tunnel-client", Identity::client(tunnel::CLIENT));
+        // Renewing it restarts the API server, which holds longer-lived keys beside it anyway.
+        let client = Identity {
+            lifetime: Some(pki::AUTHORITY_LIFE),
+            ..Identity::client(tunnel::CLIENT)
+        };
+        add("tunnel-client", client);
     }
     if settings.cloud.is_some() {
         add(
@@ -194,7 +199,7 @@ mod tests {
         );
 
         let renewed = after(250, &site());
-        assert_eq!(renewed.len(), 20);
+        assert_eq!(renewed.len(), 18);
         assert!(!renewed.iter().any(|name| name.contains("-ca.")
             || name == SERVICE_ACCOUNT_KEY
             || name == ENCRYPTION_KEY));
@@ -213,7 +218,7 @@ mod tests {
         for (name, expiry) in keys.expiries() {
             assert_eq!(
                 expiry == now().as_second() + 180,
-                !name.ends_with("-ca"),
+                !name.ends_with("-ca") && name != "tunnel-client",
                 "{name}"
             );
         }
@@ -221,7 +226,7 @@ mod tests {
             let then = now() + SignedDuration::from_secs(seconds);
             changed(&keys, &keys.complete(&brief, &site, then).unwrap()).len()
         };
-        assert_eq!([119, 120].map(renewed_after), [0, 20]);
+        assert_eq!([119, 120].map(renewed_after), [0, 18]);
     }
 
     #[test]

@@ -9,7 +9,7 @@ use rcgen::{
 };
 use time::OffsetDateTime;
 
-const AUTHORITY_LIFE: SignedDuration = SignedDuration::from_hours(24 * 3650);
+pub(crate) const AUTHORITY_LIFE: SignedDuration = SignedDuration::from_hours(24 * 3650);
 const LEAF_LIFE: SignedDuration = SignedDuration::from_hours(24 * 365);
 /// Its last third must be time enough to deliver a new certificate and restart what reads it.
 pub const MIN_CERTIFICATE_LIFETIME: SignedDuration = SignedDuration::from_mins(3);
