@@ -53,7 +53,8 @@ operator:
       # On AWS: the shapes of instance types, and tags.
       - {apiGroups: [cluster.x-k8s.io], resources: [machines], verbs: [list, watch]}
       - {apiGroups: [hostel.dev], resources: [capacitypolicies], verbs: [list, watch]}
-      - {apiGroups: [infrastructure.cluster.x-k8s.io], resources: [awsmachines, awsmachinetemplates], verbs: [get, list, watch]}
+      - {apiGroups: [infrastructure.cluster.x-k8s.io], resources: [awsmachines], verbs: [list, watch, patch]}
+      - {apiGroups: [infrastructure.cluster.x-k8s.io], resources: [awsmachinetemplates], verbs: [list, watch]}
 
   - controllers: [nodepool]
     rules:
@@ -91,6 +92,7 @@ operator:
 
   - controllers: [tuning]
     rules:
+      - {apiGroups: [hypershift.openshift.io], resources: [hostedclusters/status], verbs: [patch]}
       - {apiGroups: [""], resources: [configmaps], verbs: [create, patch, delete]}
       - {apiGroups: [cluster.x-k8s.io], resources: [machines], verbs: [list, watch]}
 

@@ -162,12 +162,15 @@ impl Controller<'_> {
             management.patch_status(plane, &status).await?;
         }
 
+        let reference = ObjectRef {
+            api_group: HostelControlPlane::group(&()).into(),
+            kind: HostelControlPlane::kind(&()).into(),
+            name: name.clone(),
+        };
         let spec = ClusterSpec {
-            control_plane_ref: Some(ObjectRef {
-                api_group: HostelControlPlane::group(&()).into(),
-                kind: HostelControlPlane::kind(&()).into(),
-                name: name.clone(),
-            }),
+            control_plane_ref: Some(reference.clone()),
+            // A Cluster without one never counts as Available.
+            infrastructure_ref: Some(reference),
             control_plane_endpoint: Some(endpoint.clone()),
         };
         let live = self.clusters.get(&namespace, name);
@@ -200,6 +203,7 @@ fn plane_status(
         conditions: conditions.into_vec(),
         initialization: Some(ControlPlaneInitialization {
             control_plane_initialized: available || was_initialized.control_plane_initialized,
+            provisioned: true,
         }),
         external_managed_control_plane: Some(true),
         version: version.map(|version| format!("v{}", version.current())),

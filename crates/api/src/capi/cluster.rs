@@ -15,10 +15,12 @@ pub struct ClusterSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub control_plane_ref: Option<ObjectRef>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub infrastructure_ref: Option<ObjectRef>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub control_plane_endpoint: Option<ApiEndpoint>,
 }
 
-/// A HostedCluster's control plane, as Cluster API sees it. hostel writes it; edits have no effect.
+/// A HostedCluster's control plane and infrastructure, as Cluster API sees them. hostel writes it.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[kube(group = "controlplane.hostel.dev", version = "v1alpha1")]
@@ -48,4 +50,6 @@ pub struct HostelControlPlaneStatus {
 pub struct ControlPlaneInitialization {
     /// Whether the API server has ever been available.
     pub control_plane_initialized: bool,
+    /// Always true: the object is made once the control plane has its endpoint.
+    pub provisioned: bool,
 }

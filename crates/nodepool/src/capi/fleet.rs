@@ -31,11 +31,11 @@ pub(crate) struct Blueprint {
 
 impl Blueprint {
     /// For a MachineSet that makes no machines and only carries the handshake for those that
-    /// users bring. It must name a template all the same.
+    /// users bring. It must name a kind all the same; Cluster API looks up only those of templates.
     pub fn without_template(pool: &str, revision: &PackedRevision) -> Self {
         let template = ObjectRef {
             api_group: hostel_api::infra::GROUP.to_owned(),
-            kind: "UserMachineTemplate".to_owned(),
+            kind: "UserMachine".to_owned(),
             name: pool.to_owned(),
         };
         Self::new(revision, template)

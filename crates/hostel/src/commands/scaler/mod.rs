@@ -21,7 +21,10 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 
-use crate::context::{Context, Intent};
+use crate::{
+    context::{Context, Intent},
+    service::object_key,
+};
 
 const OCM_URL: &str = "https://api.openshift.com";
 const OCM_TOKEN_URL: &str =
@@ -69,12 +72,6 @@ pub struct Args {
     /// Serve /metrics and /healthz on this address; port 0 picks a free one
     #[arg(long, value_name = "IP:PORT")]
     metrics_address: Option<SocketAddr>,
-}
-
-fn object_key(text: &str) -> Result<ObjectKey> {
-    let key =
-        ObjectKey::parse(text).filter(|key| !key.namespace.is_empty() && !key.name.is_empty());
-    key.context("write NAMESPACE/NAME")
 }
 
 fn period(text: &str) -> Result<Duration> {
