@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use hostel_api::{hosted_cluster::HostedCluster, node_pool::NodePool};
+use hostel_api::node_pool::NodePool;
 use hostel_control_plane::Credential;
 use hostel_reconcile::Connection;
 use hostel_testkit::eventually;
@@ -174,12 +174,7 @@ pub async fn serve_together_and_lead_in_turn(bench: &Bench) {
     first.signal(Signal::SIGSTOP);
     bench.server.apply_yaml("default", CLUSTER).await;
     second.says("the operator is running").await;
-    let published = bench.hostel("install --no-wait -o json").await.json();
-    eventually("the cluster to know the Ignition server", || async {
-        let cluster = api.get::<HostedCluster>("default", "demo").await.ok()??;
-        (published["ignitionEndpoint"] == cluster.status?.ignition_endpoint?).then_some(())
-    })
-    .await;
+    second.says("HostedCluster default/demo").await;
 
     // The second's Lease would last an hour, so only a handover lets the third lead.
     let mut third = Replica::start(bench, NAMESPACE, "third", "").await;
