@@ -41,7 +41,12 @@ async fn objects(guest: &Cluster) -> BTreeMap<String, Value> {
         .await
         .json();
     let items = list["items"].as_array().unwrap().iter();
-    (items.filter(|it| it["type"] != "bootstrap.kubernetes.io/token"))
+    // The operator rewrites these: tokens rotate, and a tunnel that is made again has another port.
+    let is_rewritten = |it: &Value| {
+        it["type"] == "bootstrap.kubernetes.io/token"
+            || (it["kind"] == "ConfigMap" && it["metadata"]["name"] == "hostel-tunnel")
+    };
+    (items.filter(|it| !is_rewritten(it)))
         .map(|it| {
             let meta = &it["metadata"];
             let key = format!("{} {} {}", it["kind"], meta["namespace"], meta["name"]);
@@ -88,10 +93,9 @@ impl<'a> Saved<'a> {
 
     /// Checks, with the kubeconfig from before the backup, that every object is back.
     async fn restore(&self, flags: &str) -> Value {
-        let started = std::time::Instant::now();
         let restore = format!("restore -f {FILE} --timeout 3m -o json {flags}");
         let result = self.hostel(&restore).await.json();
-        eprintln!("restore {flags} took {:.1?}", started.elapsed());
+
         assert_eq!(result["warnings"], json!([]));
         let found = objects(self.guest).await;
         let mut lost = self.objects.clone();

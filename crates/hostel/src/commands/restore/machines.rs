@@ -1,7 +1,5 @@
 //! Brings the restored Nodes and the Machines that exist now into agreement.
 
-use std::time::Duration;
-
 use anyhow::{Context as _, Result, bail};
 use hostel_api::{
     capi::{Machine, SKIP_DRAIN_ANNOTATION, condition},
@@ -18,9 +16,6 @@ use super::{
     objects::{UNCONFIRMED, resume_deployments},
     wait,
 };
-
-/// Providers answer within seconds, if they can at all.
-const PROVIDER_LIMIT: Duration = Duration::from_secs(60);
 
 fn is_unconfirmed(machine: &Machine) -> bool {
     machine.annotations().contains_key(UNCONFIRMED) && machine.spec.provider_id.is_some()
@@ -46,8 +41,7 @@ impl Restore<'_> {
         warnings: &mut Vec<String>,
     ) -> Result<Vec<String>> {
         let management = self.plane.management;
-        let limit = self.limit.min(PROVIDER_LIMIT);
-        let answered = wait("news of the machines", limit, async || {
+        let answered = wait("news of the machines", self.limit, async || {
             let machines = self.machines().await?;
             let mut awaited = (machines.iter().filter(|it| is_unconfirmed(it)))
                 .filter(|it| !has_failed(it) && !is_accounted_for(it));
