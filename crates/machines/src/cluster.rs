@@ -50,7 +50,7 @@ pub async fn run(world: &World) {
     });
     let (on_secret, hosted) = (queue.clone(), world.clusters.clone());
     controller.secrets.on_change(move |secret| {
-        if secret.name.ends_with("-kubeconfig") {
+        if secret.name.ends_with("kubeconfig") {
             let keys = hosted.all().into_iter().map(|it| ObjectKey::of(&*it));
             keys.filter(|key| [&key.namespace, &plane_of(key)].contains(&&secret.namespace))
                 .for_each(|key| on_secret.push(key));

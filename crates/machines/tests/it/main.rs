@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod certificates;
+mod cluster_api;
 mod conformance;
 mod draining;
 mod fake;

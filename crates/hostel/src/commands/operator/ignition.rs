@@ -251,3 +251,57 @@ impl Keeper {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_address_is_the_flags_completed_by_the_service() {
+        let address = |kind: &str, ingress, given: Option<&str>| {
+            let service = json!({
+                "spec": {"type": kind, "ports": [{"port": 443, "nodePort": 30001}]},
+                "status": {"loadBalancer": {"ingress": ingress}},
+            });
+            let options = Options {
+                ignition_address: given.map(str::to_owned),
+                node_address: Some("node.example".to_owned()),
+                ..Options::default()
+            };
+            published_address(&options, &serde_json::from_value(service).unwrap())
+        };
+        let dual_stack = json!([{"ip": "2001:db8::1"}, {"ip": "192.0.2.1"}]);
+        for (kind, ingress, given, expected) in [
+            ("LoadBalancer", json!([]), None, None),
+            (
+                "LoadBalancer",
+                dual_stack.clone(),
+                None,
+                Some("192.0.2.1:443"),
+            ),
+            (
+                "LoadBalancer",
+                json!([{"hostname": "lb.example"}]),
+                None,
+                Some("lb.example:443"),
+            ),
+            (
+                "LoadBalancer",
+                dual_stack,
+                Some("own.example"),
+                Some("own.example:443"),
+            ),
+            ("NodePort", json!([]), None, Some("node.example:30001")),
+            (
+                "NodePort",
+                json!([]),
+                Some("own.example:8443"),
+                Some("own.example:8443"),
+            ),
+        ] {
+            assert_eq!(address(kind, ingress, given).as_deref(), expected);
+        }
+    }
+}
