@@ -1,6 +1,6 @@
 //! Listing the EC2 resources that bear a cluster's tag.
 
-use aws_sdk_ec2::types::{Filter, Tag};
+use aws_sdk_ec2::types::Tag;
 
 use crate::error::{Error, Result, call};
 use crate::resource::{Found, Kind, State, Task};
@@ -8,28 +8,25 @@ use crate::session::Aws;
 use crate::tags;
 
 /// Leaves out what cannot be deleted by itself: a VPC's main route table and default group, an instance's root volume.
-pub(crate) fn owned<'a>(aws: &'a Aws, infra_id: &str, kind: Kind) -> Task<'a, Vec<Found>> {
-    Box::pin(list(aws, kind, vec![tags::owned_filter(infra_id)]))
+pub(crate) fn owned<'a>(aws: &'a Aws, infra_id: &'a str, kind: Kind) -> Task<'a, Vec<Found>> {
+    Box::pin(list(aws, infra_id, kind))
 }
 
 pub(crate) fn named<'a>(
     aws: &'a Aws,
-    infra_id: &str,
+    infra_id: &'a str,
     kind: Kind,
-    name: &str,
+    name: &'a str,
 ) -> Task<'a, Vec<Found>> {
-    Box::pin(list(
-        aws,
-        kind,
-        vec![
-            tags::owned_filter(infra_id),
-            tags::filter("tag:Name", [name]),
-        ],
-    ))
+    Box::pin(async move {
+        let mut all = owned(aws, infra_id, kind).await?;
+        all.retain(|found| found.name == name);
+        Ok(all)
+    })
 }
 
-async fn list(aws: &Aws, kind: Kind, filters: Vec<Filter>) -> Result<Vec<Found>> {
-    let (ec2, filters) = (aws.ec2(), Some(filters));
+async fn list(aws: &Aws, infra_id: &str, kind: Kind) -> Result<Vec<Found>> {
+    let (ec2, filters) = (aws.ec2(), Some(vec![tags::owned_filter(infra_id)]));
     macro_rules! all {
         ($action:literal, $request:expr) => {
             call(
@@ -40,12 +37,18 @@ async fn list(aws: &Aws, kind: Kind, filters: Vec<Filter>) -> Result<Vec<Found>>
             .iter()
         };
     }
+    // What is found here gets deleted, so the filter alone is not trusted.
     let found = |id: Option<&str>, tags: &[Tag]| {
-        Found::new(
+        let mut tags = tags::from_ec2(tags);
+        let id = id.filter(|_| {
+            tags.get(&tags::owner_key(infra_id))
+                .is_some_and(|value| value == tags::OWNED)
+        })?;
+        Some(Found::new(
             kind,
-            id.unwrap_or_default(),
-            tags::from_ec2(tags).remove("Name").unwrap_or_default(),
-        )
+            id,
+            tags.remove("Name").unwrap_or_default(),
+        ))
     };
     Ok(match kind {
         Kind::Instance => all!(
@@ -53,28 +56,34 @@ async fn list(aws: &Aws, kind: Kind, filters: Vec<Filter>) -> Result<Vec<Found>>
             ec2.describe_instances().set_filters(filters)
         )
         .flat_map(|reservation| reservation.instances())
-        .map(|it| Found {
-            state: state(it.state().and_then(|state| state.name()), None),
-            ..found(it.instance_id(), it.tags())
+        .filter_map(|it| {
+            Some(Found {
+                state: state(it.state().and_then(|state| state.name()), None),
+                ..found(it.instance_id(), it.tags())?
+            })
         })
         .collect(),
         Kind::VpcEndpoint => all!(
             "DescribeVpcEndpoints",
             ec2.describe_vpc_endpoints().set_filters(filters)
         )
-        .map(|it| Found {
-            state: state(it.state(), None),
-            links: it.route_table_ids().to_vec(),
-            ..found(it.vpc_endpoint_id(), it.tags())
+        .filter_map(|it| {
+            Some(Found {
+                state: state(it.state(), None),
+                links: it.route_table_ids().to_vec(),
+                ..found(it.vpc_endpoint_id(), it.tags())?
+            })
         })
         .collect(),
         Kind::NatGateway => all!(
             "DescribeNatGateways",
             ec2.describe_nat_gateways().set_filter(filters)
         )
-        .map(|it| Found {
-            state: state(it.state(), it.failure_message()),
-            ..found(it.nat_gateway_id(), it.tags())
+        .filter_map(|it| {
+            Some(Found {
+                state: state(it.state(), it.failure_message()),
+                ..found(it.nat_gateway_id(), it.tags())?
+            })
         })
         .collect(),
         Kind::Volume => all!(
@@ -84,18 +93,20 @@ async fn list(aws: &Aws, kind: Kind, filters: Vec<Filter>) -> Result<Vec<Found>>
         .filter(|it| {
             !it.attachments()
                 .iter()
-                .any(|attachment| attachment.delete_on_termination() == Some(true))
+                .any(|link| link.delete_on_termination() == Some(true))
         })
-        .map(|it| Found {
-            state: state(it.state(), None),
-            ..found(it.volume_id(), it.tags())
+        .filter_map(|it| {
+            Some(Found {
+                state: state(it.state(), None),
+                ..found(it.volume_id(), it.tags())?
+            })
         })
         .collect(),
         Kind::NetworkInterface => all!(
             "DescribeNetworkInterfaces",
             ec2.describe_network_interfaces().set_filters(filters)
         )
-        .map(|it| found(it.network_interface_id(), it.tag_set()))
+        .filter_map(|it| found(it.network_interface_id(), it.tag_set()))
         .collect(),
         Kind::ElasticIp => {
             let answer = call(
@@ -104,9 +115,11 @@ async fn list(aws: &Aws, kind: Kind, filters: Vec<Filter>) -> Result<Vec<Found>>
             )
             .await?;
             (answer.addresses().iter())
-                .map(|it| Found {
-                    links: texts([it.association_id()]),
-                    ..found(it.allocation_id(), it.tags())
+                .filter_map(|it| {
+                    Some(Found {
+                        links: texts([it.association_id()]),
+                        ..found(it.allocation_id(), it.tags())?
+                    })
                 })
                 .collect()
         }
@@ -114,9 +127,11 @@ async fn list(aws: &Aws, kind: Kind, filters: Vec<Filter>) -> Result<Vec<Found>>
             "DescribeInternetGateways",
             ec2.describe_internet_gateways().set_filters(filters)
         )
-        .map(|it| Found {
-            links: texts(it.attachments().iter().map(|link| link.vpc_id())),
-            ..found(it.internet_gateway_id(), it.tags())
+        .filter_map(|it| {
+            Some(Found {
+                links: texts(it.attachments().iter().map(|link| link.vpc_id())),
+                ..found(it.internet_gateway_id(), it.tags())?
+            })
         })
         .collect(),
         Kind::SecurityGroup => all!(
@@ -124,12 +139,11 @@ async fn list(aws: &Aws, kind: Kind, filters: Vec<Filter>) -> Result<Vec<Found>>
             ec2.describe_security_groups().set_filters(filters)
         )
         .filter(|it| it.group_name() != Some("default"))
-        .map(|it| {
-            Found::new(
-                kind,
-                it.group_id().unwrap_or_default(),
-                it.group_name().unwrap_or_default(),
-            )
+        .filter_map(|it| {
+            Some(Found {
+                name: it.group_name.clone().unwrap_or_default(),
+                ..found(it.group_id(), it.tags())?
+            })
         })
         .collect(),
         Kind::RouteTable => all!(
@@ -141,35 +155,41 @@ async fn list(aws: &Aws, kind: Kind, filters: Vec<Filter>) -> Result<Vec<Found>>
                 .iter()
                 .any(|link| link.main() == Some(true))
         })
-        .map(|it| Found {
-            links: texts(
-                it.associations()
-                    .iter()
-                    .map(|link| link.route_table_association_id()),
-            ),
-            ..found(it.route_table_id(), it.tags())
+        .filter_map(|it| {
+            let links = it
+                .associations()
+                .iter()
+                .map(|link| link.route_table_association_id());
+            Some(Found {
+                links: texts(links),
+                ..found(it.route_table_id(), it.tags())?
+            })
         })
         .collect(),
         Kind::Subnet => all!(
             "DescribeSubnets",
             ec2.describe_subnets().set_filters(filters)
         )
-        .map(|it| Found {
-            cidr: it.cidr_block.clone(),
-            ..found(it.subnet_id(), it.tags())
+        .filter_map(|it| {
+            Some(Found {
+                cidr: it.cidr_block.clone(),
+                ..found(it.subnet_id(), it.tags())?
+            })
         })
         .collect(),
         Kind::Vpc => all!("DescribeVpcs", ec2.describe_vpcs().set_filters(filters))
-            .map(|it| Found {
-                cidr: it.cidr_block.clone(),
-                ..found(it.vpc_id(), it.tags())
+            .filter_map(|it| {
+                Some(Found {
+                    cidr: it.cidr_block.clone(),
+                    ..found(it.vpc_id(), it.tags())?
+                })
             })
             .collect(),
         Kind::DhcpOptions => all!(
             "DescribeDhcpOptions",
             ec2.describe_dhcp_options().set_filters(filters)
         )
-        .map(|it| found(it.dhcp_options_id(), it.tags()))
+        .filter_map(|it| found(it.dhcp_options_id(), it.tags()))
         .collect(),
         other => return Err(Error::invalid(format!("EC2 does not list a {other}"))),
     })

@@ -76,13 +76,15 @@ impl Aws {
     pub fn at(endpoint: &str, region: &str) -> Self {
         let first_pause = Duration::from_millis(1);
         let keys = Credentials::new("testing", "testing", None, None, "made up");
-        let config = SdkConfig::builder()
+        let mut config = SdkConfig::builder()
             .behavior_version(BehaviorVersion::latest())
             .region(Region::new(region.to_owned()))
             .endpoint_url(endpoint)
             .credentials_provider(SharedCredentialsProvider::new(keys))
             .retry_config(retries(first_pause))
             .timeout_config(timeouts());
+        // Assuming a role needs a clock.
+        config.set_time_source(Some(Default::default()));
         Self::new(config.build(), first_pause)
     }
 

@@ -100,10 +100,7 @@ impl<'a> Site<'a> {
 
 /// Keeps wildcards out of filters, too.
 pub(crate) fn is_label(text: &str) -> bool {
-    let is_plain = text
-        .bytes()
-        .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
-    is_plain && (1..=63).contains(&text.len()) && text.trim_matches('-') == text
+    text.len() <= 63 && !text.contains('.') && hostel_api::name_syntax::is_subdomain(text)
 }
 
 pub(crate) fn check_infra_id(infra_id: &str) -> Result<()> {

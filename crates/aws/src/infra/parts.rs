@@ -76,10 +76,24 @@ impl Site<'_> {
                 )
                 .tag_specifications(self.labelled(ResourceType::DhcpOptions, name, None));
             let create = async || {
-                Ok(call("CreateDhcpOptions", request.clone().send())
-                    .await?
-                    .dhcp_options
-                    .and_then(|it| it.dhcp_options_id))
+                let made = required(
+                    call("CreateDhcpOptions", request.clone().send())
+                        .await?
+                        .dhcp_options,
+                    "options",
+                )?;
+                // moto, with which users try their scripts, drops this call's tags.
+                if made.tags().is_empty() {
+                    let tags = self.labelled(ResourceType::DhcpOptions, name, None).tags;
+                    let request = ec2
+                        .create_tags()
+                        .resources(made.dhcp_options_id().unwrap_or_default())
+                        .set_tags(tags);
+                    self.aws
+                        .once_known(|| call("CreateTags", request.clone().send()))
+                        .await?;
+                }
+                Ok(made.dhcp_options_id)
             };
             let id = self.part(Kind::DhcpOptions, name, create).await?.id;
             let answer = self

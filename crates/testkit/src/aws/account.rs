@@ -12,7 +12,7 @@ pub const REGION: &str = "us-east-1";
 
 pub type Tags = BTreeMap<String, String>;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Resource {
     pub kind: &'static str,
     pub id: String,
@@ -61,7 +61,7 @@ impl Resource {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Account {
     resources: Vec<Resource>,
     issued: u64,

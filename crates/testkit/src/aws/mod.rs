@@ -56,6 +56,7 @@ struct State {
     lost_answers: BTreeMap<String, usize>,
     throttle_every: Option<usize>,
     calls_left: Option<usize>,
+    history: Option<Vec<(String, Account)>>,
 }
 
 impl FakeAws {
@@ -122,6 +123,13 @@ impl FakeAws {
 
     pub fn throttle_every(&self, calls: usize) {
         self.shared.state.lock().throttle_every = Some(calls);
+    }
+
+    /// Each call of `work`, with the account as that call left it.
+    pub async fn history(&self, work: impl Future<Output = ()>) -> Vec<(String, Account)> {
+        self.shared.state.lock().history = Some(Vec::new());
+        work.await;
+        self.shared.state.lock().history.take().unwrap()
     }
 
     /// Drops `work` when its call number `calls` has had its effect, but no answer. Returns nothing in that case.
@@ -200,6 +208,9 @@ impl State {
         }
         self.calls.push(format!("{}:{}", call.service, call.action));
         let answer = self.act(call);
+        if let Some(history) = &mut self.history {
+            history.push((call.action.clone(), self.account.clone()));
+        }
         (self.calls_left != Some(0)).then_some(answer)
     }
 

@@ -63,7 +63,7 @@ impl Moto {
     /// Sends an unsigned request, which moto takes for one of `service`, and returns the answer.
     pub async fn send(&self, service: &str, method: &str, path: &str, body: &str) -> String {
         use tokio::io::{AsyncReadExt, AsyncWriteExt};
-        let kind = if body.starts_with('<') {
+        let kind = if service == "route53" {
             "application/xml"
         } else {
             "application/x-www-form-urlencoded"

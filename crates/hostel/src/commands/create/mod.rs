@@ -30,8 +30,7 @@ enum What {
   hostel create cluster local --name dev --node-pool-replicas 2 --wait
   hostel create cluster local --name old --release-image 1.33.4 --simulated --node-pool-replicas 20
   hostel create cluster none --name edge --render > edge.yaml
-  hostel create cluster aws --name prod --base-domain example.com --zones us-east-1a,us-east-1b --node-pool-replicas 2
-  hostel create cluster aws --name prod --infra-json infra.json --iam-json iam.json --render")]
+  hostel create cluster aws --name prod --base-domain example.com --node-pool-replicas 2")]
     Cluster {
         #[command(subcommand)]
         on: Box<On<cluster::Flags, aws::ClusterFlags>>,

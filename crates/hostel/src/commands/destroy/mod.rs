@@ -47,16 +47,11 @@ enum What {
         target: Target,
     },
     /// Remove the network with an infra ID's tag, and the instances and load balancers with that tag
-    #[command(after_help = "Examples:
-  hostel destroy infra aws --infra-id dev-1 --region eu-west-1 --dry-run
-  hostel destroy infra aws --infra-id dev-1 --region eu-west-1 --delete-volumes")]
     Infra {
         #[command(subcommand)]
         on: Box<OnAws<aws::InfraFlags>>,
     },
     /// Remove the roles, the instance profile and the OIDC provider with an infra ID's tag
-    #[command(after_help = "Examples:
-  hostel destroy iam aws --infra-id dev-1")]
     Iam {
         #[command(subcommand)]
         on: Box<OnAws<aws::IamFlags>>,

@@ -5,6 +5,8 @@
 mod cluster;
 pub mod nodes;
 #[cfg(feature = "aws")]
+mod objects;
+#[cfg(feature = "aws")]
 mod resources;
 
 use std::path::PathBuf;
@@ -138,7 +140,13 @@ pub struct IamFlags {
 }
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  hostel create cluster aws --name prod --base-domain example.com --zones us-east-1a,us-east-1b --node-pool-replicas 2
+  hostel create cluster aws --name prod --infra-json infra.json --iam-json iam.json --render")]
 pub struct ClusterFlags {
+    // HyperShift's other values would be a promise that the endpoints are private.
+    #[arg(long = "endpoint-access", hide = true, value_parser = ["Public"])]
+    _endpoint_access: Option<String>,
     /// Use the network that this description names, and create none
     #[arg(long, conflicts_with_all = ["zones", "vpc_cidr", "single_nat_gateway", "public_only"], required_unless_present = "base_domain", value_name = "FILE")]
     infra_json: Option<PathBuf>,

@@ -33,6 +33,9 @@ pub struct Instances {
 }
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  hostel create nodepool aws --cluster-name prod --name big --instance-type m5.4xlarge
+  hostel create nodepool aws --cluster-name prod --name arm --arch arm64 --subnet-id subnet-0a1b2c --render")]
 pub struct PoolFlags {
     #[command(flatten)]
     instances: Instances,

@@ -29,6 +29,8 @@ pub struct Manner {
 }
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  hostel destroy iam aws --infra-id dev-1")]
 pub struct IamFlags {
     /// The name that marks the resources
     #[arg(long, value_parser = dns_label, value_name = "ID")]
@@ -52,6 +54,9 @@ pub struct Leftovers {
 }
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  hostel destroy infra aws --infra-id dev-1 --region eu-west-1 --dry-run
+  hostel destroy infra aws --infra-id dev-1 --region eu-west-1 --delete-volumes")]
 pub struct InfraFlags {
     #[arg(long = "name", hide = true)]
     _name: Option<String>,
