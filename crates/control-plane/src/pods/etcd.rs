@@ -140,13 +140,16 @@ impl PodRuntime {
         if let Some(problem) = self.provide_volume(plane, membership, is_formed).await? {
             return Ok(ComponentState::Down(problem));
         }
-        let others_run = (membership.others.iter())
-            .all(|other| self.member_state(plane, &other.name) == ComponentState::Running);
+        let others = membership.others.iter();
+        let others: Vec<_> = others
+            .map(|it| self.member_state(plane, &it.name))
+            .collect();
+        let others_run = others.iter().all(|it| *it == ComponentState::Running);
+        // One that is down may need the change to come up, or only seem so while another restarts.
+        let needs_repair = matches!(self.member_state(plane, name), ComponentState::Down(_))
+            && !(is_formed && others.contains(&ComponentState::Starting));
         // Members restart one at a time, and never at the cost of the quorum.
-        if others_run
-            || self.members.get(&plane.name, name).is_none()
-            || matches!(self.member_state(plane, name), ComponentState::Down(_))
-        {
+        if others_run || self.members.get(&plane.name, name).is_none() || needs_repair {
             let desired = stateful_set(plane, component, membership, &self.options);
             self.apply(&self.members, desired).await?;
         }

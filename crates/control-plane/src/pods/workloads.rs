@@ -301,6 +301,8 @@ fn container(plane: &Plane, component: &Component, options: &PodOptions) -> core
             mount("files", format!("{DIRECTORY}/{role}")),
         ]),
         readiness_probe: Some(timed(readiness, 3, 3)),
+        // On a crowded node, a start that is cut short only has to begin again.
+        startup_probe: liveness.clone().map(|probe| timed(probe, 3, 200)),
         liveness_probe: liveness.map(|probe| timed(probe, 30, 6)),
         termination_message_policy: Some("FallbackToLogsOnError".to_owned()),
         security_context: Some(core::SecurityContext {
