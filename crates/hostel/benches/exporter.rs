@@ -1,7 +1,11 @@
 //! What the NUMA exporter costs on a real node, and how soon it reports. docs/numa.md has the method.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
-#[allow(dead_code, reason = "the end-to-end tests use the rest")]
+#[allow(
+    dead_code,
+    unused_imports,
+    reason = "the end-to-end tests use the rest"
+)]
 #[path = "../tests/e2e/harness/mod.rs"]
 mod harness;
 mod report;
@@ -25,43 +29,48 @@ fn main() {
     Host::with_root(async |host| {
         let rig = Rig::start(host, POOL).await;
         rig.export(json!({"infoRefreshMode": "Events"})).await;
-        reaction(&rig).await;
+        let mut rounds = Vec::new();
+        for round in 0..ROUNDS {
+            rounds.push(come_and_go(&rig, &format!("pinned-{round}")).await);
+        }
+        let (taken, freed) = rounds.into_iter().unzip();
+        report(
+            "a Guaranteed pod's creation to its CPU being reported taken (target: 1 s)",
+            taken,
+        );
+        report(
+            "its deletion to its CPU being reported free (target: 1 s)",
+            freed,
+        );
+
         rig.export(json!({"infoRefreshMode": "PeriodicAndEvents", "infoRefreshPeriod": "1s"}))
             .await;
+        // So that the memory is that of an exporter that has had work to do.
+        come_and_go(&rig, "last").await;
         idling(&rig).await;
     });
 }
 
-async fn reaction(rig: &Rig<'_>) {
+/// The seconds until a pod's coming is reported, and its going.
+async fn come_and_go(rig: &Rig<'_>, name: &str) -> (f64, f64) {
     let cpus = rig.free("cpu").iter().sum();
-    let (mut taken, mut returned) = (Vec::new(), Vec::new());
-    for round in 0..ROUNDS {
-        let name = format!("pinned-{round}");
-        let began = Instant::now();
-        let pod = rig.pin(&name, "exec sleep 3600").await;
-        rig.await_free_cpus(cpus - 1).await;
-        taken.push(began.elapsed().as_secs_f64());
-        rig.guest
-            .kubectl(&format!(
-                "wait pod/{name} --for condition=Ready --timeout 120s"
-            ))
-            .await
-            .ok();
-        let began = Instant::now();
-        rig.guest.api.delete(&pod).await.unwrap();
-        rig.await_free_cpus(cpus).await;
-        returned.push(began.elapsed().as_secs_f64());
-        // The kubelet admits the next pod only when this one's container is gone.
-        tokio::time::sleep(Duration::from_secs(4)).await;
-    }
-    report(
-        "a Guaranteed pod's creation to its CPU being reported taken (target: 1 s)",
-        taken,
-    );
-    report(
-        "its deletion to its CPU being reported free (target: 1 s)",
-        returned,
-    );
+    let began = Instant::now();
+    let pod = rig.pin(name, "exec sleep 3600").await;
+    rig.await_free_cpus(cpus - 1).await;
+    let taken = began.elapsed().as_secs_f64();
+    rig.guest
+        .kubectl(&format!(
+            "wait pod/{name} --for condition=Ready --timeout 120s"
+        ))
+        .await
+        .ok();
+    let began = Instant::now();
+    rig.guest.api.delete(&pod).await.unwrap();
+    rig.await_free_cpus(cpus).await;
+    let freed = began.elapsed().as_secs_f64();
+    // The kubelet is still taking the pod down.
+    tokio::time::sleep(Duration::from_secs(4)).await;
+    (taken, freed)
 }
 
 async fn idling(rig: &Rig<'_>) {
@@ -90,7 +99,7 @@ async fn idling(rig: &Rig<'_>) {
     let [resident, peak, private] =
         ["VmRSS:", "VmHWM:", "RssAnon:"].map(|name| field(name) / 1024.0);
     println!(
-        "resident (target: 20 MiB): {resident:.1} MiB, at most {peak:.1} MiB; {private:.1} MiB is not the binary's; {} threads",
+        "resident (target: 20 MiB): {resident:.1} MiB, {peak:.1} MiB at its peak; {private:.1} MiB is its own; {} threads",
         field("Threads:")
     );
     println!(

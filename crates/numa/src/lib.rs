@@ -37,6 +37,11 @@ pub enum Error {
 pub trait Image: Send + Sync {
     /// The image's name. It is asked for on every pass that has a pool to serve, and not before.
     async fn provide(&self) -> Result<String, Error>;
+
+    /// `Never` for an image that is put on the nodes, so that no registry is asked for its name.
+    fn pull_policy(&self) -> Option<&'static str> {
+        None
+    }
 }
 
 #[async_trait]

@@ -4,11 +4,12 @@ mod config;
 mod fingerprint;
 mod kubelet;
 mod machine;
+mod memory;
 mod report;
 #[cfg(test)]
 mod tests;
 
-use std::{convert::Infallible, future::pending, path::PathBuf, time::Duration};
+use std::{convert::Infallible, future::pending, path::PathBuf, sync::Once, time::Duration};
 
 use hostel_api::{
     keys::MANAGED_BY,
@@ -97,6 +98,7 @@ pub async fn run(cluster: Connection, options: Options, healthy: impl Fn(bool)) 
         options,
     };
     exporter.published.ready().await;
+    let started = Once::new();
     let mut logged = String::new();
     let mut log = |state: String, is_good: bool| {
         match is_good {
@@ -112,6 +114,7 @@ pub async fn run(cluster: Connection, options: Options, healthy: impl Fn(bool)) 
         match exporter.refresh().await {
             Ok((machine, report)) => {
                 log(format!("NUMA zones: {}", machine.len()), true);
+                started.call_once(memory::shed_code);
                 exporter.wait(began, &machine, &report).await;
             }
             Err(error) => {
@@ -129,6 +132,8 @@ impl Exporter {
         tracing::trace!("{topology:?}");
         let node = &self.options.node;
         let mut report = NodeResourceTopology::new(node, topology);
+        // The constructor adds one that is meant for the definition.
+        report.metadata.annotations = None;
         if !self.options.publish {
             return Ok((machine, report));
         }

@@ -150,7 +150,11 @@ impl Controller<'_> {
         }
         let mut served = Vec::new();
         for pool in pools {
-            let (settings, image) = (&settings[pool.group], self.image.provide().await?);
+            let settings = &settings[pool.group];
+            let image = workload::Image {
+                name: self.image.provide().await?,
+                pull_policy: self.image.pull_policy(),
+            };
             let wanted = workload::workload(site, &operator.spec, pool, settings, &image)?;
             self.apply(&self.config_maps, wanted.config_map).await?;
             let daemon_set = match self.apply(&self.daemon_sets, wanted.daemon_set).await {

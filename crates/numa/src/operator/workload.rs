@@ -26,6 +26,11 @@ const METRICS_PORT: u16 = 2112;
 /// Leaves room for what Kubernetes appends in the names of a DaemonSet's revisions.
 const LONGEST_NAME: usize = 200;
 
+pub(super) struct Image {
+    pub name: String,
+    pub pull_policy: Option<&'static str>,
+}
+
 pub(super) struct Workload {
     pub config_map: ConfigMap,
     pub daemon_set: DaemonSet,
@@ -54,7 +59,7 @@ pub(super) fn workload(
     spec: &NumaOperatorSpec,
     pool: &Pool,
     settings: &Settings,
-    image: &str,
+    image: &Image,
 ) -> serde_json::Result<Workload> {
     let (name, pool_label) = (object_name(&pool.name), pool_label(&pool.name));
     let patterns = spec.pod_excludes.iter().map(|pods| PodPattern {
@@ -123,7 +128,7 @@ fn pod(name: &str, pool: &Pool, settings: &Settings, container: Value) -> Value 
     })
 }
 
-fn container(pool: &str, settings: &Settings, log_level: Option<&str>, image: &str) -> Value {
+fn container(pool: &str, settings: &Settings, log_level: Option<&str>, image: &Image) -> Value {
     let mut args = vec![
         "numa".to_owned(),
         "exporter".to_owned(),
@@ -173,12 +178,14 @@ fn container(pool: &str, settings: &Settings, log_level: Option<&str>, image: &s
     ];
     json!({
         "name": "resource-topology-exporter",
-        "image": image,
+        "image": image.name,
+        "imagePullPolicy": image.pull_policy,
         "args": args,
         "env": env,
         "ports": [{"name": "metrics-port", "containerPort": METRICS_PORT}],
         "readinessProbe": {"httpGet": {"path": "/readyz", "port": METRICS_PORT}, "periodSeconds": 5},
-        "resources": {"requests": {"cpu": "5m", "memory": "20Mi"}},
+        // Any request for CPU would cost the node's Guaranteed pods a whole one.
+        "resources": {"requests": {"memory": "20Mi"}},
         "securityContext": security,
         "volumeMounts": mounts.map(|(name, path)| json!({"name": name, "mountPath": path, "readOnly": true})),
     })

@@ -8,9 +8,6 @@ use hostel_numa::Error;
 use hostel_packages::HostelImage;
 use hostel_reconcile::{Connection, Guests};
 
-/// Stays the running build even after its file is replaced.
-const RUNNING_BINARY: &str = "/proc/self/exe";
-
 pub enum Image {
     /// The operator's own, in a registry.
     Named(String),
@@ -39,10 +36,16 @@ struct Assembled {
 #[async_trait]
 impl hostel_numa::Image for Assembled {
     async fn provide(&self) -> Result<String, Error> {
-        let image = HostelImage::of(Path::new(RUNNING_BINARY))
+        // It stays this build when the file is replaced. Not `self`, since the loader is asked about it.
+        let running = format!("/proc/{}/exe", std::process::id());
+        let image = HostelImage::of(Path::new(&running))
             .map_err(|error| Error::Image(error.to_string()))?;
         let loaded = load_own_image(&self.home, &self.namespace, &image).await;
         loaded.map_err(|error| Error::Image(error.to_string()))?;
         Ok(image.name().to_owned())
+    }
+
+    fn pull_policy(&self) -> Option<&'static str> {
+        Some("Never")
     }
 }

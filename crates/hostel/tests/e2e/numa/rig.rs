@@ -88,8 +88,8 @@ impl<'a> Rig<'a> {
         let outcome = tokio::time::timeout(std::time::Duration::from_secs(120), reported).await;
         assert!(
             outcome.is_ok(),
-            "{cpus} CPUs never were free: {:#?}",
-            self.report()
+            "{cpus} CPUs never were free: {}",
+            json!(self.report())
         );
     }
 
