@@ -79,13 +79,20 @@ impl Controller {
         let Inputs { settings, site, .. } = inputs;
         let (connection, dns_image) = (&guest.connection, self.runtime.dns_image());
         let tunnel = site.tunnel.published.to_string();
-        tokio::try_join!(
-            add_ons::install(connection, settings, &dns_image),
+        let endpoints = async {
+            if site.orchestrated {
+                publish_endpoints(connection, &site.api_server.published).await?;
+            }
+            Ok::<_, Stop>(())
+        };
+        // An add-on that the cluster refuses must not cost it the way to its API server.
+        let (endpoints, announced, installed) = tokio::join!(
+            endpoints,
             tunnel::announce(connection, &tunnel),
-        )?;
-        if site.orchestrated {
-            publish_endpoints(connection, &site.api_server.published).await?;
-        }
+            add_ons::install(connection, settings, &dns_image),
+        );
+        endpoints?;
+        announced.and(installed)?;
         if let Some(guest) = self.guests.lock().get_mut(&ObjectKey::of(cluster)) {
             guest.add_ons_checked = Some(Instant::now());
         }

@@ -83,12 +83,13 @@ pub fn stored_keys(secret: &Secret) -> Option<Keys> {
 }
 
 pub(super) fn admin_kubeconfig(cluster: &HostedCluster, keys: &Keys, site: &Site) -> Secret {
-    let mut metadata = metadata(
+    // No owner reference: a foreground deletion would take it before the machines are gone.
+    let metadata = metadata(
         cluster,
         cluster.metadata.namespace.as_deref(),
         &status::kubeconfig_name(cluster),
     );
-    metadata.owner_references = cluster.owner_ref(&()).map(|owner| vec![owner]);
+
     let name = cluster.name_any();
     let published = keys.admin_kubeconfig(&name, site);
     let internal = Some(keys.internal_kubeconfig(&name, site)).filter(|it| *it != published);

@@ -120,13 +120,13 @@ impl Controller {
         }
         run(Role::Etcd, seen).await?;
         if settings.external_etcd.is_none() {
-            if seen.has_quorum() {
-                let members = site.members.iter().map(|it| it.client.to_string());
-                (self.upkeep).visit(&ObjectKey::of(cluster), members.collect(), keys);
-            } else if !status::is_published(cluster) {
+            if !seen.has_quorum() && !status::is_published(cluster) {
                 // An API server without etcd exits, and is then started ever more slowly.
                 return Ok(CHANGING_INTERVAL);
             }
+            // Also while members are not ready: they may be full, which upkeep mends.
+            let members = site.members.iter().map(|it| it.client.to_string());
+            (self.upkeep).visit(&ObjectKey::of(cluster), members.collect(), keys);
         }
         run(Role::ApiServer, seen).await?;
         seen.version = Some(release.version);

@@ -104,6 +104,11 @@ fn stateful_set(
     }
 }
 
+fn seeder_image(set: &StatefulSet) -> Option<String> {
+    let pod = set.spec.as_ref()?.template.spec.as_ref()?;
+    pod.init_containers.as_ref()?.first()?.image.clone()
+}
+
 fn claim(plane: &Plane, name: &str) -> Option<core::PersistentVolumeClaim> {
     let volume = plane.volume.clone()?;
     Some(core::PersistentVolumeClaim {
@@ -132,7 +137,8 @@ impl PodRuntime {
             // They would elect a leader that knows nothing of the restore.
             self.delete_all(self.members.in_namespace(&plane.name))
                 .await?;
-            return Ok(ComponentState::Starting);
+            let stuck = health::stuck(&self.pods_of(plane, &component.name()), Timestamp::now());
+            return Ok(stuck.map_or(ComponentState::Starting, ComponentState::Down));
         }
         let name = &membership.member.name;
         let formed = formed_name(membership);
@@ -149,8 +155,17 @@ impl PodRuntime {
         let needs_repair = matches!(self.member_state(plane, name), ComponentState::Down(_))
             && !(is_formed && others.contains(&ComponentState::Starting));
         // Members restart one at a time, and never at the cost of the quorum.
-        if others_run || self.members.get(&plane.name, name).is_none() || needs_repair {
-            let desired = stateful_set(plane, component, membership, &self.options);
+        let live = self.members.get(&plane.name, name);
+        if others_run || live.is_none() || needs_repair {
+            let mut options = self.options.clone();
+            // A new release of hostel is no reason to restart a member that was seeded long ago.
+            if let Some(image) = live
+                .filter(|_| !needs_repair)
+                .and_then(|it| seeder_image(&it))
+            {
+                options.hostel_image = image;
+            }
+            let desired = stateful_set(plane, component, membership, &options);
             self.apply(&self.members, desired).await?;
         }
         let state = self.member_state(plane, name);

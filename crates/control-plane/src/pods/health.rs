@@ -62,13 +62,29 @@ fn judge(settled: bool, pods: &[Arc<Pod>], now: Timestamp) -> ComponentState {
         let why = trouble(pod, now)?;
         Some(format!("pod {}/{} {why}", pod.namespace()?, pod.name_any()))
     });
-    trouble.map_or(ComponentState::Starting, ComponentState::Down)
+    (stuck(pods, now).or(trouble)).map_or(ComponentState::Starting, ComponentState::Down)
+}
+
+/// Names a pod that should have ended.
+pub(super) fn stuck(pods: &[Arc<Pod>], now: Timestamp) -> Option<String> {
+    let overdue = |pod: &Pod| {
+        is_older(
+            pod.metadata.deletion_timestamp.as_ref(),
+            SCHEDULING_LIMIT,
+            now,
+        )
+    };
+    let pod = pods.iter().find(|pod| overdue(pod))?;
+    Some(format!(
+        "pod {}/{} does not end; if its node is gone for good, delete that Node",
+        pod.namespace()?,
+        pod.name_any()
+    ))
 }
 
 fn trouble(pod: &Pod, now: Timestamp) -> Option<String> {
-    if let Some(deadline) = &pod.metadata.deletion_timestamp {
-        return is_older(Some(deadline), SCHEDULING_LIMIT, now)
-            .then(|| "does not end; check its node".to_owned());
+    if pod.metadata.deletion_timestamp.is_some() {
+        return None;
     }
     // An evicted pod lingers beside the one that replaced it.
     let status = (pod.status.as_ref()).filter(|it| it.phase.as_deref() != Some("Failed"))?;

@@ -220,7 +220,11 @@ impl Runtime for PodRuntime {
         let none_left = deployments.is_empty() && members.is_empty();
         self.delete_all(deployments).await?;
         self.delete_all(members).await?;
-        Ok(none_left && labelled(&self.pods, plane, COMPONENT, &role).is_empty())
+        let pods = labelled(&self.pods, plane, COMPONENT, &role);
+        match health::stuck(&pods, Timestamp::now()) {
+            Some(why) => Err(RuntimeError::Waiting(why)),
+            None => Ok(none_left && pods.is_empty()),
+        }
     }
 
     /// The rest goes with the namespace.

@@ -265,8 +265,12 @@ fn container(plane: &Plane, component: &Component, options: &PodOptions) -> core
         ..Default::default()
     };
     let (port, readiness, liveness) = match role {
-        // No liveness: restarting a member does not bring its quorum back.
-        Role::Etcd => (None, get("HTTP", ETCD_HEALTH_PORT, "/health"), None),
+        // No liveness: restarting a member does not bring its quorum back. A full one still serves.
+        Role::Etcd => (
+            None,
+            get("HTTP", ETCD_HEALTH_PORT, "/health?exclude=NOSPACE"),
+            None,
+        ),
         Role::ApiServer => (
             Some(served(API_PORT)),
             get("HTTPS", API_PORT, "/readyz"),
