@@ -99,7 +99,7 @@ async fn idling(rig: &Rig<'_>) {
     let [resident, peak, private] =
         ["VmRSS:", "VmHWM:", "RssAnon:"].map(|name| field(name) / 1024.0);
     println!(
-        "resident (target: 20 MiB): {resident:.1} MiB, {peak:.1} MiB at its peak; {private:.1} MiB is its own; {} threads",
+        "VmRSS {resident:.1} MiB (target: 20 MiB), VmHWM {peak:.1} MiB, RssAnon {private:.1} MiB, threads: {}",
         field("Threads:")
     );
     println!(

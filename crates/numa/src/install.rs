@@ -146,6 +146,8 @@ fn cluster_rules(namespace: &str) -> Vec<PolicyRule> {
             &format!("{} {bindings}", access::NAME),
         ),
         rule(RBAC, "clusterroles", "bind", &bound),
+        rule(RBAC, "rolebindings", APPLY, scheduler::CLIENTS_BINDING.0),
+        rule(RBAC, "roles", "bind", scheduler::CLIENTS_BINDING.1),
     ];
     [own, access::cluster_rules(), scheduler::cluster_rules()].concat()
 }

@@ -4,12 +4,11 @@ mod config;
 mod fingerprint;
 mod kubelet;
 mod machine;
-mod memory;
 mod report;
 #[cfg(test)]
 mod tests;
 
-use std::{convert::Infallible, future::pending, path::PathBuf, sync::Once, time::Duration};
+use std::{convert::Infallible, future::pending, path::PathBuf, time::Duration};
 
 use hostel_api::{
     keys::MANAGED_BY,
@@ -98,7 +97,6 @@ pub async fn run(cluster: Connection, options: Options, healthy: impl Fn(bool)) 
         options,
     };
     exporter.published.ready().await;
-    let started = Once::new();
     let mut logged = String::new();
     let mut log = |state: String, is_good: bool| {
         match is_good {
@@ -114,7 +112,6 @@ pub async fn run(cluster: Connection, options: Options, healthy: impl Fn(bool)) 
         match exporter.refresh().await {
             Ok((machine, report)) => {
                 log(format!("NUMA zones: {}", machine.len()), true);
-                started.call_once(memory::shed_code);
                 exporter.wait(began, &machine, &report).await;
             }
             Err(error) => {

@@ -37,6 +37,12 @@ pub(crate) const BINDINGS: [(&str, &str); 3] = [
     ("hostel-numa-scheduler-volumes", "system:volume-scheduler"),
 ];
 
+/// A binding in `kube-system` and its role, by which a scheduler learns how to check its clients.
+pub(crate) const CLIENTS_BINDING: (&str, &str) = (
+    "hostel-numa-scheduler-clients",
+    "extension-apiserver-authentication-reader",
+);
+
 pub(crate) fn cluster_rules() -> Vec<PolicyRule> {
     vec![rule(TOPOLOGY_GROUP, TOPOLOGIES, "get list watch", "")]
 }
@@ -114,6 +120,13 @@ impl Controller<'_> {
             site.cluster_wide(NAME, json!({"rules": cluster_rules()}))?;
         let role: Role = site.namespaced(NAME, json!({"rules": namespace_rules()}))?;
         let binding: RoleBinding = site.namespaced(NAME, site.binding("Role", NAME, ACCOUNT))?;
+        let (clients, reader) = CLIENTS_BINDING;
+        let system = Site {
+            namespace: "kube-system",
+            ..site
+        };
+        let clients: RoleBinding =
+            system.namespaced(clients, site.binding("Role", reader, ACCOUNT))?;
         let (config_map, deployment) = plan.objects(site)?;
 
         self.cluster.ensure(&account).await?;
@@ -125,6 +138,7 @@ impl Controller<'_> {
         }
         self.cluster.ensure(&role).await?;
         self.cluster.ensure(&binding).await?;
+        self.cluster.ensure(&clients).await?;
         self.cluster.ensure(&config_map).await?;
         Ok(self.cluster.ensure(&deployment).await?)
     }

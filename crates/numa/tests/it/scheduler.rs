@@ -88,6 +88,10 @@ async fn the_users_image_is_deployed_with_its_configuration_and_rights() {
             json!({"verb": "update", "group": "coordination.k8s.io", "resource": "leases", "namespace": NAMESPACE, "name": "numa-scheduler-leader"}),
             true,
         ),
+        (
+            json!({"verb": "watch", "resource": "configmaps", "namespace": "kube-system", "name": "extension-apiserver-authentication"}),
+            true,
+        ),
         (json!({"verb": "get", "resource": "secrets"}), false),
     ] {
         let user = format!("system:serviceaccount:{NAMESPACE}:{DEPLOYMENT}");
