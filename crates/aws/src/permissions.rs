@@ -104,9 +104,12 @@ pub(crate) fn of_role(role: Role, infra_id: &str, caller: &Caller) -> Value {
         ],
         Role::CloudController => vec![
             anywhere(&[
+                "ec2:DescribeAccountAttributes",
+                "ec2:DescribeAddresses",
                 "ec2:DescribeAvailabilityZones",
                 "ec2:DescribeInstanceTopology",
                 "ec2:DescribeInstances",
+                "ec2:DescribeInternetGateways",
                 "ec2:DescribeNetworkInterfaces",
                 "ec2:DescribeRegions",
                 "ec2:DescribeRouteTables",

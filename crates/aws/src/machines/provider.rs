@@ -156,11 +156,21 @@ impl Tenant {
             .or_insert_with(|| machine.name.clone());
         let tags = retag::wanted(users, instances::own_tags(&self.cluster, machine)?);
 
+        let known = spec.provider_id.as_deref();
+        // Looked for in the wrong region, it would pass for gone, be replaced, and run on.
+        let here = format!("aws:///{}", self.aws.region());
+        if let Some(id) = known.filter(|id| !id.starts_with(&here)) {
+            return Err(Error::invalid(format!(
+                "{id} is not in {}; put spec.platform.aws.region of the HostedCluster back",
+                self.aws.region()
+            )));
+        }
+
         let mut listing = self.listing(STEADY).await?;
-        if !found(&listing, uid).is_some_and(|it| it.is(Running)) {
+        if !found(&listing, uid, known).is_some_and(|it| it.is(Running)) {
             listing = self.listing(FRESH).await?;
         }
-        if let Some(instance) = found(&listing, uid) {
+        if let Some(instance) = found(&listing, uid, known) {
             if instance.is(Running) && !accounts::is_paused(&self.cluster) {
                 retag::update(
                     &self.aws,
@@ -172,8 +182,7 @@ impl Tenant {
             }
             return Ok(instances::report(&instance.described));
         }
-        if let Some(instance) = self.awaited(uid, spec.provider_id.as_deref(), request.provisioned)
-        {
+        if let Some(instance) = self.awaited(uid, known, request.provisioned) {
             return Ok(instance);
         }
         let launched = launch::launch(&self.aws, &self.cluster, request, &spec, &tags).await?;
@@ -247,10 +256,13 @@ impl Tenant {
     }
 }
 
-fn found<'a>(listing: &'a Listing, uid: &str) -> Option<&'a Owned> {
+/// Once a Machine has a provider ID, another instance with its tags does not stand in.
+fn found<'a>(listing: &'a Listing, uid: &str, provider_id: Option<&str>) -> Option<&'a Owned> {
+    let fits = |it: &&Owned| provider_id.is_none_or(|id| id.rsplit('/').next() == Some(&it.id));
     listing
         .get(uid)?
         .iter()
+        .filter(fits)
         .min_by_key(|it| (it.is(Terminated), &it.id))
 }
 

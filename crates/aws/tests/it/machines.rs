@@ -327,6 +327,10 @@ async fn failures_are_classed(rig: &Rig) {
             "InvalidConfiguration, invalid: give an id or filters",
         ),
         (
+            json!({"providerID": "aws:///eu-west-1a/i-0"}),
+            "InvalidConfiguration, invalid: aws:///eu-west-1a/i-0 is not in us-east-1",
+        ),
+        (
             json!({"instanceType": "zz9.large"}),
             "InvalidConfiguration, invalid: RunInstances",
         ),
