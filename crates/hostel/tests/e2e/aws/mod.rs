@@ -1,1 +1,132 @@
-//! Placeholder.
+//! A cluster on an imitation of AWS, whose instances are real nodes.
+
+mod hypervisor;
+
+use hostel_api::{conditions, node_pool::NodePool};
+use hostel_local::supervisor::{Supervisor, Unit};
+use hostel_reconcile::Filter;
+use hostel_testkit::{
+    aws::{Account, FakeAws, Resource},
+    eventually,
+};
+use k8s_openapi::api::core::v1::Node;
+use kube::ResourceExt;
+use serde_json::json;
+
+use crate::harness::{Host, run};
+
+#[test]
+fn instances_join_roll_and_leave_the_account_as_it_was() {
+    Host::with_root(async |host| {
+        let aws = FakeAws::start().await;
+        host.up("--no-operator").await;
+        start_operator(host, &aws).await;
+        tokio::select! {
+            () = life_of_a_cluster(host, &aws) => {}
+            never = hypervisor::run(host, &aws) => match never {},
+        }
+    });
+}
+
+async fn start_operator(host: &Host, aws: &FakeAws) {
+    let mut unit = Unit::new("operator", host.program());
+    unit.args = vec!["operator".to_owned()];
+    let places = [
+        ("HOSTEL_HOME", host.home.path()),
+        ("HOSTEL_CACHE", host.toolchain.cache()),
+    ];
+    let places = places.map(|(name, path)| (name, path.display().to_string()));
+    let variables = aws.environment().into_iter().chain(places);
+    unit.env
+        .extend(variables.map(|(name, value)| (name.to_owned(), value)));
+    let supervisor = Supervisor::connect(&host.home).await.unwrap().unwrap();
+    supervisor.ensure(&unit).await.unwrap();
+}
+
+async fn life_of_a_cluster(host: &Host, aws: &FakeAws) {
+    let hostel = async |arguments| run(host.command(arguments).envs(aws.environment()), "").await;
+    let live_instance = || {
+        let account = aws.account();
+        let mut live = account.all("instance").filter(|it| it.is_live());
+        live.next().cloned().filter(|_| live.next().is_none())
+    };
+    let image = aws
+        .account()
+        .add_image(Account::FLATCAR, "Flatcar-stable-1.0.0-hvm", "2030-01-01");
+    let management = host.management().await;
+    management.kubectl("-n kube-public create configmap oidc-storage-provider-s3-config --from-literal name=hostel-oidc --from-literal region=us-east-1").await.ok();
+    let before = aws.snapshot();
+
+    hostel("create cluster aws --name demo --base-domain example.com --region us-east-1 --node-pool-replicas 1 --wait --timeout 4m").await.ok();
+    let guest = host.guest("demo").await;
+    let serves_as = async |instance: &Resource, pod: &str| {
+        assert_eq!(guest.ready_nodes(1).await, [instance.id.as_str()]);
+        let node = guest
+            .api
+            .get::<Node>("", &instance.id)
+            .await
+            .unwrap()
+            .unwrap();
+        assert_eq!(node.labels()["topology.kubernetes.io/zone"], "us-east-1a");
+        assert_eq!(
+            node.labels()["node.kubernetes.io/instance-type"],
+            instance.text("instanceType")
+        );
+        assert_eq!(
+            node.spec.unwrap().provider_id.unwrap(),
+            format!("aws:///us-east-1a/{}", instance.id)
+        );
+        assert_eq!(instance.text("imageId"), image);
+        guest.start_pod(pod, &instance.id, "exec sleep 3600").await;
+    };
+    let first = live_instance().unwrap();
+    serves_as(&first, "first").await;
+    let cache = host.toolchain.cache().display();
+    let installed = format!(
+        "test ! -e /host{cache} && ls /host/opt/hostel/programs/kubernetes-*/bin /host/etc/systemd/system/multi-user.target.wants"
+    );
+    let installed = guest.exec("first", &installed).await.ok();
+    assert!(
+        installed.contains("kubelet") && installed.contains("hostel-node.service"),
+        "{installed}"
+    );
+    guest.kubectl("delete pod first").await.ok();
+
+    // The pool keeps the image that it began with.
+    let newer = aws
+        .account()
+        .add_image(Account::FLATCAR, "Flatcar-stable-2.0.0-hvm", "2031-01-01");
+    let pool = management
+        .api
+        .list::<NodePool>(Filter::default())
+        .await
+        .unwrap()
+        .remove(0);
+    let larger = json!({"spec": {"platform": {"aws": {"instanceType": "m5.xlarge"}}}});
+    aws.fail("RunInstances", "VcpuLimitExceeded", usize::MAX);
+    management.api.patch(&pool, larger).await.unwrap();
+    eventually("the pool to show the quota", || async {
+        let status = management
+            .api
+            .get::<NodePool>("clusters", &pool.name_any())
+            .await
+            .ok()??
+            .status?;
+        let message = &conditions::find(&status.conditions, "AllMachinesReady")?.message;
+        message
+            .contains("over quota: RunInstances: VcpuLimitExceeded")
+            .then_some(())
+    })
+    .await;
+    aws.fail("RunInstances", "VcpuLimitExceeded", 0);
+    let second = eventually("the pool to roll", || async {
+        live_instance().filter(|it| it.has("instanceType", "m5.xlarge"))
+    })
+    .await;
+    serves_as(&second, "second").await;
+    assert_eq!(aws.account().all("instance").count(), 2);
+
+    hostel("destroy cluster aws --name demo").await.ok();
+    aws.account().remove("image", &newer);
+    assert_eq!(aws.snapshot(), before);
+}
