@@ -56,8 +56,15 @@ fn cluster_api_itself_creates_rolls_and_deletes_pools() {
             .iter()
             .filter(|it| created.contains(&it.name_any()))
         {
-            let mut writers = machine.managed_fields().iter();
-            assert!(writers.any(|it| it.manager.as_deref() == Some("capi-machineset")));
+            // Only Cluster API itself writes this.
+            assert!(
+                machine
+                    .status
+                    .as_ref()
+                    .unwrap()
+                    .other
+                    .contains_key("deprecated")
+            );
         }
 
         let kubelet = json!({
