@@ -67,6 +67,24 @@ pub(crate) async fn public(aws: &Aws, domain: &str) -> Result<String> {
     }
 }
 
+/// The region that a zone of this infra ID was made for, unless one was made for the present region.
+pub(crate) async fn other_region(aws: &Aws, infra_id: &str) -> Result<Option<String>> {
+    let zones = all(aws).await?;
+    let regions: Vec<_> = (zones.iter())
+        .filter_map(|zone| {
+            zone.caller_reference()
+                .strip_prefix("hostel/")?
+                .split_once('/')
+        })
+        .filter(|(_, rest)| rest.split('/').next() == Some(infra_id))
+        .map(|(region, _)| region)
+        .collect();
+    Ok(regions
+        .first()
+        .filter(|_| !regions.contains(&aws.region()))
+        .map(|region| (*region).to_owned()))
+}
+
 /// Those that hostel made, and those with the cluster's tag that serve its VPC. The links are such VPCs.
 pub(crate) fn owned<'a>(aws: &'a Aws, infra_id: &'a str) -> Task<'a, Vec<Found>> {
     Box::pin(async move {

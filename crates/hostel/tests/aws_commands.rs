@@ -183,8 +183,30 @@ async fn a_cluster_makes_its_own_resources_and_takes_them_along() {
         foreseen["aws"]["create"].as_array().unwrap().len()
     );
     assert_eq!(desk.aws.snapshot(), made);
+    let busy = desk.cluster("own").await.unwrap();
+    desk.management
+        .add_finalizer(&busy, "test.example/operator")
+        .await
+        .unwrap();
+    desk.fails(&format!("{destroy} --timeout 1ms"), "gave up waiting")
+        .await;
+    assert_eq!(desk.aws.snapshot(), made);
     desk.aws
-        .fail("DeleteDhcpOptions", "UnauthorizedOperation", 1);
+        .fail("DeleteDhcpOptions", "UnauthorizedOperation", 2);
+    desk.fails(
+        &format!("{destroy} --timeout 1ms --force"),
+        "its roles stay",
+    )
+    .await;
+    assert_eq!(
+        ["subnet", "role"].map(|kind| desk.aws.account().all(kind).count()),
+        [0, 5]
+    );
+    let busy = desk.cluster("own").await.unwrap();
+    desk.management
+        .remove_finalizer(&busy, "test.example/operator")
+        .await
+        .unwrap();
     desk.fails(destroy, "Left: DHCP options").await;
     assert!(
         desk.cluster("own")
@@ -245,7 +267,7 @@ async fn a_cluster_borrows_what_the_descriptions_name() {
     )
     .await;
     desk.fails(
-        "destroy cluster aws -n guest --name twin --infra-id guest",
+        "destroy cluster aws -n guest --name twin --infra-id guest --region us-east-1",
         "belongs to cluster guest/dev",
     )
     .await;
@@ -277,11 +299,19 @@ async fn a_cluster_borrows_what_the_descriptions_name() {
 #[tokio::test]
 async fn mistakes_are_explained_before_anything_is_made() {
     let mut desk = Desk::new().await;
+    desk.aws
+        .account()
+        .add_zone("far.example.com.", "hostel/eu-west-1/far/1", Some("vpc-1"));
     let before = desk.aws.snapshot();
     let create = "create infra aws --infra-id a --base-domain example.com";
     desk.write("broken.json", "{\"region\": ");
     for (line, words) in [
         ("create infra aws --infra-id a".to_owned(), "--base-domain"),
+        (
+            "destroy infra aws --infra-id far".to_owned(),
+            "give --region eu-west-1",
+        ),
+        ("destroy cluster aws --name far".to_owned(), "give --region"),
         (format!("{create} --vpc-cidr 10.0.0.0/33"), "--vpc-cidr"),
         (
             format!("{create} --output-file no/such/folder"),
@@ -306,7 +336,7 @@ async fn mistakes_are_explained_before_anything_is_made() {
             "--infra-json broken.json",
         ),
         (
-            "destroy cluster aws --name nothing --dry-run".to_owned(),
+            "destroy cluster aws --name nothing --region us-east-1 --dry-run".to_owned(),
             "there is no cluster clusters/nothing",
         ),
         (

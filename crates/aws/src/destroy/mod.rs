@@ -92,6 +92,11 @@ enum Round {
 }
 
 impl Destruction {
+    /// Where the network is, if its DNS zones show that it is in another region.
+    pub fn other_region<'a>(&'a self, aws: &'a Aws) -> Task<'a, Option<String>> {
+        Box::pin(zones::other_region(aws, &self.infra_id))
+    }
+
     /// The network, and what the cluster made in it.
     pub fn of_infra<'a>(&'a self, aws: &'a Aws, progress: Progress<'a>) -> Task<'a, Outcome> {
         self.run(aws, INFRA, progress)

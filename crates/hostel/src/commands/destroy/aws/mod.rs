@@ -74,7 +74,7 @@ pub struct ClusterFlags {
     /// Keep the roles, the instance profile and the OIDC provider
     #[arg(long)]
     pub preserve_iam: bool,
-    /// Go on to AWS even if the operator has not finished within --timeout
+    /// Remove the instances and the network even if the operator has not finished within --timeout
     #[arg(long)]
     pub force: bool,
     #[command(flatten)]

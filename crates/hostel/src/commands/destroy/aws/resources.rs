@@ -4,6 +4,7 @@ use std::fmt;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use hostel_api::hosted_cluster::HostedCluster;
+use hostel_aws::Aws;
 use hostel_aws::destroy::{Destruction, Outcome};
 use hostel_reconcile::{Connection, Filter, ObjectKey};
 use kube::ResourceExt;
@@ -72,9 +73,9 @@ pub async fn destroy_infra(flags: InfraFlags, _: &Context) -> Result<()> {
         manner.destruction(&infra_id, flags.leftovers.delete_volumes),
         manner.account.region(None)?,
     );
-    let outcome = destruction
-        .of_infra(&manner.account.connect(&region).await?.0, &show_progress)
-        .await?;
+    let (aws, _) = manner.account.connect(&region).await?;
+    refuse_wrong_region(&destruction, &aws).await?;
+    let outcome = destruction.of_infra(&aws, &show_progress).await?;
     Report::new(destruction, region, outcome).finish(output)
 }
 
@@ -130,6 +131,10 @@ pub(in crate::commands::destroy) async fn destroy_cluster(
         (Some(id), _) | (_, Some(id)) => id.clone(),
         (None, None) => default_infra_id(Some(&management), &key).await?,
     };
+    ensure!(
+        cluster.is_some() || manner.account.region.is_some() || target.ignore_not_found,
+        "there is no cluster {key}; to remove what it left on AWS, give --region, and --infra-id if it was created with one"
+    );
     refuse_other_users(&management, &key, &infra_id).await?;
     let region = manner
         .account
@@ -148,15 +153,29 @@ pub(in crate::commands::destroy) async fn destroy_cluster(
         );
     }
 
+    let destruction = manner.destruction(&infra_id, flags.leftovers.delete_volumes);
+    refuse_wrong_region(&destruction, &aws).await?;
+
+    let mut is_unfinished = false;
     if cluster.is_some() && !manner.dry_run {
         output::note(format_args!("The infra ID is {infra_id}"));
         match delete_and_hold(&management, &target).await {
-            Err(error) if flags.force => output::note(format_args!("Going on, although: {error}")),
+            Err(error) if flags.force => {
+                output::note(format_args!("Going on, although: {error}"));
+                is_unfinished = true;
+            }
             outcome => outcome?,
         }
     }
-    let destruction = manner.destruction(&infra_id, flags.leftovers.delete_volumes);
     let mut outcome = destruction.of_infra(&aws, &show_progress).await?;
+    if is_unfinished {
+        target
+            .output
+            .print(&Report::new(destruction, region, outcome))?;
+        bail!(
+            "cluster {key} and its roles stay, since the operator needs the roles to finish; run the same command again"
+        );
+    }
     if !flags.preserve_iam {
         outcome.extend(destruction.of_iam(&aws, &show_progress).await?);
     }
@@ -167,13 +186,26 @@ pub(in crate::commands::destroy) async fn destroy_cluster(
     }
     ensure!(
         existed || target.ignore_not_found,
-        "there is no cluster {key}, and nothing with infra ID {infra_id} in {region}; for what an earlier cluster left, give --infra-id and --region"
+        "there is no cluster {key}, and nothing with infra ID {infra_id} in {region}; if it was created with another, give --infra-id"
     );
     Report {
         cluster: cluster.map(|_| key.to_string()),
         ..Report::new(destruction, region, outcome)
     }
     .finish(target.output)
+}
+
+/// Finding nothing in the wrong region would pass for success. A failure to look is reported by the destruction itself.
+async fn refuse_wrong_region(destruction: &Destruction, aws: &Aws) -> Result<()> {
+    match destruction.other_region(aws).await {
+        Ok(Some(region)) => bail!(
+            "the network of infra ID {} is not in {}; give --region {}",
+            destruction.infra_id,
+            aws.region(),
+            one_line(&region)
+        ),
+        _ => Ok(()),
+    }
 }
 
 /// Waits for the operator. The object stays until AWS is clear, so that a rerun needs only its name.
