@@ -5,8 +5,10 @@ use std::{
     io::{self, Seek},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use hostel_control_plane::{Keys, store::archive};
+use hostel_reconcile::{Filter, ObjectKey};
+use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::mpsc;
 
 use super::{Restore, wait};
@@ -24,9 +26,13 @@ impl Restore<'_> {
         let etcd = wait("an empty etcd", self.limit, async || {
             // The controller renews the client's certificate if the backup's has expired.
             let renewed = self.plane.keys().await?;
-            let (etcd, revision, _) = self.plane.etcd(renewed.as_ref().unwrap_or(keys)).await?;
-            ensure!(revision == first_revision, "it still has the old data");
-            Ok(etcd)
+            let obstacle = match self.plane.etcd(renewed.as_ref().unwrap_or(keys)).await {
+                Ok((etcd, revision, _)) if revision == first_revision => return Ok(etcd),
+                Ok(_) => anyhow!("it still has the old data"),
+                Err(error) => error,
+            };
+            self.old_pods_have_ended().await?;
+            Err(obstacle)
         })
         .await?;
 
@@ -56,5 +62,18 @@ impl Restore<'_> {
             Ok(())
         };
         self.plane.edit_keys(release).await.map(drop)
+    }
+
+    /// The controller starts no new etcd before, and a pod on a dead node never ends.
+    async fn old_pods_have_ended(&self) -> Result<()> {
+        let pods = Filter::namespace(&self.plane.namespace);
+        for pod in self.plane.management.list::<Pod>(pods).await? {
+            ensure!(
+                pod.metadata.deletion_timestamp.is_none(),
+                "pod {} has not ended; if its node is dead, delete that Node and the claims bound to it",
+                ObjectKey::of(&pod)
+            );
+        }
+        Ok(())
     }
 }
