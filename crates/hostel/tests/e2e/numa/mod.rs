@@ -216,13 +216,16 @@ fn a_pod_takes_a_cpu_of_one_of_two_zones() {
             .kubectl("delete numaresop numaresourcesoperator")
             .await
             .ok();
-        rig.guest
-            .apply(
-                host.hostel(&format!("numa operator --render --image {image}"))
-                    .await
-                    .ok(),
-            )
-            .await;
+        let manifests = host
+            .hostel(&format!("numa operator --render --image {image}"))
+            .await
+            .ok();
+        run(
+            &mut rig.guest.command("apply -n hostel-numa -f -"),
+            &manifests,
+        )
+        .await
+        .ok();
         eventually("the operator to lead", || async {
             let log = rig
                 .guest
