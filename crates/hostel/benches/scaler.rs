@@ -1,7 +1,11 @@
 //! How fast the scaler plans and acts, and how many nodes it asks for. docs/performance.md has the method.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
-#[allow(dead_code, reason = "the end-to-end tests use the rest")]
+#[allow(
+    dead_code,
+    unused_imports,
+    reason = "the end-to-end tests use the rest"
+)]
 #[path = "../tests/e2e/harness/mod.rs"]
 mod harness;
 mod report;
