@@ -142,7 +142,7 @@ async fn a_restored_etcd_is_copied_repaired_and_kept_small() {
         let line = text.lines().find(|line| line.starts_with(&start))?;
         line.rsplit(' ').next()?.parse::<usize>().ok()
     };
-    assert!(!upkeep(1 << 20).await.unwrap());
+    assert!(!upkeep(QUOTA as i64).await.unwrap());
     assert_eq!(metric("full"), Some(0));
 
     let rewrite = || vec![record("/busy".to_owned(), 1 << 20, 0)];
