@@ -165,7 +165,12 @@ impl PodRuntime {
             {
                 options.hostel_image = image;
             }
-            let desired = stateful_set(plane, component, membership, &options);
+            let mut desired = stateful_set(plane, component, membership, &options);
+            let pod = desired
+                .spec
+                .as_mut()
+                .and_then(|it| it.template.spec.as_mut());
+            self.add_member_addresses(plane, pod);
             self.apply(&self.members, desired).await?;
         }
         let state = self.member_state(plane, name);

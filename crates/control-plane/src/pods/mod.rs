@@ -205,7 +205,14 @@ impl Runtime for PodRuntime {
         if let Some(membership) = &component.membership {
             return self.run_member(plane, component, membership).await;
         }
-        let deployment = workloads::deployment(plane, component, &self.options);
+        let mut deployment = workloads::deployment(plane, component, &self.options);
+        if component.role == Role::ApiServer {
+            let pod = deployment
+                .spec
+                .as_mut()
+                .and_then(|it| it.template.spec.as_mut());
+            self.add_member_addresses(plane, pod);
+        }
         let deployment = self.apply(&self.deployments, deployment).await?;
         let pods = self.pods_of(plane, &component.name());
         Ok(health::of_deployment(&deployment, &pods, Timestamp::now()))

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use jiff::Timestamp;
 use k8s_openapi::{
-    api::core::v1::{Service, ServicePort, ServiceSpec},
+    api::core::v1::{HostAlias, PodSpec, Service, ServicePort, ServiceSpec},
     apimachinery::pkg::util::intstr::IntOrString,
 };
 use kube::ResourceExt;
@@ -207,6 +207,21 @@ fn describe(service: &str, asked: &Publishing, way: &Way, address: &Address) -> 
 }
 
 impl PodRuntime {
+    /// Puts the members' addresses in the pod's hosts file. A starting API server connects to etcd
+    /// once for each resource, in turn, and would wait for the cluster's DNS every time.
+    pub(super) fn add_member_addresses(&self, plane: &Plane, pod: Option<&mut PodSpec>) {
+        let aliases = members(plane).into_iter().filter_map(|member| {
+            let service = self.services.get(&plane.name, &member.name)?;
+            Some(HostAlias {
+                ip: service.spec.as_ref()?.cluster_ip.clone()?,
+                hostnames: Some(vec![member.client.host]),
+            })
+        });
+        if let Some(pod) = pod {
+            pod.host_aliases = Some(aliases.collect());
+        }
+    }
+
     pub(super) async fn publish(&self, plane: &Plane) -> Result<Site> {
         const API: (Role, u16) = (Role::ApiServer, API_PORT);
         const TUNNEL: (Role, u16) = (Role::Tunnel, TUNNEL_PORT);
