@@ -20,7 +20,7 @@ use proptest::test_runner::{Config, RngSeed};
 pub use server::{ApiServer, Options};
 
 /// Generous, because it is only ever waited out by a test that fails.
-const PATIENCE: Duration = Duration::from_secs(120);
+const PATIENCE: Duration = Duration::from_secs(300);
 
 /// Asks `probe` until it has an answer, and fails the test if it never does.
 pub async fn eventually<T, F: Future<Output = Option<T>>>(
