@@ -7,7 +7,9 @@ pub mod names;
 pub mod node_spec;
 pub mod node_update;
 pub mod quantity;
+pub mod reported;
 pub mod shapes;
+pub mod share;
 pub mod version;
 
 pub mod aws_machine;

@@ -6,6 +6,11 @@ pub fn is_subdomain(name: &str) -> bool {
     name.len() <= 253 && lowercase && name.split('.').all(|part| is_word(part, "-"))
 }
 
+/// The name of a namespace, or one part of a host name.
+pub fn is_dns_label(name: &str) -> bool {
+    name.len() <= 63 && !name.contains('.') && is_subdomain(name)
+}
+
 /// The key of a label or a taint.
 pub fn is_qualified_name(key: &str) -> bool {
     let (prefix, name) = key

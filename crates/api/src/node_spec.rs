@@ -10,6 +10,10 @@ use crate::version::KubeVersion;
 pub const NODE_SPEC_PATH: &str = "/etc/hostel/node.json";
 pub const REGISTRATION_PATH: &str = "/etc/hostel/registration.json";
 pub const IDENTITY_PATH: &str = "/etc/hostel/machine.json";
+/// Where a node looks for the operating system's programs.
+pub const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// The position of a cluster's DNS Service in its service network.
+pub const DNS_OFFSET: u32 = 10;
 
 /// The `version` of a stored format, which refuses to be read from a later release's file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

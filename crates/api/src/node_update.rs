@@ -4,7 +4,9 @@
 //! and keeps its progress on the Node, where it survives the reboot.
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Node, NodeCondition};
+use k8s_openapi::api::core::v1::Node;
+
+use crate::reported::node_condition;
 
 /// The revision that the node should run. The operator writes it.
 pub const DESIRED: &str = "machineconfiguration.openshift.io/desiredConfig";
@@ -59,7 +61,7 @@ pub struct NodeUpdate {
 impl NodeUpdate {
     pub fn of(node: &Node) -> Self {
         let annotation = |key| node.metadata.annotations.as_ref()?.get(key).cloned();
-        let ready = ready_condition(node);
+        let ready = node_condition(node, "Ready");
         Self {
             desired: annotation(DESIRED).filter(|revision| !revision.is_empty()),
             current: annotation(CURRENT).filter(|revision| !revision.is_empty()),
@@ -78,13 +80,4 @@ impl NodeUpdate {
     pub fn is_under_way(&self) -> bool {
         self.state != State::Done || (self.desired.is_some() && self.desired != self.current)
     }
-}
-
-fn ready_condition(node: &Node) -> Option<&NodeCondition> {
-    node.status
-        .as_ref()?
-        .conditions
-        .as_ref()?
-        .iter()
-        .find(|condition| condition.type_ == "Ready")
 }

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
+use hostel_api::name_syntax::is_dns_label;
 use serde_json::{Map, Value};
 
 use crate::error::{Error, Result};
-use crate::site::is_label;
 
 /// A JSON object whose keys match in any case, as HyperShift reads them. Errors quote no value: one is a private key.
 pub(crate) struct Fields<'a> {
@@ -72,13 +72,13 @@ impl<'a> Fields<'a> {
         self.checked(
             key,
             "a name of lowercase letters, digits and dashes",
-            is_label,
+            is_dns_label,
         )
     }
 
     pub fn id(&self, key: &str, prefix: &str) -> Result<String> {
         self.checked(key, &format!("an ID that begins with {prefix}"), |text| {
-            text.starts_with(prefix) && is_label(text)
+            text.starts_with(prefix) && is_dns_label(text)
         })
     }
 

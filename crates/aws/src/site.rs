@@ -1,5 +1,7 @@
 //! Making a resource exactly once, however often the attempt is interrupted.
 
+use hostel_api::name_syntax::is_dns_label;
+
 use crate::error::{Class, Error, Result};
 use crate::patience::{VISIBILITY, may_pass};
 use crate::resource::{Found, Kind, Progress, Task};
@@ -99,12 +101,8 @@ impl<'a> Site<'a> {
 }
 
 /// Keeps wildcards out of filters, too.
-pub(crate) fn is_label(text: &str) -> bool {
-    text.len() <= 63 && !text.contains('.') && hostel_api::name_syntax::is_subdomain(text)
-}
-
 pub(crate) fn check_infra_id(infra_id: &str) -> Result<()> {
-    if is_label(infra_id) {
+    if is_dns_label(infra_id) {
         return Ok(());
     }
     Err(Error::invalid(format!(

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use futures::future::try_join_all;
 use hostel_api::keys::{MANAGED_BY, SIMULATED, SYSTEM_NAMESPACE, TUNING_NAMESPACE};
+use hostel_api::node_spec::DNS_OFFSET;
 use hostel_packages::COREDNS_IMAGE;
 use hostel_reconcile::{Connection, Object, Result};
 use k8s_openapi::{
@@ -172,7 +173,7 @@ fn dns_service(settings: &Settings) -> core::Service {
     core::Service {
         metadata: metadata(Some(DNS_NAMESPACE), "kube-dns"),
         spec: Some(core::ServiceSpec {
-            cluster_ip: Some(settings.service_address(10).to_string()),
+            cluster_ip: Some(settings.service_address(DNS_OFFSET).to_string()),
             selector: dns_labels(),
             ports: Some(vec![port("dns", "UDP"), port("dns-tcp", "TCP")]),
             ..Default::default()

@@ -2,6 +2,7 @@
 
 pub mod boot;
 mod error;
+pub mod file;
 pub mod netlink;
 pub mod program;
 pub mod resolver;

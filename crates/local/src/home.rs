@@ -1,20 +1,20 @@
 //! The directory that holds all local state, and the rules for writing into it.
 
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::net::{IpAddr, TcpListener};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use hostel_linux::file::{self, TEMPORARY_PREFIX};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 const MARKER: &str = "hostel-home.json";
 const LAYOUT_VERSION: u32 = 1;
-const TEMPORARY_PREFIX: &str = ".hostel-new-";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -221,18 +221,7 @@ pub fn write_atomic(path: &Path, bytes: &[u8], mode: u32) -> Result<(), Error> {
     }
     let directory = path.parent().unwrap_or(Path::new("."));
     create_private_dir(directory)?;
-    let write = || -> io::Result<()> {
-        let mut file = tempfile::Builder::new()
-            .prefix(TEMPORARY_PREFIX)
-            .tempfile_in(directory)?;
-        file.as_file_mut().write_all(bytes)?;
-        file.as_file()
-            .set_permissions(Permissions::from_mode(mode))?;
-        file.as_file().sync_all()?;
-        file.persist(path)?;
-        Ok(())
-    };
-    write().map_err(failed_to("write", path))
+    file::replace(path, bytes, mode).map_err(failed_to("write", path))
 }
 
 #[derive(Serialize, Deserialize)]

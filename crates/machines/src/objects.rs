@@ -7,7 +7,6 @@ use hostel_api::conditions::Conditions;
 use hostel_api::{capi::condition, names};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::{Resource, ResourceExt};
 use serde::{Deserialize, Serialize};
 
@@ -23,32 +22,6 @@ pub fn count(replicas: Option<i32>) -> usize {
 
 pub fn counter(count: usize) -> Option<i32> {
     Some(i32::try_from(count).unwrap_or(i32::MAX))
-}
-
-#[derive(Clone, Copy)]
-pub enum Rounding {
-    Up,
-    Down,
-}
-
-/// A number, or a percentage of `total`.
-pub fn scaled(value: &IntOrString, total: usize, rounding: Rounding) -> Result<usize, String> {
-    let text = match value {
-        IntOrString::Int(number) => {
-            return usize::try_from(*number).map_err(|_| format!("{number} is negative"));
-        }
-        IntOrString::String(text) => text,
-    };
-    let percent = text
-        .strip_suffix('%')
-        .and_then(|digits| digits.parse::<u32>().ok());
-    let percent =
-        percent.ok_or_else(|| format!("{text:?} is not a number or a percentage such as 25%"))?;
-    let hundredths = total.saturating_mul(percent as usize);
-    Ok(match rounding {
-        Rounding::Up => hundredths.div_ceil(100),
-        Rounding::Down => hundredths / 100,
-    })
 }
 
 /// When a timeout that began at `start` ends. Zero and absent never end.
@@ -179,24 +152,6 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-
-    #[test]
-    fn percentages_round_as_asked_and_nonsense_is_refused() {
-        let text = |text: &str| IntOrString::String(text.to_owned());
-        assert_eq!(scaled(&text("25%"), 5, Rounding::Up), Ok(2));
-        assert_eq!(scaled(&text("25%"), 5, Rounding::Down), Ok(1));
-        assert_eq!(scaled(&IntOrString::Int(7), 5, Rounding::Down), Ok(7));
-        assert_eq!(scaled(&text("70000%"), 1, Rounding::Up), Ok(700));
-        for bad in [
-            text("25"),
-            text("-1%"),
-            text("%"),
-            text("99999999999%"),
-            IntOrString::Int(-1),
-        ] {
-            assert!(scaled(&bad, 5, Rounding::Up).is_err(), "{bad:?}");
-        }
-    }
 
     #[test]
     fn propagation_removes_its_own_keys_only() {

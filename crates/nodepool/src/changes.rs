@@ -2,12 +2,12 @@
 //!
 //! Every struct is taken apart without `..`, so a new field does not compile until it is classed.
 
+use hostel_api::keys::{IMDS_TOKENS, SPOT};
 use hostel_api::node_pool::{
     AwsPlatform, LocalPlatform, Management, NodePool, NodePoolPlatform, NodePoolSpec, UpgradeType,
 };
 use hostel_api::version::Release;
 
-use crate::capi::aws::{IMDS_TOKENS, SPOT};
 use crate::owner::annotation;
 
 /// From the lightest to the heaviest.

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use hostel_api::hosted_cluster::HostedCluster;
+pub use hostel_api::keys::GENERATED_LABEL;
 use hostel_api::node_pool::{LocalRef, NodePool};
 use hostel_api::version::{Release, ReleaseError};
 use hostel_machine_config::{ClusterSettings, Kind, Merged, Mirror, Proxy, Source, merge};
@@ -14,8 +15,6 @@ use crate::mirror::{ConfigCopy, Role};
 use crate::revision::{PackedRevision, Revision};
 use crate::write::named;
 
-/// Label `true` on a ConfigMap that a tuning controller generated for one pool.
-pub const GENERATED_LABEL: &str = "hypershift.openshift.io/nto-generated-machine-config";
 /// Label `true` on a ConfigMap that a control plane provides for all its pools.
 pub const CORE_LABEL: &str = "hypershift.openshift.io/core-ignition-config";
 

@@ -28,8 +28,8 @@ impl Role {
         match self {
             Self::Kubelet => keys::KUBELET_CONFIG,
             Self::ContainerRuntime => "hypershift.openshift.io/containerruntimeconfig-config",
-            Self::Tuned => "hypershift.openshift.io/tuned-config",
-            Self::PerformanceProfile => "hypershift.openshift.io/performanceprofile-config",
+            Self::Tuned => keys::TUNED_CONFIG,
+            Self::PerformanceProfile => keys::PERFORMANCE_CONFIG,
         }
     }
 

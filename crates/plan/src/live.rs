@@ -4,7 +4,6 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fmt::Debug,
     sync::Arc,
-    time::Duration,
 };
 
 use futures::{StreamExt, TryStreamExt, future::try_join, stream};
@@ -12,6 +11,7 @@ use hostel_api::{
     capi::{Machine, MachineDeployment, MachineSet},
     keys,
     manifest::{Document, Origin},
+    name_syntax::is_subdomain,
     names,
 };
 use hostel_nodepool::{
@@ -20,20 +20,18 @@ use hostel_nodepool::{
     config::{CORE_LABEL, GENERATED_LABEL},
     tokens::{self, Token},
 };
-use hostel_reconcile::{Connection, Filter, Object, ObjectKey, describe};
+use hostel_reconcile::{Connection, Filter, Object, ObjectKey, within_limit};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::{Api, ResourceExt, api::ListParams, core::NamespaceResourceScope};
 
 use crate::{
     Error,
-    admission::is_object_name,
     baseline::{Baseline, Kind, Running, Store, Stored},
     input::Input,
     proposal::{Dependency, Proposal},
 };
 
 const CONCURRENT_REQUESTS: usize = 8;
-const TIME_LIMIT: Duration = Duration::from_secs(30);
 
 impl Baseline {
     /// Reads what is needed to plan `input`.
@@ -87,12 +85,12 @@ async fn list<K: Object<Scope = NamespaceResourceScope> + Kind + Debug>(
     server: &Connection,
     namespace: &str,
 ) -> Result<Store<K>, Error> {
-    if !is_object_name(namespace) {
+    if !is_subdomain(namespace) {
         return Ok(Store::new());
     }
     let api = Api::<K>::namespaced(server.client().clone(), namespace);
     let what = format!("the {}s in namespace {namespace}", K::kind(&()));
-    let objects = within_limit(what, api.list(&ListParams::default())).await?;
+    let objects = answer(what, api.list(&ListParams::default())).await?;
     objects.iter().map(stored).collect()
 }
 
@@ -102,25 +100,22 @@ async fn get_each<K: Object<Scope = NamespaceResourceScope> + Kind + Debug>(
 ) -> Result<Store<K>, Error> {
     let get = async |key: &ObjectKey| {
         let api = Api::<K>::namespaced(server.client().clone(), &key.namespace);
-        within_limit(format!("{} {key}", K::kind(&())), api.get_opt(&key.name)).await
+        answer(format!("{} {key}", K::kind(&())), api.get_opt(&key.name)).await
     };
-    let possible = |key: &&ObjectKey| is_object_name(&key.namespace) && is_object_name(&key.name);
+    let possible = |key: &&ObjectKey| is_subdomain(&key.namespace) && is_subdomain(&key.name);
     let requests = stream::iter(keys.into_iter().filter(possible)).map(get);
     let objects: Vec<_> = requests.buffered(CONCURRENT_REQUESTS).try_collect().await?;
     objects.iter().flatten().map(stored).collect()
 }
 
-async fn within_limit<T>(
+async fn answer<T>(
     what: String,
     request: impl Future<Output = kube::Result<T>>,
 ) -> Result<T, Error> {
-    let why = match tokio::time::timeout(TIME_LIMIT, request).await {
-        Ok(Ok(answer)) => return Ok(answer),
-        Ok(Err(kube::Error::Api(status))) => status.message,
-        Ok(Err(error)) => describe(&error),
-        Err(_) => format!("no answer within {} s", TIME_LIMIT.as_secs()),
-    };
-    Err(Error::Read { what, why })
+    within_limit(request).await.map_err(|refusal| Error::Read {
+        what,
+        why: refusal.message,
+    })
 }
 
 /// What the operator has made for those `pools` that belong to `cluster`.

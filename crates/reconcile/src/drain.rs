@@ -6,6 +6,7 @@ use std::fmt;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
+use hostel_api::{keys::MIRROR_POD, reported::pod_has_ended};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::{DeleteParams, EvictParams, ListParams, Patch, PatchParams, Preconditions};
@@ -14,7 +15,6 @@ use serde_json::json;
 
 /// A pod with this label set to `skip` stays.
 const DRAIN_LABEL: &str = "cluster.x-k8s.io/drain";
-const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 /// Twice what Kubernetes supports on a node.
 const MAX_PODS: u32 = 1000;
 const PARALLEL_EVICTIONS: usize = 16;
@@ -122,17 +122,13 @@ enum Step {
 }
 
 fn next_step(pod: &Pod, options: &Options, now: Timestamp) -> Step {
-    let phase = pod
-        .status
-        .as_ref()
-        .and_then(|status| status.phase.as_deref());
     let from_daemon_set = pod
         .owner_references()
         .iter()
         .any(|owner| owner.controller == Some(true) && owner.kind == "DaemonSet");
     let stays = from_daemon_set
-        || matches!(phase, Some("Succeeded" | "Failed"))
-        || pod.annotations().contains_key(MIRROR_ANNOTATION)
+        || pod_has_ended(pod)
+        || pod.annotations().contains_key(MIRROR_POD)
         || pod
             .labels()
             .get(DRAIN_LABEL)
@@ -205,7 +201,7 @@ mod tests {
     fn pods_that_belong_to_the_node_or_have_finished_stay() {
         for pod in [
             owned_by("DaemonSet"),
-            json!({"metadata": {"annotations": {MIRROR_ANNOTATION: "x"}}}),
+            json!({"metadata": {"annotations": {MIRROR_POD: "x"}}}),
             json!({"metadata": {"labels": {DRAIN_LABEL: "skip"}}}),
             json!({"status": {"phase": "Succeeded"}}),
         ] {

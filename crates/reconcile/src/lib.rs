@@ -21,6 +21,7 @@ mod queue;
 mod referenced;
 mod request;
 mod watch;
+mod within_limit;
 
 pub use apply::{is_applied, merge_patch};
 pub use cache::{Cache, Changes, Malformed};
@@ -33,3 +34,4 @@ pub use neighbours::Neighbours;
 pub use object::{Object, ObjectKey};
 pub use queue::{Next, Queue};
 pub use referenced::Referenced;
+pub use within_limit::{Refusal, within_limit};

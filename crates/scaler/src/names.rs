@@ -1,6 +1,7 @@
 //! Names of pools, and labels made from the names of workloads.
 //! They are stored in clusters, so none of these functions may change its results.
 
+use hostel_api::name_syntax::is_label_value;
 use hostel_api::names::{digest, fnv32};
 
 const HASH_DIGITS: usize = 10;
@@ -28,11 +29,7 @@ pub fn pool_name(workload_name: &str, identity: &[&str], max_length: usize) -> S
 
 /// Whether `text` can be both a label's value and its key.
 pub(crate) fn is_label(text: &str) -> bool {
-    let edge = |c: char| c.is_ascii_alphanumeric();
-    text.len() <= MAX_LABEL
-        && text.starts_with(edge)
-        && text.ends_with(edge)
-        && text.chars().all(|c| edge(c) || "-_.".contains(c))
+    !text.is_empty() && is_label_value(text)
 }
 
 /// `text` if it can be a label's value, and otherwise its start and a hash.

@@ -20,9 +20,6 @@ use crate::packing::{CPU, MEMORY, NodeSettings, NodeShape, Resources};
 const DEFAULT_SIMULATED_TYPE: &str = "m5.xlarge";
 /// The name of a real local node's shape, which is the host's.
 pub(crate) const HOST_TYPE: &str = "local";
-/// The node pool controller's selector, so that one watch serves both.
-const POOL_SECRETS: &str = "hostel.dev/pool-secret";
-const SUPERSEDED: &str = "hostel.dev/superseded";
 const MAX_CONFIG_BYTES: u64 = 64 << 20;
 
 /// Reads each pool's merged configuration and tuning from the token Secret of its revision.
@@ -34,7 +31,8 @@ pub struct PoolNodes {
 impl PoolNodes {
     pub fn new(management: &Connection) -> Self {
         Self {
-            secrets: management.cache_where(Filter::labels(POOL_SECRETS)),
+            // The node pool controller's selector, so that one watch serves both.
+            secrets: management.cache_where(Filter::labels(keys::POOL_SECRET)),
         }
     }
 
@@ -60,7 +58,7 @@ impl PoolNodes {
         let secrets = self.secrets.in_namespace(&namespace);
         let current = secrets.iter().filter(|secret| {
             ObjectKey::annotated(&***secret, keys::NODE_POOL).as_ref() == Some(&key)
-                && !secret.annotations().contains_key(SUPERSEDED)
+                && !secret.annotations().contains_key(keys::SUPERSEDED)
         });
         (current.filter_map(|secret| stored_settings(secret)).next()).unwrap_or_default()
     }

@@ -2,11 +2,10 @@
 
 use std::{
     fs,
-    io::Write,
     path::{Path, PathBuf},
 };
 
-use hostel_linux::{Attempt, Result};
+use hostel_linux::{Attempt, Result, file};
 use serde::{Serialize, de::DeserializeOwned};
 
 /// Where a file that is made anew at each boot goes.
@@ -29,9 +28,5 @@ pub fn write_json(path: impl AsRef<Path>, value: &impl Serialize) -> Result<()> 
 pub(super) fn write(path: &Path, contents: &[u8]) -> Result<()> {
     let directory = path.parent().unwrap_or(path);
     fs::create_dir_all(directory).on("make", directory)?;
-    let mut file = tempfile::NamedTempFile::new_in(directory).on("write", path)?;
-    file.write_all(contents)
-        .and_then(|()| file.as_file().sync_all())
-        .on("write", path)?;
-    file.persist(path).map(drop).on("write", path)
+    file::replace(path, contents, 0o600).on("write", path)
 }

@@ -16,7 +16,7 @@ use std::{
 };
 
 use hostel_api::node_spec::{
-    MachineIdentity, NODE_SPEC_PATH, NodeSpec, REGISTRATION_PATH, Registration,
+    MachineIdentity, NODE_SPEC_PATH, NodeSpec, REGISTRATION_PATH, Registration, SYSTEM_PATH,
 };
 use hostel_linux::Attempt;
 use hostel_packages::NodePrograms;
@@ -138,15 +138,7 @@ impl Host {
 impl Node {
     /// One of the node's programs, able to find the others, and with the cluster's proxy settings.
     fn command(&self, program: &Path) -> hostel_linux::Result<Command> {
-        let system = [
-            "/usr/local/sbin",
-            "/usr/local/bin",
-            "/usr/sbin",
-            "/usr/bin",
-            "/sbin",
-            "/bin",
-        ]
-        .map(PathBuf::from);
+        let system = Vec::from_iter(std::env::split_paths(SYSTEM_PATH));
         let mut command = Command::new(program);
         command.env_clear().envs(&self.spec.environment).env(
             "PATH",

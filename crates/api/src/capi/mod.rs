@@ -12,8 +12,6 @@ mod health_check;
 mod machine;
 mod set;
 
-use std::collections::BTreeMap;
-
 pub use cluster::*;
 pub use deployment::*;
 pub use health_check::*;
@@ -22,8 +20,7 @@ use kube::CustomResourceExt;
 pub use machine::*;
 pub use set::*;
 
-/// Fields that are stored but not acted on.
-pub type OtherFields = BTreeMap<String, serde_json::Value>;
+pub use crate::common::OtherFields;
 
 /// Label on every object of one cluster; the value is `spec.clusterName`.
 pub const CLUSTER_NAME_LABEL: &str = "cluster.x-k8s.io/cluster-name";

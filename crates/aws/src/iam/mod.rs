@@ -6,6 +6,7 @@ mod lookup;
 
 pub use description::{Description, Roles};
 use futures::future::try_join_all;
+use hostel_api::name_syntax::is_dns_label;
 pub(crate) use lookup::{owned, remove_document, remove_role};
 use serde_json::json;
 
@@ -14,7 +15,7 @@ use crate::permissions;
 use crate::resource::{Kind, Preview, Progress, Task};
 use crate::roles::{self, Issuer, Role};
 use crate::session::{Aws, Caller};
-use crate::site::{Site, check_infra_id, check_user_tags, is_label};
+use crate::site::{Site, check_infra_id, check_user_tags};
 use crate::tags::Tags;
 
 const MAX_ROLE_NAME: usize = 64;
@@ -69,7 +70,7 @@ impl Request {
             }
             // S3's certificate does not cover a name with dots.
             IssuerSource::Bucket { name, region }
-                if !is_label(name) || name.len() < 3 || !is_label(region) =>
+                if !is_dns_label(name) || name.len() < 3 || !is_dns_label(region) =>
             {
                 format!(
                     "the bucket {name:?} in region {region:?} cannot serve an issuer; its name must be 3 to 63 lowercase letters, digits and dashes"

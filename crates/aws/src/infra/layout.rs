@@ -1,10 +1,11 @@
 //! What a cluster's network consists of: names and address ranges, from the user's request alone.
 
+use hostel_api::name_syntax::is_dns_label;
 use ipnet::Ipv4Net;
 
 use crate::error::{Error, Result};
 use crate::resource::{Found, Kind};
-use crate::site::{check_infra_id, check_user_tags, is_label};
+use crate::site::{check_infra_id, check_user_tags};
 use crate::tags::Tags;
 
 /// The VPC is cut into a public and a private subnet for each.
@@ -45,7 +46,7 @@ impl Request {
                 .parse()
                 .is_ok_and(|range: Ipv4Net| range.contains(&cidr))
         });
-        let is_domain = |name: &str| name.len() <= 253 && name.split('.').all(is_label);
+        let is_domain = |name: &str| name.len() <= 253 && name.split('.').all(is_dns_label);
         let twice = (self.zones.iter().enumerate())
             .find(|(index, zone)| self.zones[..*index].contains(zone));
         Err(Error::invalid(if !(16..=24).contains(&cidr.prefix_len()) {

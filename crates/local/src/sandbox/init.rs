@@ -6,6 +6,7 @@ use std::{
     process::{Command, Stdio},
 };
 
+use hostel_api::node_spec::SYSTEM_PATH;
 use hostel_linux::{Attempt, Error};
 use nix::{
     errno::Errno,
@@ -21,8 +22,6 @@ use nix::{
 
 use super::{Sandbox, cgroups, mounts, power::Boot};
 use crate::node_error::NodeError;
-
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 impl Sandbox {
     /// Enters the node's root, runs its command and returns that command's exit code. When this
@@ -52,7 +51,7 @@ impl Sandbox {
         let command = Command::new("/proc/self/exe")
             .arg0("hostel")
             .args(&boot.command)
-            .envs([("PATH", PATH), ("HOME", "/root")])
+            .envs([("PATH", SYSTEM_PATH), ("HOME", "/root")])
             .envs(&boot.environment)
             .stdin(Stdio::null())
             .spawn();

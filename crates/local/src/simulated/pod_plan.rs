@@ -1,6 +1,7 @@
 //! The status that a kubelet would report for a pod whose containers all behave.
 
 use hostel_api::duration;
+use hostel_api::reported::is_final;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::{
     api::core::v1::{
@@ -33,10 +34,6 @@ struct Exit {
     reason: Option<&'static str>,
 }
 
-pub(super) fn is_finished(status: &PodStatus) -> bool {
-    matches!(status.phase.as_deref(), Some("Succeeded" | "Failed"))
-}
-
 /// The pod's status at `now`, and when it next changes by itself.
 pub(super) fn status(
     pod: &Pod,
@@ -44,7 +41,7 @@ pub(super) fn status(
     now: Timestamp,
 ) -> (PodStatus, Option<Timestamp>) {
     let mut status = pod.status.clone().unwrap_or_default();
-    let Some(spec) = pod.spec.as_ref().filter(|_| !is_finished(&status)) else {
+    let Some(spec) = pod.spec.as_ref().filter(|_| !is_final(&status)) else {
         return (status, None);
     };
     // Stored times have whole seconds, and every pass must reckon from the same one.

@@ -2,6 +2,7 @@
 
 use std::{collections::HashSet, time::Duration};
 
+use hostel_api::reported::is_final;
 use hostel_reconcile::{Cache, Connection, Filter, Next, ObjectKey, Queue};
 use ipnet::IpNet;
 use jiff::Timestamp;
@@ -11,7 +12,7 @@ use kube::{
     api::{DeleteParams, Preconditions},
 };
 
-use super::pod_plan::{self, is_finished};
+use super::pod_plan;
 
 const REQUEST_TIME: Duration = Duration::from_secs(20);
 
@@ -100,7 +101,7 @@ fn pod_network(node: &Node) -> Option<IpNet> {
 fn free_address(pods: &Cache<Pod>, network: IpNet) -> Option<String> {
     let statuses = pods.all().into_iter().filter_map(|pod| pod.status.clone());
     let taken: HashSet<_> = statuses
-        .filter(|status| !is_finished(status))
+        .filter(|status| !is_final(status))
         .filter_map(|status| status.pod_ip)
         .collect();
     // A real node keeps the first for its bridge.

@@ -1,8 +1,9 @@
 //! The arithmetic of a rollout: how large each MachineSet should be next.
 
 use hostel_api::capi::{MachineDeploymentSpec, StrategyType};
+use hostel_api::share::{Rounding, scaled};
 
-use crate::objects::{Rounding, count, scaled};
+use crate::objects::count;
 
 /// One MachineSet, reduced to what its size depends on.
 #[derive(Clone, Debug, Default, PartialEq)]

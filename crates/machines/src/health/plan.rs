@@ -5,16 +5,15 @@ use hostel_api::capi::{
     SKIP_REMEDIATION_ANNOTATION, condition,
 };
 use hostel_api::conditions::Conditions;
+use hostel_api::reported::node_condition;
+use hostel_api::share::{Rounding, scaled};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use kube::core::{Selector, SelectorExt};
 
-use crate::machine::node::node_condition;
 use crate::machine::status::HOST_FAILED;
-use crate::objects::{
-    Rounding, after, counter, created, deadline, flag_paused, is_deleting, is_paused, scaled,
-};
+use crate::objects::{after, counter, created, deadline, flag_paused, is_deleting, is_paused};
 use crate::unsupported;
 
 const DEFAULT_STARTUP_SECONDS: i32 = 600;

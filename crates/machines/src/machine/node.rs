@@ -1,7 +1,8 @@
 //! Which Node is a Machine's, and what it says about itself.
 
 use hostel_api::capi::{AddressType, Machine};
-use k8s_openapi::api::core::v1::{Node, NodeCondition, NodeSystemInfo};
+use hostel_api::reported::node_condition;
+use k8s_openapi::api::core::v1::{Node, NodeSystemInfo};
 
 /// The longest text that is copied from a Node.
 const MAX_TEXT: usize = 256;
@@ -40,15 +41,6 @@ pub fn belongs_to(node: &Node, machine: &Machine) -> bool {
     provider_id.is_some()
         && provider_id == machine.spec.provider_id.as_ref()
         && node.metadata.name.as_deref() == expected_name(machine)
-}
-
-pub fn node_condition<'a>(node: &'a Node, kind: &str) -> Option<&'a NodeCondition> {
-    node.status
-        .as_ref()?
-        .conditions
-        .as_ref()?
-        .iter()
-        .find(|condition| condition.type_ == kind)
 }
 
 /// `None` while the kubelet does not report.

@@ -2,13 +2,14 @@
 
 use hostel_api::capi::{Machine, MachineInitialization, MachineStatus, NodeRef, condition};
 use hostel_api::conditions::{Conditions, whole_seconds};
+use hostel_api::reported::node_condition;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 
 use super::deletion::Stage;
-use super::node::{Sighting, bounded, expected_name, node_condition, readiness, system_info};
+use super::node::{Sighting, bounded, expected_name, readiness, system_info};
 use crate::objects::{after, flag, flag_paused, is_paused};
 use crate::provider::{Instance, InstanceState};
 use crate::unsupported;

@@ -7,6 +7,7 @@ use hostel_api::capi::{
     MachineSetStatus, SET_NAME_LABEL,
 };
 use hostel_api::conditions::Conditions;
+use hostel_api::keys::{self, RELEASE_VERSION};
 use jiff::Timestamp;
 use kube::ResourceExt;
 
@@ -21,12 +22,10 @@ use crate::unsupported;
 /// Annotation on a set that must not replace the Machines it loses.
 pub const NO_CREATE_ANNOTATION: &str = "cluster.x-k8s.io/disable-machine-create";
 /// Annotation on a set whose MachineDeployment has moved on to another template.
-pub const SUPERSEDED_ANNOTATION: &str = "hostel.dev/superseded";
+pub const SUPERSEDED_ANNOTATION: &str = keys::SUPERSEDED;
 /// Annotation with the number that the next Machine's name derives from. It only grows, so no
 /// node name is used twice.
 const SERIAL_ANNOTATION: &str = "hostel.dev/next-serial";
-/// Says what a host runs, which a new template does not change.
-const RELEASE_ANNOTATION: &str = "hypershift.openshift.io/release-version";
 /// Machines created in one pass, so that a huge set delays no other.
 const BATCH: usize = 50;
 
@@ -146,8 +145,8 @@ fn new_machine(set: &MachineSet, name: String) -> Machine {
     }
     let annotations = machine.annotations_mut();
     annotations.insert(CLONED_FROM_ANNOTATION.to_owned(), cloned_from);
-    if let Some(release) = template.metadata.annotations.get(RELEASE_ANNOTATION) {
-        annotations.insert(RELEASE_ANNOTATION.to_owned(), release.clone());
+    if let Some(release) = template.metadata.annotations.get(RELEASE_VERSION) {
+        annotations.insert(RELEASE_VERSION.to_owned(), release.clone());
     }
     following(set, machine)
 }
@@ -156,7 +155,7 @@ fn new_machine(set: &MachineSet, name: String) -> Machine {
 fn following(set: &MachineSet, mut machine: Machine) -> Machine {
     let template = &set.spec.template;
     let mut wanted = template.metadata.clone();
-    wanted.annotations.remove(RELEASE_ANNOTATION);
+    wanted.annotations.remove(RELEASE_VERSION);
     wanted
         .labels
         .insert(CLUSTER_NAME_LABEL.to_owned(), set.spec.cluster_name.clone());
@@ -259,13 +258,13 @@ mod tests {
             .template
             .metadata
             .annotations
-            .insert(RELEASE_ANNOTATION.to_owned(), "1.33.0".to_owned());
+            .insert(RELEASE_VERSION.to_owned(), "1.33.0".to_owned());
         let machine = plan(&set, &[], |_| false, at(0)).create.remove(0);
         set.spec
             .template
             .metadata
             .annotations
-            .insert(RELEASE_ANNOTATION.to_owned(), "1.34.0".to_owned());
+            .insert(RELEASE_VERSION.to_owned(), "1.34.0".to_owned());
         set.spec.template.spec.bootstrap.data_secret_name = Some("newer".to_owned());
         let untouched = plan(&set, &[&machine], |_| false, at(0));
         assert!(

@@ -8,6 +8,7 @@ use hostel_api::aws_machine::{
 };
 use hostel_api::capi::ObjectRef;
 use hostel_api::hosted_cluster::HostedCluster;
+use hostel_api::keys::{IMDS_TOKENS, PUBLIC_IPS, SPOT};
 use hostel_api::node_pool::{AwsPlatform, AwsResourceRef, NodePool, PlatformType, UpgradeType};
 use serde_json::{Value, json};
 
@@ -19,13 +20,6 @@ use crate::config::Config;
 use crate::owned::Owned;
 use crate::owner::annotation;
 use crate::write::{Change, Writes, named};
-
-/// Annotation on a pool; `required` allows only IMDSv2.
-pub(crate) const IMDS_TOKENS: &str = "hypershift.openshift.io/ec2-instance-metadata-http-tokens";
-/// Annotation on a pool that marks its machines as interruptible, whatever its value.
-pub(crate) const SPOT: &str = "hypershift.openshift.io/enable-spot";
-/// Annotation `true` on a cluster whose machines get public addresses.
-const PUBLIC_IPS: &str = "hypershift.openshift.io/aws-machine-public-ips";
 
 const DEFAULT_VOLUME_GIB: i64 = 16;
 

@@ -1,6 +1,6 @@
 //! A pool's Cluster API objects. To them a revision is a Secret's name and a version.
 
-pub(crate) mod aws;
+mod aws;
 pub(crate) mod fleet;
 pub(crate) mod health;
 mod local;
@@ -13,6 +13,7 @@ use std::collections::BTreeMap;
 use hostel_api::capi::Machine;
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::infra::UserMachine;
+pub use hostel_api::keys::{RELEASE_VERSION, handshake};
 use hostel_api::names;
 use hostel_api::node_pool::NodePool;
 use kube::Resource;
@@ -23,22 +24,6 @@ use crate::owned::Owned;
 use crate::owner::PoolRef;
 use platform::Platform;
 
-/// Annotations on an InPlace pool's MachineSet, through which the pool and the updater talk.
-pub mod handshake {
-    /// The revision that the nodes should run. The pool writes it.
-    pub const TARGET: &str = "hypershift.openshift.io/nodePoolTargetConfigVersion";
-    /// The revision that all nodes run. The pool writes it on creation, the updater afterwards.
-    pub const CURRENT: &str = "hypershift.openshift.io/nodePoolCurrentConfigVersion";
-    /// How many nodes may update at once. The pool writes it.
-    pub const MAX_UNAVAILABLE: &str = "hypershift.openshift.io/nodePoolMaxUnavailable";
-    /// How far the update has come. The updater writes it.
-    pub const IN_PROGRESS: &str = "hypershift.openshift.io/nodePoolUpgradeInProgressTrue";
-    /// Why the update has halted. The updater writes it.
-    pub const FAILED: &str = "hypershift.openshift.io/nodePoolUpgradeInProgressFalse";
-}
-
-/// Annotation on a Machine with the Kubernetes version that it was given.
-pub const RELEASE_VERSION: &str = "hypershift.openshift.io/release-version";
 /// Label on Machines that their platform may take away at any time.
 const INTERRUPTIBLE: &str = "hypershift.openshift.io/interruptible-instance";
 

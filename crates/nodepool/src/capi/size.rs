@@ -1,14 +1,13 @@
 //! How many machines a pool has, and what an autoscaler is told about it.
 
+use hostel_api::keys::{MAX_SIZE, MIN_SIZE};
 use hostel_api::node_pool::{AutoScaling, IntOrString, NodePool};
 use hostel_api::shapes::{self, Shape};
+use hostel_api::share::{Rounding, scaled};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::Scope;
 use crate::owner::annotate;
-
-const MIN_SIZE: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group-min-size";
-const MAX_SIZE: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group-max-size";
 
 /// How many machines `pool` should have, given how many it is set to now.
 pub fn desired_replicas(pool: &NodePool, current: Option<i32>) -> i32 {
@@ -25,28 +24,19 @@ pub fn in_place_budget(pool: &NodePool, replicas: i32) -> i32 {
 /// How many of `replicas` machines a rolling update may replace at once.
 pub fn replace_budget(pool: &NodePool, replicas: i32) -> i32 {
     let management = &pool.spec.management;
-    let surge = hundredths(&management.max_surge(), replicas).map_or(0, |it| it.div_ceil(100));
+    let surge = rounded(&management.max_surge(), replicas, Rounding::Up).unwrap_or(0);
     let unavailable = share(&management.max_unavailable(), replicas).unwrap_or(0);
-    i32::try_from(surge)
-        .unwrap_or(i32::MAX)
-        .saturating_add(unavailable)
-        .max(1)
+    surge.saturating_add(unavailable).max(1)
 }
 
 /// A count, or a percentage of `total` rounded down. `None` if it is neither, or negative.
 pub(crate) fn share(value: &IntOrString, total: i32) -> Option<i32> {
-    Some(i32::try_from(hundredths(value, total)? / 100).unwrap_or(i32::MAX))
+    rounded(value, total, Rounding::Down)
 }
 
-/// In hundredths of a node, so that the caller can round either way.
-fn hundredths(value: &IntOrString, total: i32) -> Option<u64> {
-    Some(match value {
-        IntOrString::Int(count) => 100 * u64::try_from(*count).ok()?,
-        IntOrString::String(text) => {
-            let percent: u32 = text.strip_suffix('%')?.parse().ok()?;
-            u64::from(percent) * u64::try_from(total).unwrap_or(0)
-        }
-    })
+fn rounded(value: &IntOrString, total: i32, rounding: Rounding) -> Option<i32> {
+    let count = scaled(value, usize::try_from(total).unwrap_or(0), rounding).ok()?;
+    Some(i32::try_from(count).unwrap_or(i32::MAX))
 }
 
 fn within(bounds: Option<AutoScaling>, pool: &NodePool, current: Option<i32>) -> i32 {

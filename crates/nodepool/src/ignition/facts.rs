@@ -6,7 +6,7 @@ use hostel_api::{
     conditions,
     hosted_cluster::HostedCluster,
     node_pool::NodePool,
-    node_spec::{NodeSpec, Registration, V1},
+    node_spec::{DNS_OFFSET, NodeSpec, Registration, V1},
     tuning_status::{STARTUP_TAINT, TUNING_SERVED},
 };
 use ipnet::IpNet;
@@ -15,9 +15,6 @@ use crate::{
     guest::{Marks, new_taint},
     tokens::Token,
 };
-
-/// The position of the cluster's DNS Service in the service network.
-const DNS_OFFSET: usize = 10;
 
 /// Why a payload cannot be built. The text goes on the pool, so it is stable and holds no secret.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -78,7 +75,7 @@ fn dns_address(services: &str) -> Option<IpAddr> {
     network
         .hosts()
         .filter(|host| *host != network.network())
-        .nth(DNS_OFFSET - 1)
+        .nth(DNS_OFFSET as usize - 1)
 }
 
 pub(super) fn registration(

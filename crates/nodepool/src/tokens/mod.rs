@@ -4,7 +4,7 @@ pub(crate) mod lifecycle;
 
 use std::fmt;
 
-use hostel_api::keys;
+use hostel_api::keys::{self, SUPERSEDED};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use rand::Rng;
@@ -13,7 +13,7 @@ use crate::owner::{PoolRef, annotation};
 use crate::revision::{PackedRevision, Revision, UnpackError};
 
 /// Label on both Secrets, `token` or `user-data`.
-pub const LABEL: &str = "hostel.dev/pool-secret";
+pub const LABEL: &str = keys::POOL_SECRET;
 pub const SELECTOR: &str = LABEL;
 pub const TOKEN_SELECTOR: &str = "hostel.dev/pool-secret=token";
 pub const USER_DATA_SELECTOR: &str = "hostel.dev/pool-secret=user-data";
@@ -26,7 +26,6 @@ pub const REACHED: &str = "hypershift.openshift.io/ignition-reached";
 
 const GENERATED_AT: &str = "hypershift.openshift.io/last-token-generation-time";
 const EXPIRES_AT: &str = "hypershift.openshift.io/ignition-token-expiration-timestamp";
-const SUPERSEDED: &str = "hostel.dev/superseded";
 
 const FORMAT: &str = "1";
 const USER_DATA: &str = "value";

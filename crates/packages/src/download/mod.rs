@@ -1,16 +1,16 @@
 //! Fetches a pinned package, checks it, and only then unpacks it.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use indicatif::ProgressBar;
 use rattler_package_streaming::ExtractError;
 use reqwest::StatusCode;
-use sha2::{Digest, Sha256};
 use url::Url;
 
+use crate::bundle::sha256_of;
 use crate::cache::{Cache, Entry};
 use crate::channel::{Channel, printable};
 use crate::error::{Error, failed_to, root_cause};
@@ -179,20 +179,6 @@ impl Download {
             url: printable(&self.url),
             reason,
         }
-    }
-}
-
-fn sha256_of(path: &Path) -> io::Result<String> {
-    let mut reader = BufReader::with_capacity(1 << 20, File::open(path)?);
-    let mut hasher = Sha256::new();
-    loop {
-        let block = reader.fill_buf()?;
-        if block.is_empty() {
-            return Ok(hex::encode(hasher.finalize()));
-        }
-        hasher.update(block);
-        let length = block.len();
-        reader.consume(length);
     }
 }
 

@@ -1,9 +1,11 @@
 //! Downloads from a server on loopback that misbehaves as told.
 
+use std::io::{BufRead, BufReader};
 use std::net::TcpListener;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
 
 use super::*;
 

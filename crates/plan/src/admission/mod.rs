@@ -4,7 +4,7 @@ mod structure;
 
 use std::collections::HashMap;
 
-use hostel_api::crds;
+use hostel_api::{crds, name_syntax::is_subdomain};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube_cel::{CompiledSchema, Validator};
 use regex::Regex;
@@ -50,7 +50,7 @@ impl Admission {
         for field in ["name", "namespace"] {
             if object["metadata"][field]
                 .as_str()
-                .is_some_and(|it| !is_object_name(it))
+                .is_some_and(|it| !is_subdomain(it))
             {
                 problems.push(format!(
                     "metadata.{field}: use lowercase letters, digits and, between them, dashes"
@@ -70,13 +70,4 @@ impl Admission {
             })
             .collect()
     }
-}
-
-/// Whether `name` is a DNS subdomain, as the names of these kinds, ConfigMaps and Secrets must be.
-pub(crate) fn is_object_name(name: &str) -> bool {
-    let is_label = |label: &str| {
-        let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
-        !label.is_empty() && label.trim_matches('-') == label && label.chars().all(allowed)
-    };
-    name.len() <= 253 && name.split('.').all(is_label)
 }

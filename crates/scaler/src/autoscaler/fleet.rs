@@ -5,6 +5,7 @@ use std::sync::Arc;
 use hostel_api::{
     capi::{MachineDeployment, MachineSet, PAUSED_ANNOTATION, condition::ROLLING_OUT},
     conditions,
+    keys::{MAX_SIZE, MIN_SIZE, handshake},
     node_pool::{AutoScaling, Taint},
 };
 use hostel_reconcile::{Connection, Result};
@@ -12,12 +13,6 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::json;
 
 use super::plan::Pool;
-
-const MIN_SIZE: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group-min-size";
-const MAX_SIZE: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group-max-size";
-const TARGET_REVISION: &str = "hypershift.openshift.io/nodePoolTargetConfigVersion";
-const CURRENT_REVISION: &str = "hypershift.openshift.io/nodePoolCurrentConfigVersion";
-const UPDATE_IN_PROGRESS: &str = "hypershift.openshift.io/nodePoolUpgradeInProgressTrue";
 
 pub(super) enum Fleet {
     Replace(Arc<MachineDeployment>),
@@ -44,8 +39,8 @@ impl Fleet {
                 it.spec.replicas,
                 (it.status.as_ref()).and_then(|status| status.observed_generation),
                 false,
-                noted(TARGET_REVISION) != noted(CURRENT_REVISION)
-                    || noted(UPDATE_IN_PROGRESS).is_some(),
+                noted(handshake::TARGET) != noted(handshake::CURRENT)
+                    || noted(handshake::IN_PROGRESS).is_some(),
             ),
         };
         // Outside the noted bounds, which can be narrower, the two controllers would undo each other.

@@ -2,19 +2,15 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use hostel_api::keys::MIRROR_POD;
 use k8s_openapi::api::{core::v1::Pod, policy::v1::PodDisruptionBudget};
 use kube::ResourceExt;
 
 use super::settings::Settings;
+use crate::demand::pods::CONSUMES;
 use crate::packing::{PodGroup, PodShape, selects};
 
 const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
-const MIRROR: &str = "kubernetes.io/config.mirror";
-/// The second is the deprecated spelling.
-const CONSUMES_REQUEST: [&str; 2] = [
-    "autoscaling.x-k8s.io/consume-provisioning-request",
-    "cluster-autoscaler.kubernetes.io/consume-provisioning-request",
-];
 /// Bounds the work of one pass. The rest get their turn when these have been scheduled.
 const MAX_WAITING_SHAPES: usize = 1000;
 
@@ -68,7 +64,7 @@ fn asks_for_a_node(pod: &Pod, settings: &Settings) -> bool {
 /// It needs no other place when its node goes.
 pub(super) fn goes_with_its_node(pod: &Pod) -> bool {
     pod.metadata.deletion_timestamp.is_some()
-        || pod.annotations().contains_key(MIRROR)
+        || pod.annotations().contains_key(MIRROR_POD)
         || controller_kind(pod) == Some("DaemonSet")
 }
 
@@ -107,7 +103,7 @@ fn allows_eviction(budget: &PodDisruptionBudget) -> bool {
 
 /// Its request has its own nodes, or has booked room.
 fn consumes_request(pod: &Pod) -> bool {
-    (CONSUMES_REQUEST.iter()).any(|key| pod.annotations().contains_key(*key))
+    (CONSUMES.iter()).any(|key| pod.annotations().contains_key(*key))
 }
 
 fn controller_kind(pod: &Pod) -> Option<&str> {

@@ -6,6 +6,7 @@ use std::{
 };
 
 use hostel_api::capi::{DELETE_MACHINE_ANNOTATION, Machine};
+use hostel_api::{keys::INITIALIZING_TAINT, tuning_status::STARTUP_TAINT};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod, Taint};
 use kube::ResourceExt;
@@ -19,8 +20,8 @@ pub(super) const OURS: &str = "hostel";
 pub(super) const CLOSING_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 /// Prefixes of the taints that a node loses as it starts.
 const START_UP_TAINTS: [&str; 5] = [
-    "hostel.dev/initializing",
-    "hostel.dev/tuning",
+    INITIALIZING_TAINT,
+    STARTUP_TAINT,
     "node.cloudprovider.kubernetes.io/uninitialized",
     "startup-taint.cluster-autoscaler.kubernetes.io/",
     "ignore-taint.cluster-autoscaler.kubernetes.io/",

@@ -28,9 +28,9 @@ const MAX_NAME: usize = 36;
 /// The template's annotations that shape its machines. The others are its state.
 const INHERITED: [&str; 4] = [
     "hypershift.openshift.io/machine-health-check-",
-    "hypershift.openshift.io/ec2-instance-metadata-http-tokens",
-    "hypershift.openshift.io/enable-spot",
-    "hypershift.openshift.io/aws-machine-public-ips",
+    keys::IMDS_TOKENS,
+    keys::SPOT,
+    keys::PUBLIC_IPS,
 ];
 
 /// What a new pool is made from.

@@ -2,14 +2,14 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use hostel_api::tuning_status::STARTUP_TAINT;
+use hostel_api::{keys::INITIALIZING_TAINT, reported::pod_has_ended, tuning_status::STARTUP_TAINT};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 
 use crate::{backend::Pool, claim, demand::pods, packing, planner::Nodes};
 
 /// A node with one of these is Ready, but has yet to get its labels or its tuning.
-const STARTING: [&str; 2] = ["hostel.dev/initializing", STARTUP_TAINT];
+const STARTING: [&str; 2] = [INITIALIZING_TAINT, STARTUP_TAINT];
 
 /// What matters of a Node of one of the scaler's pools.
 #[derive(PartialEq)]
@@ -60,7 +60,7 @@ pub(super) fn count(
             pool_of.insert(node.metadata.name.as_deref().unwrap_or_default(), *pool);
         }
     }
-    for pod in pods.iter().filter(|pod| !pods::has_ended(pod)) {
+    for pod in pods.iter().filter(|pod| !pod_has_ended(pod)) {
         let comes_with_node = (pod.owner_references().iter())
             .any(|owner| matches!(owner.kind.as_str(), "DaemonSet" | "Node"));
         let pool = pods::node_name(pod).and_then(|node| pool_of.get(node));

@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
+use hostel_api::reported::pod_has_ended;
 use hostel_reconcile::ObjectKey;
 use k8s_openapi::api::{
     batch::v1::Job,
@@ -12,7 +13,8 @@ use kube::{ResourceExt, api::ObjectMeta};
 use super::{Kind, Workload};
 use crate::claim;
 
-const CONSUMES: [&str; 2] = [
+/// Annotations that name a pod's request. The second is the deprecated spelling.
+pub(crate) const CONSUMES: [&str; 2] = [
     "autoscaling.x-k8s.io/consume-provisioning-request",
     "cluster-autoscaler.kubernetes.io/consume-provisioning-request",
 ];
@@ -47,11 +49,6 @@ impl Reference {
     }
 }
 
-pub(crate) fn has_ended(pod: &Pod) -> bool {
-    let phase = pod.status.as_ref().and_then(|it| it.phase.as_deref());
-    matches!(phase, Some("Succeeded" | "Failed"))
-}
-
 pub(crate) fn node_name(pod: &Pod) -> Option<&str> {
     let name = pod.spec.as_ref()?.node_name.as_deref();
     name.filter(|name| !name.is_empty())
@@ -60,8 +57,8 @@ pub(crate) fn node_name(pod: &Pod) -> Option<&str> {
 pub(crate) fn pod_usage(pod: &Pod) -> Option<(Reference, Usage)> {
     let reference = Reference::of(Some(&pod.metadata), pod.spec.as_ref())?;
     let usage = Usage {
-        active: !has_ended(pod),
-        finished: has_ended(pod),
+        active: !pod_has_ended(pod),
+        finished: pod_has_ended(pod),
         scheduled: node_name(pod).is_some().into(),
     };
     Some((reference, usage))

@@ -2,7 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use hostel_api::{keys, shapes::Shape};
+use hostel_api::{
+    keys,
+    reported::{node_is_ready, pod_has_ended},
+    shapes::Shape,
+};
 use k8s_openapi::api::core::v1::{Node, Pod, Taint};
 use kube::ResourceExt;
 use serde_json::{Map, json};
@@ -249,9 +253,7 @@ pub fn free_room<'a>(
 }
 
 pub(crate) fn is_ready(node: &Node) -> bool {
-    let conditions = node.status.as_ref().and_then(|it| it.conditions.as_ref());
-    node.metadata.deletion_timestamp.is_none()
-        && (conditions.into_iter().flatten()).any(|it| it.type_ == "Ready" && it.status == "True")
+    node.metadata.deletion_timestamp.is_none() && node_is_ready(node)
 }
 
 /// The pods that hold room, by node name.
@@ -260,9 +262,8 @@ pub(crate) fn occupants<'a>(
 ) -> HashMap<&'a str, Vec<&'a Pod>> {
     let mut by_node = HashMap::<_, Vec<_>>::new();
     for pod in pods {
-        let phase = pod.status.as_ref().and_then(|it| it.phase.as_deref());
         if let Some(node) = pod.spec.as_ref().and_then(|it| it.node_name.as_deref())
-            && !matches!(phase, Some("Succeeded" | "Failed"))
+            && !pod_has_ended(pod)
         {
             by_node.entry(node).or_default().push(pod);
         }

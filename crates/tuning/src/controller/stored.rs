@@ -14,9 +14,6 @@ use crate::generated::{Config, Generated};
 use crate::judge::{Inputs, Judgement, Record};
 use crate::source;
 
-const TUNED_LABEL: &str = "hypershift.openshift.io/tuned-config";
-const PERFORMANCE_LABEL: &str = "hypershift.openshift.io/performanceprofile-config";
-const GENERATED_LABEL: &str = "hypershift.openshift.io/nto-generated-machine-config";
 const CONFIG_KEY: &str = "config";
 const RECORD_KEY: &str = "record";
 
@@ -35,7 +32,7 @@ pub(super) fn has_role(map: &ConfigMap, role: &str) -> bool {
 pub(super) fn inputs(live: &[Arc<ConfigMap>]) -> Inputs {
     let copies = live
         .iter()
-        .filter(|map| is(map, TUNED_LABEL) || is(map, PERFORMANCE_LABEL));
+        .filter(|map| is(map, keys::TUNED_CONFIG) || is(map, keys::PERFORMANCE_CONFIG));
     Inputs {
         texts: copies
             .filter_map(|map| text(map, source::KEY))
@@ -43,7 +40,7 @@ pub(super) fn inputs(live: &[Arc<ConfigMap>]) -> Inputs {
             .collect(),
         performance_copy: live
             .iter()
-            .find(|map| is(map, PERFORMANCE_LABEL))
+            .find(|map| is(map, keys::PERFORMANCE_CONFIG))
             .map(|map| map.name_any()),
     }
 }
@@ -104,7 +101,8 @@ fn config_map(pool: &ObjectKey, name: String, role: &str) -> ConfigMap {
 pub(super) fn generated(pool: &ObjectKey, generated: &Generated) -> Vec<ConfigMap> {
     let build = |(name, config): (&String, &Config)| {
         let mut map = config_map(pool, name.clone(), ROLE_GENERATED);
-        map.labels_mut().extend(pairs([(GENERATED_LABEL, "true")]));
+        map.labels_mut()
+            .extend(pairs([(keys::GENERATED_LABEL, "true")]));
         if config.is_kubelet_config {
             map.labels_mut()
                 .extend(pairs([(keys::KUBELET_CONFIG, "true")]));

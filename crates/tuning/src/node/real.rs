@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+use hostel_api::node_spec::SYSTEM_PATH;
 use hostel_tuned::{Answer, Fact, Node};
 
 use super::facts;
@@ -15,14 +16,6 @@ use super::system::{Kernel, System};
 const MAX_READ: u64 = 4 << 20;
 const COMMAND_TIME: Duration = Duration::from_secs(60);
 const COMMAND_POLL: Duration = Duration::from_millis(5);
-const PROGRAM_DIRECTORIES: [&str; 6] = [
-    "/usr/local/sbin",
-    "/usr/local/bin",
-    "/usr/sbin",
-    "/usr/bin",
-    "/sbin",
-    "/bin",
-];
 
 pub(super) struct Real {
     root: PathBuf,
@@ -46,13 +39,9 @@ impl Real {
     }
 
     fn program(&self, name: &str) -> Option<PathBuf> {
-        let directories: &[&str] = if name.contains('/') {
-            &[""]
-        } else {
-            &PROGRAM_DIRECTORIES
-        };
+        let directories = if name.contains('/') { "" } else { SYSTEM_PATH };
         directories
-            .iter()
+            .split(':')
             .map(|directory| self.locate(&format!("{directory}/{name}")))
             .find(|path| path.is_file())
     }
@@ -130,7 +119,7 @@ impl System for Real {
         let mut child = Command::new(path)
             .args(arguments)
             .env_clear()
-            .envs([("LC_ALL", "C"), ("PATH", &PROGRAM_DIRECTORIES.join(":"))])
+            .envs([("LC_ALL", "C"), ("PATH", SYSTEM_PATH)])
             .stdin(Stdio::null())
             .stdout(output.try_clone()?)
             .stderr(errors.try_clone()?)

@@ -152,10 +152,7 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
 
 /// A name of a namespace, a cluster or a pool.
 pub fn dns_label(text: &str) -> Result<String, &'static str> {
-    let is_plain = text
-        .bytes()
-        .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
-    if is_plain && (1..=63).contains(&text.len()) && text.trim_matches('-') == text {
+    if hostel_api::name_syntax::is_dns_label(text) {
         Ok(text.to_owned())
     } else {
         Err("use up to 63 lowercase letters, digits and dashes, with no dash at either end")

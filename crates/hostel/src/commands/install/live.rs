@@ -1,10 +1,8 @@
 //! An installation as it is in a cluster.
 
-use std::{fmt, time::Duration};
-
 use anyhow::{Context as _, Result, anyhow, bail};
 use hostel_api::keys;
-use hostel_reconcile::{Connection, ObjectKey};
+use hostel_reconcile::{Connection, ObjectKey, Refusal, within_limit};
 use k8s_openapi::api::{apps::v1::Deployment, rbac::v1::ClusterRoleBinding};
 use kube::{
     Api, Resource, ResourceExt,
@@ -14,8 +12,6 @@ use serde::Serialize;
 
 use super::parts::{MANAGER, OPERATOR, Part};
 use crate::{commands::operator::DEFAULT_NAMESPACE, context::Context, output};
-
-const TIME_LIMIT: Duration = Duration::from_secs(30);
 
 pub struct Installation {
     pub cluster: Connection,
@@ -148,29 +144,4 @@ fn cannot(verb: &str, part: &Part) -> String {
         part.kind.kind,
         ObjectKey::of(&part.object)
     )
-}
-
-#[derive(Debug)]
-struct Refusal {
-    /// 0 if the server did not answer.
-    code: u16,
-    message: String,
-}
-
-impl fmt::Display for Refusal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for Refusal {}
-
-async fn within_limit<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, Refusal> {
-    let (code, message) = match tokio::time::timeout(TIME_LIMIT, request).await {
-        Ok(Ok(answer)) => return Ok(answer),
-        Ok(Err(kube::Error::Api(status))) => (status.code, status.message),
-        Ok(Err(error)) => (0, hostel_reconcile::describe(&error)),
-        Err(_) => (0, "the API server does not answer".to_owned()),
-    };
-    Err(Refusal { code, message })
 }

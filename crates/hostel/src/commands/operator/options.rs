@@ -171,7 +171,7 @@ fn checked_lifetime(text: &str) -> Result<String> {
 
 pub fn namespace(text: &str) -> Result<String> {
     ensure!(
-        name_syntax::is_subdomain(text) && text.len() <= 63 && !text.contains('.'),
+        name_syntax::is_dns_label(text),
         "a namespace has at most 63 lower-case letters, digits and inner dashes"
     );
     Ok(text.to_owned())

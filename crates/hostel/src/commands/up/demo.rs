@@ -8,6 +8,7 @@ use hostel_api::{
     hosted_cluster::{HostedCluster, PlatformType},
     keys,
     node_pool::{LocalPlatform, NodePool},
+    reported::node_is_ready,
     version::Release,
 };
 use hostel_local::{
@@ -238,17 +239,11 @@ fn ready_nodes(
         let renewed = leases
             .get("kube-node-lease", &node.name_any())
             .and_then(|lease| Some(lease.spec.as_ref()?.renew_time.as_ref()?.0));
-        let mut conditions = node
-            .status
-            .iter()
-            .flat_map(|status| status.conditions.iter().flatten());
         let cordoned = node
             .spec
             .as_ref()
             .is_some_and(|spec| spec.unschedulable == Some(true));
-        renewed >= since
-            && !cordoned
-            && conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+        renewed >= since && !cordoned && node_is_ready(node)
     };
     let ready: Vec<_> = (nodes.all().iter().filter(|node| is_ready(node)))
         .map(|node| {

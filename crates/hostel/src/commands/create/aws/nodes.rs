@@ -2,12 +2,11 @@
 
 use anyhow::{Context as _, Result, ensure};
 use hostel_api::hosted_cluster::HostedCluster;
+use hostel_api::keys::IMDS_TOKENS;
 use hostel_api::node_pool::{
     Arch, AwsPlatform, AwsResourceRef, NodePool, PlatformType, RootVolume,
 };
 use kube::ResourceExt;
-
-const IMDS_TOKENS: &str = "hypershift.openshift.io/ec2-instance-metadata-http-tokens";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Instances")]

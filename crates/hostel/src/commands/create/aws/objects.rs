@@ -4,7 +4,7 @@ use anyhow::{Context as _, Result, ensure};
 use hostel_api::hosted_cluster::{
     AwsCloudProviderConfig, AwsCluster, AwsClusterTag, NetworkEntry, PlatformType, Proxy,
 };
-use hostel_api::names;
+use hostel_api::{keys::PUBLIC_IPS, names};
 use hostel_aws::{iam, infra};
 use kube::ResourceExt;
 
@@ -14,8 +14,6 @@ use crate::commands::create::cluster::Flags;
 use crate::commands::create::manifests::{FOR_INFRA, platform_alone};
 use crate::commands::create::node_pool;
 use crate::commands::create::submit::Manifests;
-
-const PUBLIC_IPS: &str = "hypershift.openshift.io/aws-machine-public-ips";
 
 impl ClusterFlags {
     /// Fills in the platform, and adds a pool for each zone.
