@@ -1,9 +1,11 @@
 //! A work queue: each key is reconciled by one worker at a time, and again if it changed meanwhile.
 
+mod schedule;
+
 use std::{
-    collections::{BTreeMap, HashMap, HashSet, VecDeque},
+    collections::HashMap,
     fmt::Display,
-    hash::Hash,
+    hash::{BuildHasher, Hash, RandomState},
     sync::Arc,
     time::Duration,
 };
@@ -13,12 +15,11 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
+use self::schedule::{Group, Schedule};
 use crate::{ObjectKey, metrics};
 
 const FIRST_RETRY: Duration = Duration::from_millis(25);
 const LONGEST_RETRY: Duration = Duration::from_secs(15);
-/// Far-off deadlines come from users' specs; waking early is harmless, and overflow is not.
-const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
 
 /// When a key needs another pass although nothing has changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,103 +41,52 @@ impl Next {
     }
 }
 
-struct State<Key> {
-    waiting: VecDeque<Key>,
-    wanted: HashSet<Key>,
-    active: HashSet<Key>,
-    timers: BTreeMap<(Instant, u64), Key>,
-    timer_of: HashMap<Key, (Instant, u64)>,
-    timers_set: u64,
-}
-
-impl<Key: Clone + Eq + Hash> State<Key> {
-    fn push(&mut self, key: Key) {
-        if self.wanted.insert(key.clone()) && !self.active.contains(&key) {
-            self.waiting.push_back(key);
-        }
-    }
-
-    fn push_after(&mut self, key: Key, delay: Duration) {
-        self.timers_set += 1;
-        let timer = (Instant::now() + delay.min(LONGEST_WAIT), self.timers_set);
-        if self
-            .timer_of
-            .get(&key)
-            .is_none_or(|earlier| timer < *earlier)
-        {
-            self.cancel_timer(&key);
-            self.timers.insert(timer, key.clone());
-            self.timer_of.insert(key, timer);
-        }
-    }
-
-    fn cancel_timer(&mut self, key: &Key) {
-        if let Some(timer) = self.timer_of.remove(key) {
-            self.timers.remove(&timer);
-        }
-    }
-
-    /// Queues the keys that are due, and says when the next one is.
-    fn fire_timers(&mut self) -> Option<Instant> {
-        while let Some(timer) = self.timers.first_entry() {
-            if timer.key().0 > Instant::now() {
-                return Some(timer.key().0);
-            }
-            let key = timer.remove();
-            self.timer_of.remove(&key);
-            self.push(key);
-        }
-        None
-    }
-
-    fn start(&mut self) -> Option<Key> {
-        let key = self.waiting.pop_front()?;
-        self.wanted.remove(&key);
-        self.cancel_timer(&key);
-        self.active.insert(key.clone());
-        Some(key)
-    }
-
-    fn finish(&mut self, key: Key, next: Next) {
-        self.active.remove(&key);
-        if self.wanted.contains(&key) {
-            self.waiting.push_back(key);
-        } else if let Next::After(delay) = next {
-            self.push_after(key, delay);
-        }
-    }
-}
+type Grouping<Key> = Arc<dyn Fn(&Key) -> Group + Send + Sync>;
 
 /// Cheap to clone. The name labels its logs and metrics.
 #[derive(Clone)]
 pub struct Queue<Key = ObjectKey> {
     name: &'static str,
-    shared: Arc<(Mutex<State<Key>>, Notify)>,
+    grouping: Option<Grouping<Key>>,
+    shared: Arc<(Mutex<Schedule<Key>>, Notify)>,
 }
 
 impl<Key: Clone + Eq + Hash + Display> Queue<Key> {
     pub fn new(name: &'static str) -> Self {
-        let state = State {
-            waiting: VecDeque::new(),
-            wanted: HashSet::new(),
-            active: HashSet::new(),
-            timers: BTreeMap::new(),
-            timer_of: HashMap::new(),
-            timers_set: 0,
-        };
         Self {
             name,
-            shared: Arc::new((Mutex::new(state), Notify::new())),
+            grouping: None,
+            shared: Arc::new((Mutex::new(Schedule::new()), Notify::new())),
         }
     }
 
+    /// A queue in which groups of keys, such as clusters, take turns. A group gets at most a
+    /// quarter of the workers, so one that floods or hangs leaves the rest free for the others.
+    /// `group_of` is called at each push, and may read caches.
+    pub fn fair_by<G: Hash>(
+        name: &'static str,
+        group_of: impl Fn(&Key) -> G + Send + Sync + 'static,
+    ) -> Self {
+        let hasher = RandomState::new();
+        Self {
+            grouping: Some(Arc::new(move |key| hasher.hash_one(group_of(key)))),
+            ..Self::new(name)
+        }
+    }
+
+    fn group(&self, key: &Key) -> Group {
+        self.grouping.as_ref().map_or(0, |group_of| group_of(key))
+    }
+
     pub fn push(&self, key: Key) {
-        self.shared.0.lock().push(key);
+        let group = self.group(&key);
+        self.shared.0.lock().push(key, group);
         self.shared.1.notify_one();
     }
 
     pub fn push_after(&self, key: Key, delay: Duration) {
-        self.shared.0.lock().push_after(key, delay);
+        let group = self.group(&key);
+        self.shared.0.lock().push_after(key, group, delay);
         self.shared.1.notify_one();
     }
 
@@ -148,12 +98,16 @@ impl<Key: Clone + Eq + Hash + Display> Queue<Key> {
         E: Display,
     {
         let (state, wake) = &*self.shared;
+        let share = match self.grouping {
+            Some(_) => (workers / 4).max(1),
+            None => usize::MAX,
+        };
         let mut running = FuturesUnordered::new();
         let mut failures: HashMap<Key, (u32, String)> = HashMap::new();
         loop {
             let due = state.lock().fire_timers();
             while running.len() < workers.max(1) {
-                let Some(key) = state.lock().start() else {
+                let Some(key) = state.lock().start(share) else {
                     break;
                 };
                 let pass = reconcile(key.clone());
@@ -232,6 +186,27 @@ mod tests {
             Ok(Next::Idle)
         });
         assert_eq!(seen.await, [(1, 0), (1, 10)]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_group_that_floods_leaves_workers_for_the_others() {
+        let queue = Queue::fair_by("test", |key| key / 100);
+        (0..100).for_each(|key| queue.push(key));
+        queue.push_after(100, Duration::from_millis(15));
+        let seen = passes(&queue, |_, _| Ok(Next::Idle)).await;
+        assert_eq!(seen[..4], [(0, 0), (1, 10), (100, 15), (2, 20)]);
+        assert_eq!(seen.len(), 101);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn groups_take_turns_when_all_workers_are_busy() {
+        let queue = Queue::fair_by("test", |key| key / 10);
+        for key in [0, 1, 10, 11, 20, 21] {
+            queue.push(key);
+        }
+        let seen = passes(&queue, |_, _| Ok(Next::Idle)).await;
+        let order = Vec::from_iter(seen.iter().map(|(key, _)| *key));
+        assert_eq!(order, [0, 10, 20, 1, 11, 21]);
     }
 
     #[tokio::test(start_paused = true)]

@@ -1,0 +1,168 @@
+//! Merges what a watch delivers with the replies to our own writes, in whichever order they come.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
+
+use kube::runtime::watcher::Event;
+
+use super::{
+    Malformed,
+    budget::{Budget, Share},
+};
+use crate::{Object, ObjectKey, object::Raw, watch::Full};
+
+pub(super) type Change<K> = (Option<Arc<K>>, Option<Arc<K>>);
+
+pub(super) struct Entry<K> {
+    revision: u64,
+    share: Option<Share>,
+    pub object: Result<Arc<K>, Arc<Malformed>>,
+}
+
+pub(super) struct Contents<K> {
+    pub entries: BTreeMap<ObjectKey, Entry<K>>,
+    /// The newest revision that the watch has delivered.
+    watched: u64,
+    relist: Option<Relist>,
+    budget: Option<Arc<Budget>>,
+}
+
+#[derive(Default)]
+struct Relist {
+    listed: HashSet<ObjectKey>,
+    /// Written by us since the list began, so possibly newer than it.
+    written: HashSet<ObjectKey>,
+    /// The list goes on all the same, since only its end frees the room of what is gone.
+    overflowed: bool,
+}
+
+impl<K: Object> Contents<K> {
+    pub fn new(budget: Option<Arc<Budget>>) -> Self {
+        Self {
+            entries: BTreeMap::new(),
+            watched: 0,
+            relist: None,
+            budget,
+        }
+    }
+
+    fn revision(&self, key: &ObjectKey) -> Option<u64> {
+        self.entries.get(key).map(|entry| entry.revision)
+    }
+
+    fn share(&self, raw: &Raw) -> Option<Share> {
+        self.budget.as_ref().map(|budget| budget.take(&raw.json))
+    }
+
+    fn admit(&mut self, key: ObjectKey, raw: &Raw) -> Result<Change<K>, Full> {
+        let replaced = self.entries.get(&key).and_then(|it| it.share.as_ref());
+        match self.share(raw) {
+            Some(share) if !share.fits(replaced) => Err(Full),
+            share => Ok(self.put(key, raw, share)),
+        }
+    }
+
+    fn put(&mut self, key: ObjectKey, raw: &Raw, share: Option<Share>) -> Change<K> {
+        let object = raw.decode().map(Arc::new).map_err(|problem| {
+            let known = self.entries.get(&key).is_some_and(|it| it.object.is_err());
+            if !known {
+                let kind = K::kind(&());
+                tracing::warn!("{kind} {key} is malformed and is left alone: {problem:.500}");
+            }
+            let metadata = raw.metadata.clone();
+            Arc::new(Malformed { metadata, problem })
+        });
+        let new = object.clone().ok();
+        let entry = Entry {
+            revision: raw.revision(),
+            share,
+            object,
+        };
+        let old = self.entries.insert(key, entry);
+        (old.and_then(|entry| entry.object.ok()), new)
+    }
+
+    fn remove(&mut self, key: &ObjectKey) -> Option<Change<K>> {
+        self.entries
+            .remove(key)
+            .map(|entry| (entry.object.ok(), None))
+    }
+
+    pub fn watched(&mut self, event: Event<Raw>) -> (Vec<Change<K>>, Result<(), Full>) {
+        let (mut changes, mut outcome) = (Vec::new(), Ok(()));
+        match event {
+            Event::Init => {
+                // Revisions can go back, when etcd is restored.
+                self.watched = 0;
+                self.relist = Some(Relist::default());
+            }
+            Event::InitApply(raw) => changes.extend(self.listed(&raw)),
+            Event::InitDone => {
+                let relist = self.relist.take().unwrap_or_default();
+                let keys = (self.entries.keys())
+                    .filter(|key| !relist.listed.contains(key) && !relist.written.contains(key));
+                let gone: Vec<_> = keys.cloned().collect();
+                changes.extend(gone.iter().filter_map(|key| self.remove(key)));
+                if relist.overflowed {
+                    outcome = Err(Full);
+                }
+            }
+            Event::Apply(raw) => {
+                let key = ObjectKey::of(&raw);
+                self.watched = raw.revision();
+                if self.revision(&key) < Some(raw.revision()) {
+                    outcome = self.admit(key, &raw).map(|change| changes.push(change));
+                }
+            }
+            Event::Delete(raw) => {
+                let key = ObjectKey::of(&raw);
+                self.watched = raw.revision();
+                if self.revision(&key) <= Some(raw.revision()) {
+                    changes.extend(self.remove(&key));
+                }
+            }
+        }
+        (changes, outcome)
+    }
+
+    fn listed(&mut self, raw: &Raw) -> Option<Change<K>> {
+        let (key, revision) = (ObjectKey::of(raw), raw.revision());
+        self.watched = self.watched.max(revision);
+        let written = (self.relist.as_ref()).is_some_and(|it| it.written.contains(&key));
+        let held = self.revision(&key);
+        let news = held != Some(revision) && !(written && held > Some(revision));
+        let change = news.then(|| self.admit(key.clone(), raw)).transpose();
+        let relist = self.relist.get_or_insert_default();
+        relist.overflowed |= change.is_err();
+        if self.entries.contains_key(&key) {
+            relist.listed.insert(key);
+        }
+        change.ok()?
+    }
+
+    /// `selected` is whether the cache's filter selects the object, if that can be told.
+    pub fn written(&mut self, raw: &Raw, selected: Option<bool>) -> Option<Change<K>> {
+        let key = ObjectKey::of(raw);
+        let held = self.revision(&key);
+        // Once the watch has passed this write, the object may have been deleted again.
+        let news = raw.revision() > self.watched && held < Some(raw.revision());
+        if !news || !selected.unwrap_or(held.is_some()) {
+            return None;
+        }
+        if let Some(relist) = &mut self.relist {
+            relist.written.insert(key.clone());
+        }
+        // Past the budget too: a pass must see its own writes.
+        let share = self.share(raw);
+        Some(self.put(key, raw, share))
+    }
+
+    pub fn deleted(&mut self, key: &ObjectKey, uid: &str) -> Option<Change<K>> {
+        let entry = self.entries.get(key)?;
+        let same = entry.object.as_ref().ok()?.meta().uid.as_deref() == Some(uid);
+        // With our own write still ahead of the watch, removal would let its echo bring the object back.
+        (same && entry.revision <= self.watched).then(|| self.remove(key))?
+    }
+}
