@@ -15,13 +15,13 @@ use kube::{
     runtime::watcher::Event,
 };
 use parking_lot::Mutex;
-use tokio::task::AbortHandle;
+use tokio::{sync::Semaphore, task::AbortHandle};
 use tower::layer::layer_fn;
 
 use crate::{
     Cache, Filter, Object, Referenced,
-    cache::{Sink, Store},
-    describe,
+    cache::{Budget, Sink, Store},
+    describe, events,
     fence::Fenced,
     object::Raw,
     referenced::Slots,
@@ -83,6 +83,8 @@ pub struct Connection {
     client: Client,
     pub(crate) manager: &'static str,
     watches: Arc<Mutex<Watches>>,
+    budget: Option<Arc<Budget>>,
+    pub(crate) events_under_way: Arc<Semaphore>,
 }
 
 impl Connection {
@@ -91,6 +93,8 @@ impl Connection {
             client,
             manager: "hostel",
             watches: Arc::default(),
+            budget: None,
+            events_under_way: Arc::new(Semaphore::new(events::MAX_UNDER_WAY)),
         }
     }
 
@@ -130,6 +134,15 @@ impl Connection {
         Self::from_config(config)
     }
 
+    /// Lets the caches that are started from now on take about `bytes` of memory together. One
+    /// that needs more stops being live, and tries again later.
+    pub fn bounded(self, bytes: usize) -> Self {
+        Self {
+            budget: Some(Budget::new(bytes)),
+            ..self
+        }
+    }
+
     /// The same connection and caches, applying as another field manager.
     pub fn as_manager(&self, manager: &'static str) -> Self {
         Self {
@@ -150,7 +163,7 @@ impl Connection {
     /// Starts a watch, or shares the one with the same kind and filter.
     pub fn cache_where<K: Object>(&self, filter: Filter) -> Cache<K> {
         Cache(self.watches.lock().shared(&filter, |watches| {
-            let store = Arc::new(Store::<K>::new(filter.clone()));
+            let store = Arc::new(Store::<K>::new(filter.clone(), self.budget.clone()));
             self.start(
                 watches,
                 ApiResource::erase::<K>(&()),
@@ -197,18 +210,17 @@ impl Connection {
         handle: Box<dyn Fn(Event<kube::api::ObjectMeta>) + Send>,
     ) {
         let api = Api::<PartialObjectMeta<DynamicObject>>::all_with(self.client.clone(), resource);
-        watches.spawn(keep_watching(
-            api,
-            Filter::default(),
-            move |event| match event {
+        watches.spawn(keep_watching(api, Filter::default(), move |event| {
+            match event {
                 Some(Event::Init) => handle(Event::Init),
                 Some(Event::InitApply(object)) => handle(Event::InitApply(object.metadata)),
                 Some(Event::InitDone) => handle(Event::InitDone),
                 Some(Event::Apply(object)) => handle(Event::Apply(object.metadata)),
                 Some(Event::Delete(object)) => handle(Event::Delete(object.metadata)),
                 None => {}
-            },
-        ));
+            }
+            Ok(())
+        }));
     }
 
     /// Ends all watches, even if clones remain.

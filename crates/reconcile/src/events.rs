@@ -10,6 +10,8 @@ use kube::api::ObjectMeta;
 use crate::{Connection, Object};
 
 const MAX_MESSAGE: usize = 1024;
+/// More are dropped: a slow server must not make them pile up, each with a socket.
+pub(crate) const MAX_UNDER_WAY: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Severity {
@@ -56,8 +58,12 @@ impl Connection {
     }
 
     fn record(&self, event: Event) {
+        let Ok(permit) = self.events_under_way.clone().try_acquire_owned() else {
+            return;
+        };
         let connection = self.clone();
         tokio::spawn(async move {
+            let _permit = permit;
             if let Err(error) = connection.create(&event).await {
                 tracing::debug!("{error}");
             }

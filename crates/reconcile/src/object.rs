@@ -69,30 +69,35 @@ impl fmt::Display for ObjectKey {
     }
 }
 
-/// An object as the server sent it, with only its metadata read.
+/// An object as the server sent it but for its `managedFields`, with only its metadata read.
 #[derive(Clone)]
 pub(crate) struct Raw {
     pub metadata: ObjectMeta,
-    pub json: Box<RawValue>,
+    pub json: String,
 }
 
 impl Raw {
+    pub fn read(json: &str) -> serde_json::Result<Self> {
+        let json = without_managed_fields(json)?;
+        let Head { metadata } = serde_json::from_str(&json)?;
+        let metadata = metadata.unwrap_or_default();
+        Ok(Self { metadata, json })
+    }
+
     /// Resource versions are etcd revisions, so they order the writes to one kind.
     pub fn revision(&self) -> u64 {
         revision(&self.metadata)
     }
 
     pub fn decode<K: Object>(&self) -> Result<K, String> {
-        let mut object: K = serde_json::from_str(self.json.get()).map_err(|error| {
+        serde_json::from_str(&self.json).map_err(|error| {
             // The error quotes the value at fault, which in a Secret must not be shown.
             if K::kind(&()) == "Secret" {
                 "it is not a valid Secret".to_owned()
             } else {
                 error.to_string()
             }
-        })?;
-        object.meta_mut().managed_fields = None;
-        Ok(object)
+        })
     }
 }
 
@@ -105,16 +110,32 @@ pub(crate) fn revision(meta: &ObjectMeta) -> u64 {
 
 impl<'de> Deserialize<'de> for Raw {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        struct Head {
-            #[serde(default)]
-            metadata: ObjectMeta,
-        }
         let json = Box::<RawValue>::deserialize(deserializer)?;
-        let Head { metadata } =
-            serde_json::from_str(json.get()).map_err(serde::de::Error::custom)?;
-        Ok(Self { metadata, json })
+        Self::read(json.get()).map_err(serde::de::Error::custom)
     }
+}
+
+#[derive(Deserialize)]
+struct Head<Metadata> {
+    metadata: Option<Metadata>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Bookkeeping<'a> {
+    #[serde(borrow)]
+    managed_fields: Option<&'a RawValue>,
+}
+
+/// `managedFields` is often half of an object's text, and most of the cost of decoding it.
+fn without_managed_fields(json: &str) -> serde_json::Result<String> {
+    let Head::<Bookkeeping<'_>> { metadata } = serde_json::from_str(json)?;
+    let Some(fields) = metadata.and_then(|it| it.managed_fields).map(RawValue::get) else {
+        return Ok(json.to_owned());
+    };
+    // `fields` is a slice of `json`.
+    let start = fields.as_ptr().addr() - json.as_ptr().addr();
+    Ok([&json[..start], "null", &json[start + fields.len()..]].concat())
 }
 
 impl fmt::Debug for Raw {

@@ -4,15 +4,15 @@ use std::{collections::HashMap, sync::Arc};
 
 use kube::{api::ObjectMeta, runtime::watcher::Event};
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{OnceCell, watch};
 
 use crate::{Connection, Object, ObjectKey, Result, object::revision};
 
 type Subscriber = Arc<dyn Fn(&ObjectKey) + Send + Sync>;
 
 enum Slot<K> {
-    /// Requests are under way. A change removes the slot, so that their answers are not kept.
-    Fetching(Arc<()>),
+    /// A request is under way, for all who ask. A change removes the slot, so that its answer is not kept.
+    Fetching(Arc<OnceCell<Option<Arc<K>>>>),
     Known {
         object: Option<Arc<K>>,
         listed: bool,
@@ -47,16 +47,16 @@ impl<K: Object> Referenced<K> {
             .slots
             .lock()
             .entry(key.clone())
-            .or_insert(Slot::Fetching(Arc::default()))
+            .or_insert_with(|| Slot::Fetching(Arc::default()))
         {
             Slot::Known { object, .. } => return Ok(object.clone()),
             Slot::Fetching(ticket) => Arc::clone(ticket),
         };
-        let object = self
-            .connection
-            .get::<K>(namespace, name)
-            .await?
-            .map(Arc::new);
+        let fetch = || async {
+            let object = self.connection.get::<K>(namespace, name).await;
+            object.map(|object| object.map(Arc::new))
+        };
+        let object = ticket.get_or_try_init(fetch).await?.clone();
         if let Some(slot) = self.shared.slots.lock().get_mut(&key)
             && matches!(slot, Slot::Fetching(current) if Arc::ptr_eq(current, &ticket))
         {

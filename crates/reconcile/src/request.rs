@@ -101,7 +101,7 @@ impl Connection {
 
     async fn fetch(&self, target: &Target, request: Built) -> Result<Raw> {
         let text = self.send(target, request).await?;
-        serde_json::from_str(&text).map_err(|error| target.error(None, error))
+        Raw::read(&text).map_err(|error| target.error(None, error))
     }
 
     async fn write(&self, target: &Target, request: Built) -> Result<Raw> {

@@ -13,14 +13,20 @@ use crate::{Filter, describe};
 
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LONGEST_RETRY: Duration = Duration::from_secs(3);
+/// Listing again at once would find as much as before.
+const PAUSE_WHEN_FULL: Duration = Duration::from_secs(10);
 /// Small pages bound the memory that a list takes.
-const PAGE_SIZE: u32 = 250;
+const PAGE_SIZE: u32 = 100;
+
+/// The watcher has no room for what the server holds.
+#[derive(Debug)]
+pub(crate) struct Full;
 
 /// Hands each event to `handle`, and `None` when the watch breaks.
 pub(crate) async fn keep_watching<K>(
     api: Api<K>,
     filter: Filter,
-    mut handle: impl FnMut(Option<Event<K>>),
+    mut handle: impl FnMut(Option<Event<K>>) -> Result<(), Full>,
 ) where
     K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
 {
@@ -40,7 +46,13 @@ pub(crate) async fn keep_watching<K>(
             match event {
                 Ok(event) => {
                     listed |= matches!(event, Event::InitDone);
-                    handle(Some(event));
+                    if handle(Some(event)).is_err() {
+                        if !std::mem::replace(&mut reported, true) {
+                            tracing::warn!("{} holds too much to be watched", api.resource_url());
+                        }
+                        delay = PAUSE_WHEN_FULL;
+                        break;
+                    }
                 }
                 Err(error) => {
                     if listed && began.elapsed() > LONGEST_RETRY {
@@ -53,7 +65,8 @@ pub(crate) async fn keep_watching<K>(
                 }
             }
         }
-        handle(None);
+        drop(events);
+        let _ = handle(None);
         tokio::time::sleep(delay).await;
         delay = (delay * 2).min(LONGEST_RETRY);
     }

@@ -5,6 +5,7 @@ mod events;
 mod index;
 mod metrics;
 mod observe;
+mod waker;
 
 use hostel_api::node_pool::NodePool;
 use hostel_reconcile::{Connection, Next, ObjectKey, Queue};
@@ -31,7 +32,12 @@ enum Error {
 /// Keeps every NodePool's tokens, Cluster API objects and status, until dropped. It talks to
 /// nothing but the management API server.
 pub async fn run(management: Connection) {
-    let queue = Queue::new("nodepool");
+    let pools = management.cache::<NodePool>();
+    let queue = Queue::fair_by("nodepool", move |key| {
+        pools
+            .find(key)
+            .map(|it| planner::control_plane_namespace(&it))
+    });
     let view = View::watch(management.clone(), queue.clone()).await;
     let _published = metrics::publish(view.pools.clone(), view.clusters.clone());
     queue

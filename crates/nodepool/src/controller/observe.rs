@@ -1,4 +1,4 @@
-//! The controller's caches, what wakes which pool, and gathering one pool's data from them.
+//! The controller's caches, and gathering one pool's data from them.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,6 +16,7 @@ use kube::ResourceExt;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
+use super::waker::{Waker, config_map_names, secret_names};
 use super::{Error, index::Index};
 use crate::config::{CORE_LABEL, GENERATED_LABEL, Sources};
 use crate::owned::{Owned, boots_from};
@@ -62,41 +63,6 @@ async fn by_owner<K: Object>(cache: Cache<K>, queue: &Queue) -> Index<K> {
     Index::new(cache, owner, move |pool| queue.push(pool)).await
 }
 
-/// A pool's control plane namespace and name.
-fn place(pool: &NodePool) -> Option<ObjectKey> {
-    Some(ObjectKey::new(
-        control_plane_namespace(pool),
-        pool.name_any(),
-    ))
-}
-
-fn config_map_names(pool: &NodePool) -> impl Iterator<Item = &str> {
-    pool.spec
-        .config
-        .iter()
-        .chain(&pool.spec.tuning_config)
-        .map(|it| it.name.as_str())
-}
-
-/// Queues the pools that a change elsewhere concerns.
-#[derive(Clone)]
-struct Waker {
-    pools: Cache<NodePool>,
-    queue: Queue,
-}
-
-impl Waker {
-    fn wake(&self, concerned: impl Fn(&NodePool) -> bool) {
-        for pool in self.pools.all().iter().filter(|pool| concerned(pool)) {
-            self.queue.push(ObjectKey::of(&**pool));
-        }
-    }
-
-    fn wake_in(&self, namespace: &Option<String>, concerned: impl Fn(&NodePool) -> bool) {
-        self.wake(|pool| pool.metadata.namespace == *namespace && concerned(pool));
-    }
-}
-
 impl View {
     /// Returns when every cache has its first list, so that a restart mistakes nothing for missing.
     pub async fn watch(management: Connection, queue: Queue) -> Self {
@@ -117,20 +83,15 @@ impl View {
         );
         futures::join!(clusters.ready(), core_config_maps.ready());
 
-        let places = Index::new(pools.clone(), place, |_| ()).await;
+        let waker = Waker::new(pools.clone(), clusters.clone(), queue.clone()).await;
         let labelled = |map: &ConfigMap| {
             Some(ObjectKey::new(
                 map.namespace()?,
                 label(&map.metadata, keys::NODE_POOL)?,
             ))
         };
-        let wake = queue.clone();
-        let config_maps = Index::new(config_maps, labelled, move |place| {
-            places
-                .get(&place)
-                .iter()
-                .for_each(|pool| wake.push(ObjectKey::of(&**pool)));
-        });
+        let wake = waker.clone();
+        let config_maps = Index::new(config_maps, labelled, move |place| wake.place(&place));
         let view = Self {
             config_maps: config_maps.await,
             management,
@@ -149,42 +110,22 @@ impl View {
             user_secrets,
             parsed: Mutex::default(),
         };
-        view.wake_on_inputs();
+        view.wake_on_inputs(waker);
         view
     }
 
-    fn wake_on_inputs(&self) {
-        let queue = self.queue.clone();
-        self.pools
-            .on_touch(move |pool| queue.push(ObjectKey::of(pool)));
-        let waker = || Waker {
-            pools: self.pools.clone(),
-            queue: self.queue.clone(),
-        };
-
-        let pools = waker();
-        self.clusters.on_touch(move |cluster| {
-            let name = cluster.name_any();
-            pools.wake_in(&cluster.metadata.namespace, |pool| {
-                pool.spec.cluster_name == name
-            });
-        });
-        let pools = waker();
-        self.core_config_maps.on_touch(move |map| {
-            pools.wake(|pool| Some(control_plane_namespace(pool)) == map.metadata.namespace);
-        });
-        let pools = waker();
-        self.user_config_maps.on_change(move |key| {
-            // Not only the pools that list it: it may be their cluster's trust bundle.
-            pools.wake_in(&Some(key.namespace.clone()), |_| true);
-        });
-        let pools = waker();
-        self.user_secrets.on_change(move |key| {
-            pools.wake(|pool| {
-                pool.metadata.namespace.as_ref() == Some(&key.namespace)
-                    || control_plane_namespace(pool) == key.namespace
-            });
-        });
+    fn wake_on_inputs(&self, waker: Waker) {
+        let wake = waker.clone();
+        self.pools.on_touch(move |pool| wake.pool(pool));
+        let wake = waker.clone();
+        self.clusters.on_touch(move |cluster| wake.cluster(cluster));
+        let wake = waker.clone();
+        self.core_config_maps
+            .on_touch(move |map| wake.control_plane(&map.namespace().unwrap_or_default()));
+        let wake = waker.clone();
+        self.user_config_maps
+            .on_change(move |key| wake.config_map(key));
+        self.user_secrets.on_change(move |key| waker.secret(key));
     }
 
     /// `None` if the pool's cluster is missing or being deleted.
@@ -201,8 +142,7 @@ impl View {
                 .config_maps
                 .extend(self.user_config_maps.get(&key.namespace, name).await?);
         }
-        for name in (cluster.spec.ssh_key_name().into_iter()).chain(cluster.spec.pull_secret_name())
-        {
+        for name in secret_names(&cluster.spec) {
             sources
                 .secrets
                 .extend(self.user_secrets.get(&key.namespace, name).await?);
