@@ -187,3 +187,11 @@ pub fn assert_same(actual: &[String], expected: &[String], when: &str) {
         "{when}\nextra: {extra:#?}\nmissing: {missing:#?}"
     );
 }
+
+/// The calls that changed something since calls were last taken.
+pub fn writes(fake: &FakeAws) -> Vec<String> {
+    fake.take_calls()
+        .into_iter()
+        .filter(|call| is_write(call))
+        .collect()
+}

@@ -1,5 +1,7 @@
 //! An installation as it is in a cluster.
 
+use std::fmt;
+
 use anyhow::{Context as _, Result, anyhow, bail};
 use hostel_api::keys;
 use hostel_reconcile::{Connection, ObjectKey, Refusal, within_limit};

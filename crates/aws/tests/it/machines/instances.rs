@@ -1,0 +1,165 @@
+//! Launching, tagging and removing instances.
+
+use hostel_api::capi::AddressType;
+use hostel_machines::{InstanceState, MachineRequest, Provider, Removal};
+use serde_json::json;
+
+use super::rig::Rig;
+
+pub async fn failures_are_classed(rig: &Rig) {
+    let refusal = async |request: MachineRequest| {
+        let error = rig.provider().ensure(&request).await.unwrap_err();
+        format!("{}, {error}", error.reason())
+    };
+    for (code, expected) in [
+        (
+            "SpotMaxPriceTooLow",
+            "InsufficientCapacity, no capacity: RunInstances: SpotMaxPriceTooLow",
+        ),
+        ("VcpuLimitExceeded", "QuotaExceeded, over quota"),
+        ("UnauthorizedOperation", "NotAllowed, not allowed"),
+        ("RequestLimitExceeded", "Throttled, throttled"),
+    ] {
+        rig.fake.fail("RunInstances", code, usize::MAX);
+        let found = refusal(rig.request("refused", json!({}))).await;
+        assert!(found.starts_with(expected), "{found}");
+    }
+    rig.fake.fail("RunInstances", "", 0);
+    for (changes, expected) in [
+        (
+            json!({"ami": {"id": "ami-0"}}),
+            "ResourceGone, gone: DescribeImages: InvalidAMIID.NotFound",
+        ),
+        (
+            json!({"subnet": {"id": "subnet-0"}}),
+            "ResourceGone, gone: RunInstances: InvalidSubnetID.NotFound",
+        ),
+        (
+            json!({"subnet": {"filters": [{"name": "tag:tier", "values": ["x"]}]}}),
+            "ResourceGone, gone: no subnet of vpc-",
+        ),
+        (
+            json!({"additionalSecurityGroups": [{}]}),
+            "InvalidConfiguration, invalid: give an id or filters",
+        ),
+        (
+            json!({"providerID": "aws:///eu-west-1a/i-0"}),
+            "InvalidConfiguration, invalid: aws:///eu-west-1a/i-0 is not in us-east-1",
+        ),
+        (
+            json!({"instanceType": "zz9.large"}),
+            "InvalidConfiguration, invalid: RunInstances",
+        ),
+    ] {
+        let found = refusal(rig.request("refused", changes)).await;
+        assert!(found.starts_with(expected), "{found}");
+    }
+    let found = refusal(MachineRequest {
+        user_data: vec![b' '; 16385],
+        ..rig.request("refused", json!({}))
+    })
+    .await;
+    assert!(found.contains("takes 16385 bytes"), "{found}");
+    assert!(rig.live("instance").is_empty());
+    assert_eq!(
+        rig.provider()
+            .delete(&rig.request("refused", json!({})).id)
+            .await,
+        Ok(Removal::Gone)
+    );
+}
+
+pub async fn a_machine_gets_one_instance_whatever_is_lost(rig: &Rig) {
+    let (mut request, provider) = (rig.request("once", json!({})), rig.provider());
+    rig.fake.account().lag = 6;
+    rig.fake.lose_answers("RunInstances", 1);
+    let launched = provider.ensure(&request).await.unwrap();
+    // After a restart, with a token that has been rotated, while EC2 does not list it.
+    request.user_data = b"{ }".to_vec();
+    let unlisted = rig.provider().ensure(&request).await.unwrap_err();
+    assert!(
+        unlisted.to_string().contains("does not list it yet"),
+        "{unlisted}"
+    );
+    assert_eq!(provider.delete(&request.id).await, Ok(Removal::InProgress));
+
+    rig.fake.account().lag = 1;
+    rig.fake.account().settle();
+    let instance = rig.running(&request).await;
+    let [described] = &rig.live("instance")[..] else {
+        panic!("{:#?}", rig.fake.snapshot())
+    };
+    assert_eq!(instance.provider_id, launched.provider_id);
+    assert_eq!(
+        instance.provider_id,
+        format!("aws:///us-east-1b/{}", described.id)
+    );
+    let address = instance
+        .addresses
+        .iter()
+        .find(|it| it.type_ == AddressType::InternalIP);
+    assert_eq!(address.unwrap().address, described.text("privateIpAddress"));
+    assert_eq!(rig.provider().list().await.unwrap(), [request.id.clone()]);
+
+    rig.remove(&request.id).await;
+    request.provisioned = true;
+    let state = rig.provider().ensure(&request).await.unwrap().state;
+    assert_eq!(
+        state,
+        InstanceState::Failed(format!("instance {} is terminated", described.id))
+    );
+    assert!(rig.live("instance").is_empty());
+}
+
+pub async fn options_reach_ec2_and_tags_change_in_place(rig: &Rig) {
+    let mut request = rig.request(
+        "spot",
+        json!({
+            "rootVolume": {"size": 50, "type": "io2", "iops": 3000, "encryptionKey": "alias/nodes"},
+            "spotMarketOptions": {"maxPrice": "0.05"},
+            "additionalTags": {"team": "vision", "phase": "trial"},
+        }),
+    );
+    rig.running(&request).await;
+    let launch = rig.live("instance").remove(0).fields["launch"].take();
+    for (parameter, value) in [
+        ("ClientToken", "uid-spot"),
+        ("BlockDeviceMapping.1.Ebs.VolumeSize", "50"),
+        ("BlockDeviceMapping.1.Ebs.VolumeType", "io2"),
+        ("BlockDeviceMapping.1.Ebs.Iops", "3000"),
+        ("BlockDeviceMapping.1.Ebs.KmsKeyId", "alias/nodes"),
+        ("InstanceMarketOptions.MarketType", "spot"),
+        ("InstanceMarketOptions.SpotOptions.MaxPrice", "0.05"),
+        ("MetadataOptions.HttpTokens", "required"),
+        (
+            "NetworkInterface.1.SecurityGroupId.1",
+            &rig.live("security-group")[0].id,
+        ),
+    ] {
+        assert_eq!(launch[parameter], value, "{parameter}");
+    }
+
+    for instance in rig.fake.account().all_mut("instance") {
+        instance
+            .tags
+            .insert("backup".to_owned(), "daily".to_owned());
+    }
+    rig.fake.account().settle();
+    request.spec["additionalTags"] = json!({"team": "speech"});
+    rig.running(&request).await;
+    for kind in ["instance", "volume", "network-interface"] {
+        let tags = rig.live(kind).remove(0).tags;
+        assert!(
+            tags["team"] == "speech" && !tags.contains_key("phase"),
+            "{kind}: {tags:?}"
+        );
+    }
+    assert_eq!(rig.live("instance")[0].tags["backup"], "daily");
+
+    let provider = rig.provider();
+    provider.ensure(&request).await.unwrap();
+    rig.fake.take_calls();
+    provider.ensure(&request).await.unwrap();
+    assert_eq!(rig.fake.take_calls(), [""; 0]);
+    rig.remove(&request.id).await;
+}
