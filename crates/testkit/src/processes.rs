@@ -60,6 +60,11 @@ impl Processes {
         self.children.push((name, child));
     }
 
+    pub fn pid(&self, name: &str) -> u32 {
+        let found = self.children.iter().find(|(known, _)| *known == name);
+        found.expect("a process of that name").1.id()
+    }
+
     /// The end of the log of a process that has ended, if any has.
     pub fn failure(&self) -> Option<String> {
         use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};

@@ -100,6 +100,11 @@ impl ApiServer {
         self.authority.credentials().certificate
     }
 
+    /// Of `etcd` or `kube-apiserver`.
+    pub fn pid(&self, program: &str) -> u32 {
+        self.processes.pid(program)
+    }
+
     /// A file that holds an administrator's kubeconfig.
     pub fn kubeconfig_path(&self) -> PathBuf {
         self.processes.directory().join("kubeconfig")
