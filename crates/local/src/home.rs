@@ -169,12 +169,25 @@ impl Home {
 
     /// `None` if someone else holds the lock. Creates the home.
     pub fn try_lock(&self, name: &str) -> Result<Option<Lock>, Error> {
+        self.try_lock_by(name, File::try_lock)
+    }
+
+    /// Like [`Self::try_lock`], but others may hold it in this way too.
+    pub fn try_lock_shared(&self, name: &str) -> Result<Option<Lock>, Error> {
+        self.try_lock_by(name, File::try_lock_shared)
+    }
+
+    fn try_lock_by(
+        &self,
+        name: &str,
+        lock: fn(&File) -> Result<(), TryLockError>,
+    ) -> Result<Option<Lock>, Error> {
         self.create()?;
         let directory = self.path.join("locks");
         create_private_dir(&directory)?;
         let path = directory.join(name);
         let file = File::create(&path).map_err(failed_to("create", &path))?;
-        match file.try_lock() {
+        match lock(&file) {
             Ok(()) => Ok(Some(Lock(file))),
             Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(cause)) => Err(failed_to("lock", &path)(cause)),

@@ -184,6 +184,10 @@ impl Provider for LocalProvider {
         );
         Ok(ids)
     }
+
+    fn release(&self, id: &MachineId) {
+        self.simulated.release(id);
+    }
 }
 
 /// The real nodes of the cluster whose Machines are in `namespace`.

@@ -9,7 +9,9 @@ use hostel_api::conditions::{self, Conditions};
 use hostel_api::hosted_cluster::{HostedCluster, HostedClusterStatus};
 use hostel_api::node_pool::NodePool;
 use hostel_api::{keys, names};
-use hostel_reconcile::{Cache, Filter, Guests, Next, Object, ObjectKey, Queue, Referenced, Result};
+use hostel_reconcile::{
+    Cache, Filter, Guests, Next, Object, ObjectKey, Queue, Referenced, Result, Tenancy,
+};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::ObjectMeta;
@@ -61,9 +63,9 @@ pub async fn run(world: &World) {
         controller.clusters.ready(),
         controller.planes.ready()
     );
-    queue
-        .run(FEW_WORKERS, |key| controller.reconcile(key))
-        .await;
+    let tenancy = |key: &ObjectKey| Some(Tenancy::of_cluster(&*world.clusters.find(key)?));
+    let pass = |key| controller.reconcile(key);
+    world.shard().run(&queue, FEW_WORKERS, tenancy, pass).await;
 }
 
 fn queue_owner<K: Object>(cache: &Cache<K>, queue: &Queue) {

@@ -23,6 +23,9 @@ pub trait Provider: Send + Sync {
     /// Every host that this provider holds for this management cluster. Those without a Machine
     /// are deleted.
     async fn list(&self) -> Result<Vec<MachineId>, ProviderError>;
+
+    /// Leaves the host to another shard's operator, whose `ensure` must find it.
+    fn release(&self, _id: &MachineId) {}
 }
 
 /// The Machine that a host belongs to. `name` is a valid node name.

@@ -7,7 +7,9 @@ use std::time::Duration;
 use hostel_api::capi::{Machine, MachineDeployment, MachineSet};
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::names;
-use hostel_reconcile::{Cache, Connection, Guests, Object, ObjectKey, Queue, Result, merge_patch};
+use hostel_reconcile::{
+    Cache, Connection, Guests, Object, ObjectKey, Queue, Result, Shard, Tenancy, merge_patch,
+};
 use k8s_openapi::api::core::v1::Node;
 use kube::{Resource, ResourceExt};
 use parking_lot::Mutex;
@@ -55,6 +57,18 @@ impl World {
             world.machines.ready()
         );
         world
+    }
+
+    pub fn shard(&self) -> &Shard {
+        self.management.shard()
+    }
+
+    /// Whether what a vanished Machine has left in `namespace` is this shard's to remove.
+    pub fn sweeps(&self, namespace: &str) -> bool {
+        self.shard().serves(&Tenancy::Plane {
+            namespace: namespace.to_owned(),
+            ending: true,
+        })
     }
 
     pub fn set_of(&self, machine: &Machine) -> Option<Arc<MachineSet>> {
@@ -163,6 +177,11 @@ pub fn children<'a, K: Resource>(parent: &impl Resource, objects: &'a [Arc<K>]) 
 pub fn exists<K: Object>(cache: &Cache<K>, namespace: &str, name: &str) -> bool {
     let key = ObjectKey::new(namespace, name);
     cache.find(&key).is_some() || cache.malformed(&key).is_some()
+}
+
+/// Tells which cluster each object of `cache` is for.
+pub fn tenancy<K: Object>(cache: &Cache<K>) -> impl Fn(&ObjectKey) -> Option<Tenancy> {
+    |key| Some(Tenancy::in_plane(&*cache.find(key)?))
 }
 
 /// Queues each object of `cache` when it changes.

@@ -19,7 +19,7 @@ use tokio::{sync::Semaphore, task::AbortHandle};
 use tower::layer::layer_fn;
 
 use crate::{
-    Cache, Filter, Object, Referenced,
+    Cache, Filter, Object, Referenced, Shard,
     cache::{Budget, Sink, Store},
     describe, events,
     fence::Fenced,
@@ -82,6 +82,7 @@ impl Drop for Watches {
 pub struct Connection {
     client: Client,
     pub(crate) manager: &'static str,
+    pub(crate) shard: Shard,
     watches: Arc<Mutex<Watches>>,
     budget: Option<Arc<Budget>>,
     pub(crate) events_under_way: Arc<Semaphore>,
@@ -92,6 +93,7 @@ impl Connection {
         Self {
             client,
             manager: "hostel",
+            shard: Shard::default(),
             watches: Arc::default(),
             budget: None,
             events_under_way: Arc::new(Semaphore::new(events::MAX_UNDER_WAY)),

@@ -1,4 +1,4 @@
-//! A connection to every hosted cluster that has published a kubeconfig.
+//! A connection to every hosted cluster of this shard that has published a kubeconfig.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -11,7 +11,7 @@ use k8s_openapi::api::core::v1::Secret;
 use parking_lot::Mutex;
 use tokio::{sync::watch, task::JoinSet};
 
-use crate::{Cache, Connection, Next, ObjectKey, Queue, Referenced, Result};
+use crate::{Cache, Connection, Next, ObjectKey, Queue, Referenced, Result, Shard, Tenancy};
 
 const PAUSE_AFTER_PANIC: Duration = Duration::from_secs(5);
 
@@ -52,6 +52,7 @@ impl Guests {
     pub fn new(management: &Connection) -> Self {
         let (connected, receiver) = watch::channel(Connected::new());
         let tracker = Tracker {
+            shard: management.shard().clone(),
             clusters: management.cache(),
             secrets: management.referenced(),
             readers: Arc::default(),
@@ -65,7 +66,7 @@ impl Guests {
         }
     }
 
-    /// `None` also just after start-up: only the HostedCluster's absence shows that a cluster is gone.
+    /// `None` also just after start-up, and in another shard: only the HostedCluster's absence shows that a cluster is gone.
     pub fn get(&self, cluster: &ObjectKey) -> Option<Guest> {
         self.connected.borrow().get(cluster).cloned()
     }
@@ -120,6 +121,7 @@ impl Guests {
 }
 
 struct Tracker {
+    shard: Shard,
     clusters: Cache<HostedCluster>,
     secrets: Referenced<Secret>,
     /// The name of each cluster's kubeconfig Secret.
@@ -141,7 +143,16 @@ impl Tracker {
                 }
             }
         });
-        queue.run(4, |key| self.connect(key)).await;
+        let tenancy = |key: &ObjectKey| Some(Tenancy::of_cluster(&*self.clusters.find(key)?));
+        let connect = |key| self.connect(key);
+        let disconnect = |key: &ObjectKey| {
+            self.readers.lock().remove(key);
+            self.replace(key, None);
+        };
+        (self
+            .shard
+            .run_releasing(&queue, 4, tenancy, connect, disconnect))
+        .await;
     }
 
     async fn kubeconfig(&self, key: &ObjectKey) -> Result<Option<Vec<u8>>> {
@@ -189,15 +200,21 @@ impl Tracker {
                 }
             }
         }
+        self.replace(&key, guest);
+        Ok(Next::Idle)
+    }
+
+    fn replace(&self, key: &ObjectKey, guest: Option<Guest>) {
         let mut replaced = None;
-        self.connected.send_modify(|connected| {
-            replaced = connected.remove(&key);
-            connected.extend(guest.map(|guest| (key, guest)));
+        self.connected.send_if_modified(|connected| {
+            replaced = connected.remove(key);
+            let changed = replaced.is_some() || guest.is_some();
+            connected.extend(guest.map(|guest| (key.clone(), guest)));
+            changed
         });
         if let Some(old) = replaced {
             old.connection.close();
         }
-        Ok(Next::Idle)
     }
 }
 

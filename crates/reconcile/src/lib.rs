@@ -20,6 +20,7 @@ mod object;
 mod queue;
 mod referenced;
 mod request;
+mod shard;
 mod watch;
 mod within_limit;
 
@@ -34,4 +35,5 @@ pub use neighbours::Neighbours;
 pub use object::{Object, ObjectKey};
 pub use queue::{Next, Queue};
 pub use referenced::Referenced;
+pub use shard::{LabelSelector, SelectorError, Shard, Tenancy};
 pub use within_limit::{Refusal, within_limit};

@@ -11,7 +11,7 @@ use hostel_api::{
     node_pool::NodePool,
     shapes::Shape,
 };
-use hostel_reconcile::{Cache, Connection, Guest, Guests, Next, ObjectKey, Queue, Result};
+use hostel_reconcile::{Cache, Connection, Guest, Guests, Next, ObjectKey, Queue, Result, Tenancy};
 use jiff::Timestamp;
 use kube::ResourceExt;
 
@@ -164,7 +164,13 @@ impl Management {
         (self.policies).on_touch(move |it| on_policy(it.namespace(), &it.spec.cluster_name));
         (self.pools).on_touch(move |it| on_pool(it.namespace(), &it.spec.cluster_name));
         (self.clusters).on_touch(move |it| on_cluster(it.namespace(), &it.name_any()));
-        queue.run(4, |cluster| self.tidy(cluster)).await;
+        let tenancy = |cluster: &ObjectKey| {
+            let has_work =
+                !self.policies_of(cluster).is_empty() || !self.pools_of(cluster).is_empty();
+            has_work.then(|| Tenancy::Cluster(cluster.clone()))
+        };
+        let pass = |cluster| self.tidy(cluster);
+        self.connection.shard().run(&queue, 4, tenancy, pass).await;
     }
 
     async fn tidy(&self, cluster: ObjectKey) -> Result<Next> {

@@ -8,7 +8,7 @@ use hostel_api::conditions::{self, AS_EXPECTED, Conditions};
 use hostel_api::hosted_cluster::{AwsClusterStatus, HostedCluster, PlatformStatus};
 use hostel_api::keys::{self, CLOUD_CONTROLLER_TOKEN_SECRET, CLOUD_FINALIZER};
 use hostel_api::node_pool::NodePool;
-use hostel_reconcile::{Cache, Next, ObjectKey, Queue, Severity, leader};
+use hostel_reconcile::{Cache, Next, ObjectKey, Queue, Severity, Tenancy, leader};
 use jiff::Timestamp;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
@@ -68,7 +68,10 @@ pub(super) async fn run(accounts: &Accounts) {
     tokio::join!(controller.pools.ready(), async {
         accounts.clusters().ready().await
     });
-    queue.run(WORKERS, |key| controller.reconcile(key)).await;
+    let (shard, clusters) = (accounts.management().shard(), accounts.clusters());
+    let tenancy = |key: &ObjectKey| Some(Tenancy::of_cluster(&*clusters.find(key)?));
+    let pass = |key| controller.reconcile(key);
+    shard.run(&queue, WORKERS, tenancy, pass).await;
 }
 
 fn has_api_server(cluster: &HostedCluster) -> bool {

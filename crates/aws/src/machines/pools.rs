@@ -10,7 +10,7 @@ use hostel_api::conditions::{AS_EXPECTED, Conditions};
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::node_pool::{Arch, NodePool};
 use hostel_api::shapes::{self, Described};
-use hostel_reconcile::{Cache, Next, ObjectKey, Queue};
+use hostel_reconcile::{Cache, Next, ObjectKey, Queue, Tenancy};
 use jiff::Timestamp;
 use kube::ResourceExt;
 use serde_json::{Map, json};
@@ -85,7 +85,9 @@ pub(super) async fn run(accounts: &Accounts) {
                 .for_each(|pool| on_cluster.push(ObjectKey::of(&**pool)));
         }
     });
-    queue.run(WORKERS, |key| controller.reconcile(key)).await;
+    let tenancy = |key: &ObjectKey| Some(Tenancy::of_pool(&*controller.pools.find(key)?));
+    let pass = |key| controller.reconcile(key);
+    management.shard().run(&queue, WORKERS, tenancy, pass).await;
 }
 
 impl Controller<'_> {

@@ -284,7 +284,9 @@ impl Provider for Ec2 {
     /// Leaves out a paused cluster, whose Machines may be on their way from a backup, and one whose
     /// account does not answer, which its own Machines report.
     async fn list(&self) -> Result<Vec<MachineId>, ProviderError> {
-        let clusters = self.clusters().await;
+        let mut clusters = self.clusters().await;
+        let shard = self.accounts.management().shard();
+        clusters.retain(|it| shard.serves(&hostel_reconcile::Tenancy::of_cluster(it)));
         self.fleets.lock().retain(|uid, _| {
             clusters
                 .iter()

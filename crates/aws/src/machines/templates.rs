@@ -3,7 +3,7 @@
 use hostel_api::aws_machine::{AWSMachine, AWSMachineTemplate};
 use hostel_api::capi::Machine;
 use hostel_machines::CLONED_FROM_ANNOTATION;
-use hostel_reconcile::{Connection, Next, Queue, merge_patch};
+use hostel_reconcile::{Connection, Next, Queue, Tenancy, merge_patch};
 use kube::ResourceExt;
 use serde_json::json;
 
@@ -43,5 +43,12 @@ pub(super) async fn run(management: &Connection) {
         }
         Ok::<_, hostel_reconcile::Error>(Next::Idle)
     };
-    queue.run(WORKERS, pass).await;
+    let tenancy = |namespace: &String| {
+        let in_use = !templates.in_namespace(namespace).is_empty();
+        in_use.then(|| Tenancy::Plane {
+            namespace: namespace.clone(),
+            ending: false,
+        })
+    };
+    management.shard().run(&queue, WORKERS, tenancy, pass).await;
 }

@@ -4,7 +4,7 @@
 use std::sync::{Arc, Weak};
 
 use hostel_api::keys::CLUSTER;
-use hostel_reconcile::{Cache, ObjectKey, metrics::registry};
+use hostel_reconcile::{Cache, ObjectKey, Shard, Tenancy, metrics::registry};
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 use prometheus_client::{
@@ -16,18 +16,23 @@ use prometheus_client::{
 use super::objects;
 
 /// The gauges are served for as long as the result is kept.
-pub(super) fn publish(secrets: Cache<Secret>) -> Arc<Cache<Secret>> {
-    let secrets = Arc::new(secrets);
-    registry().register_collector(Box::new(Expiry(Arc::downgrade(&secrets))));
-    secrets
+pub(super) fn publish(secrets: Cache<Secret>, shard: Shard) -> Arc<Source> {
+    let source = Arc::new(Source { secrets, shard });
+    registry().register_collector(Box::new(Expiry(Arc::downgrade(&source))));
+    source
+}
+
+pub(super) struct Source {
+    secrets: Cache<Secret>,
+    shard: Shard,
 }
 
 #[derive(Debug)]
-struct Expiry(Weak<Cache<Secret>>);
+struct Expiry(Weak<Source>);
 
 impl Collector for Expiry {
     fn encode(&self, mut encoder: DescriptorEncoder) -> std::fmt::Result {
-        let Some(secrets) = self.0.upgrade() else {
+        let Some(source) = self.0.upgrade() else {
             return Ok(());
         };
         let mut family = encoder.encode_descriptor(
@@ -36,9 +41,10 @@ impl Collector for Expiry {
             None,
             MetricType::Gauge,
         )?;
-        for secret in secrets.all() {
+        for secret in source.secrets.all() {
             if secret.name_any() == objects::KEYS_SECRET
                 && let Some(cluster) = ObjectKey::annotated(secret.as_ref(), CLUSTER)
+                && source.shard.serves(&Tenancy::Cluster(cluster.clone()))
                 && let Some(keys) = objects::stored_keys(&secret)
             {
                 for (certificate, expiry) in keys.expiries() {

@@ -17,6 +17,7 @@ use hostel_api::{
 };
 use hostel_reconcile::{
     Cache, Connection, Filter, Next, Object, ObjectKey, Queue, Referenced, Result, Severity,
+    Tenancy,
 };
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret};
@@ -52,7 +53,7 @@ struct Controller {
     guests: Mutex<HashMap<ObjectKey, guest::Guest>>,
 }
 
-/// Runs the control planes of all HostedClusters, until dropped.
+/// Runs the control planes of this shard's HostedClusters, until dropped.
 pub async fn run(
     management: Connection,
     runtime: Arc<dyn Runtime>,
@@ -91,8 +92,13 @@ pub async fn run(
         secrets.ready(),
         config_maps.ready()
     );
-    let _expiry = expiry::publish(secrets.clone());
-    queue.run(WORKERS, |key| controller.reconcile(key)).await;
+    let shard = controller.management.shard();
+    let _expiry = expiry::publish(secrets.clone(), shard.clone());
+    let tenancy = |key: &ObjectKey| Some(Tenancy::of_cluster(&*clusters.find(key)?));
+    let pass = |key| controller.reconcile(key);
+    shard
+        .run_releasing(&queue, WORKERS, tenancy, pass, |key| controller.forget(key))
+        .await;
 }
 
 fn wake_owner<K: Object>(cache: &Cache<K>, queue: &Queue) {
@@ -123,10 +129,14 @@ impl Controller {
         wake_owner(&self.config_maps, queue);
     }
 
+    fn forget(&self, cluster: &ObjectKey) {
+        self.guests.lock().remove(cluster);
+        self.upkeep.forget(cluster);
+    }
+
     async fn reconcile(&self, key: ObjectKey) -> Result<Next> {
         let Some(cluster) = self.clusters.find(&key) else {
-            self.guests.lock().remove(&key);
-            self.upkeep.forget(&key);
+            self.forget(&key);
             return Ok(Next::Idle);
         };
         if cluster.metadata.deletion_timestamp.is_some() {

@@ -61,6 +61,13 @@ impl Disk {
         Ok(disk)
     }
 
+    /// `None` if it is missing or cannot be read.
+    pub fn open(directory: &Path, id: &MachineId) -> Option<Self> {
+        let path = path_of(directory, id);
+        let stored = read_state(&path, FORMAT).ok()??;
+        Some(Self::new(path, stored))
+    }
+
     /// One that cannot be read is logged and left out, so that the others still run.
     pub async fn all(directory: &Path) -> Result<Vec<Self>, Error> {
         let listed = directory.to_owned();

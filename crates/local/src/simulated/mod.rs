@@ -20,7 +20,7 @@ use hostel_api::{
 use hostel_machines::{
     Instance, InstanceState, MachineId, MachineRequest, Provider, ProviderError, Removal,
 };
-use hostel_reconcile::Connection;
+use hostel_reconcile::{Connection, Shard, Tenancy};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::{sync::OnceCell, task::JoinSet};
@@ -54,6 +54,7 @@ pub trait Software: Send + Sync {
 pub struct SimulatedProvider {
     directory: PathBuf,
     software: Arc<dyn Software>,
+    shard: Shard,
     machines: OnceCell<Mutex<HashMap<MachineId, Powered>>>,
 }
 
@@ -80,8 +81,14 @@ impl SimulatedProvider {
         Self {
             directory: home.path().join("simulated"),
             software,
+            shard: Shard::default(),
             machines: OnceCell::new(),
         }
+    }
+
+    /// Leaves the home's other machines to other operators.
+    pub fn in_shard(self, shard: Shard) -> Self {
+        Self { shard, ..self }
     }
 
     /// The first call resumes all stored machines: one that is being drained is never `ensure`d.
@@ -90,9 +97,16 @@ impl SimulatedProvider {
             let disks = Disk::all(&self.directory)
                 .await
                 .map_err(ProviderError::failed)?;
+            let is_ours = |disk: &Disk| {
+                self.shard.serves(&Tenancy::Plane {
+                    namespace: disk.read().id.namespace,
+                    ending: true,
+                })
+            };
             Ok(Mutex::new(
                 disks
                     .into_iter()
+                    .filter(is_ours)
                     .map(|disk| (disk.read().id, self.power_on(disk)))
                     .collect(),
             ))
@@ -140,6 +154,12 @@ impl Provider for SimulatedProvider {
     async fn ensure(&self, request: &MachineRequest) -> Result<Instance, ProviderError> {
         let machines = self.machines().await?;
         let known = machines.lock().get_mut(&request.id).map(Powered::state);
+        // Another shard's operator may have run it until now.
+        let known = known.or_else(|| {
+            let powered = self.power_on(Disk::open(&self.directory, &request.id)?);
+            machines.lock().insert(request.id.clone(), powered);
+            Some(InstanceState::Running)
+        });
         let state = match known {
             Some(state) => state,
             None if request.provisioned => InstanceState::Failed(format!(
@@ -174,6 +194,13 @@ impl Provider for SimulatedProvider {
 
     async fn list(&self) -> Result<Vec<MachineId>, ProviderError> {
         Ok(self.machines().await?.lock().keys().cloned().collect())
+    }
+
+    fn release(&self, id: &MachineId) {
+        let machines = self.machines.get();
+        if let Some(powered) = machines.and_then(|machines| machines.lock().remove(id)) {
+            powered.disk.detach();
+        }
     }
 }
 

@@ -11,7 +11,9 @@ use kube::ResourceExt;
 
 use crate::objects::{controller_name, is_deleting};
 use crate::summary::note_refusal;
-use crate::world::{FEW_WORKERS, World, children, exists, held, queue_changes, queue_parents};
+use crate::world::{
+    FEW_WORKERS, World, children, exists, held, queue_changes, queue_parents, tenancy,
+};
 
 /// With it a deletion does not wait for the garbage collector, which learns of new kinds slowly.
 const FINALIZER: &str = "cluster.x-k8s.io/machinedeployment";
@@ -32,7 +34,8 @@ pub async fn run(world: &World) {
             on_machine.push(ObjectKey::new(namespace, name));
         }
     });
-    queue.run(FEW_WORKERS, |key| reconcile(world, key)).await;
+    let (tenancy, pass) = (tenancy(&world.deployments), |key| reconcile(world, key));
+    world.shard().run(&queue, FEW_WORKERS, tenancy, pass).await;
 }
 
 async fn reconcile(world: &World, key: ObjectKey) -> Result<Next> {

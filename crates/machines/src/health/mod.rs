@@ -14,7 +14,7 @@ use self::plan::Candidate;
 use crate::deployment;
 use crate::machine::node::{belongs_to, expected_name};
 use crate::objects::{controller_name, is_deleting, is_paused};
-use crate::world::{A_WORKER_EACH, World, node_of, queue_changes};
+use crate::world::{A_WORKER_EACH, World, node_of, queue_changes, tenancy};
 
 const UNCONFIRMED_RETRY: Duration = Duration::from_secs(1);
 
@@ -41,9 +41,10 @@ pub async fn run(world: &World) {
     world
         .sets
         .on_touch(move |set| on_set(&set.namespace().unwrap_or_default()));
+    let (tenancy, pass) = (tenancy(&checks), |key| reconcile(world, &checks, key));
     tokio::join!(
         world.follow_nodes(move |namespace, _| wake(namespace)),
-        queue.run(A_WORKER_EACH, |key| reconcile(world, &checks, key)),
+        world.shard().run(&queue, A_WORKER_EACH, tenancy, pass),
     );
 }
 

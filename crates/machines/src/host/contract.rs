@@ -99,7 +99,10 @@ pub(super) async fn release_orphans(world: &World, kind: &ApiResource) -> Result
         };
         let namespace = object.namespace().unwrap_or_default();
         let machines = world.machines.in_namespace(&namespace);
-        if has_finalizer(&object, FINALIZER) && !machines.iter().any(is_its_machine) {
+        if world.sweeps(&namespace)
+            && has_finalizer(&object, FINALIZER)
+            && !machines.iter().any(is_its_machine)
+        {
             set_finalizer(&world.management, kind, &object, false).await?;
         }
     }

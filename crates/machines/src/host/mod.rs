@@ -26,7 +26,7 @@ use crate::objects::{is_deleting, is_paused};
 use crate::provider::{
     InstanceState, MachineId, MachineRequest, ProviderError, Providers, Registered, Removal,
 };
-use crate::world::{A_WORKER_EACH, World, has_finalizer};
+use crate::world::{A_WORKER_EACH, World, has_finalizer, tenancy};
 
 const WHILE_CHANGING: Duration = Duration::from_secs(1);
 const WHILE_STEADY: Duration = Duration::from_secs(30);
@@ -95,17 +95,30 @@ impl<'a> Hosts<'a> {
         let queue = Queue::new("host");
         let (on_machine, driver) = (queue.clone(), self.driver);
         self.world.machines.on_change(move |old, new| {
-            let relevant = |machine: &Machine| (machine.uid(), task(machine, driver));
+            let relevant =
+                |machine: &Machine| (machine.uid(), is_deleting(machine), task(machine, driver));
             if old.map(relevant) != new.map(relevant) {
                 new.or(old)
                     .into_iter()
                     .for_each(|machine| on_machine.push(ObjectKey::of(machine)));
             }
         });
+        let (shard, tenancy) = (self.world.shard(), tenancy(&self.world.machines));
+        let pass = |key| self.reconcile(key);
         tokio::join!(
-            queue.run(A_WORKER_EACH, |key| self.reconcile(key)),
+            shard.run_releasing(&queue, A_WORKER_EACH, tenancy, pass, |key| self
+                .release(key)),
             sweep::run(self.world, &self.providers, driver)
         );
+    }
+
+    fn release(&self, key: &ObjectKey) {
+        self.reports.lock().remove(key);
+        if let Some(machine) = self.world.machines.find(key)
+            && let Ok(registered) = self.provider_of(&machine)
+        {
+            registered.provider.release(&id_of(&machine));
+        }
     }
 
     async fn reconcile(&self, key: ObjectKey) -> Result<Next, Problem> {

@@ -50,6 +50,7 @@ async fn sweep(world: &World, provider: &Arc<dyn Provider>) -> Result<Removal, P
     let outcomes = join_all(
         hosts
             .into_iter()
+            .filter(|id| world.sweeps(&id.namespace))
             .map(|id| remove_if_orphaned(world, Arc::clone(provider), id)),
     )
     .await;

@@ -23,7 +23,7 @@ use self::status::{HostReport, Observed};
 use crate::host::Hosts;
 use crate::objects::{deadline, is_deleting};
 use crate::set::plan::SUPERSEDED_ANNOTATION;
-use crate::world::{A_WORKER_EACH, World, held, node_of, queue_changes};
+use crate::world::{A_WORKER_EACH, World, held, node_of, queue_changes, tenancy};
 
 pub const FINALIZER: &str = "machine.cluster.x-k8s.io";
 /// Annotation that names the template from which the Machine's infrastructure object is made.
@@ -71,9 +71,10 @@ pub async fn run(world: &World, hosts: &Hosts<'_>) {
     });
 
     let controller = Controller { world, hosts };
+    let (tenancy, pass) = (tenancy(&world.machines), |key| controller.reconcile(key));
     tokio::join!(
         world.follow_nodes(wake),
-        queue.run(A_WORKER_EACH, |key| controller.reconcile(key))
+        world.shard().run(queue, A_WORKER_EACH, tenancy, pass)
     );
 }
 

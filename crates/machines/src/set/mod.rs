@@ -7,7 +7,9 @@ use hostel_reconcile::{Next, ObjectKey, Queue, Result};
 
 use crate::objects::is_deleting;
 use crate::summary::note_refusal;
-use crate::world::{FEW_WORKERS, World, children, exists, held, queue_changes, queue_parents};
+use crate::world::{
+    FEW_WORKERS, World, children, exists, held, queue_changes, queue_parents, tenancy,
+};
 
 pub const FINALIZER: &str = "cluster.x-k8s.io/machineset";
 
@@ -15,7 +17,8 @@ pub async fn run(world: &World) {
     let queue = Queue::new("machineset");
     queue_changes(&world.sets, &queue);
     queue_parents::<MachineSet, _>(&world.machines, &queue);
-    queue.run(FEW_WORKERS, |key| reconcile(world, key)).await;
+    let (tenancy, pass) = (tenancy(&world.sets), |key| reconcile(world, key));
+    world.shard().run(&queue, FEW_WORKERS, tenancy, pass).await;
 }
 
 async fn reconcile(world: &World, key: ObjectKey) -> Result<Next> {

@@ -7,7 +7,7 @@ use hostel_api::conditions::find;
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::node_pool::{NodePool, NodePoolStatus};
 use hostel_api::shapes;
-use hostel_reconcile::{Cache, metrics::registry};
+use hostel_reconcile::{Cache, Shard, Tenancy, metrics::registry};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
@@ -82,12 +82,21 @@ pub(super) fn observe_transitions(before: &NodePoolStatus, after: &NodePoolStatu
 pub(super) struct Published {
     pools: Cache<NodePool>,
     clusters: Cache<HostedCluster>,
+    shard: Shard,
 }
 
 /// The gauges are served for as long as the result is kept.
-pub(super) fn publish(pools: Cache<NodePool>, clusters: Cache<HostedCluster>) -> Arc<Published> {
+pub(super) fn publish(
+    pools: Cache<NodePool>,
+    clusters: Cache<HostedCluster>,
+    shard: Shard,
+) -> Arc<Published> {
     LazyLock::force(&ROTATIONS);
-    let published = Arc::new(Published { pools, clusters });
+    let published = Arc::new(Published {
+        pools,
+        clusters,
+        shard,
+    });
     registry().register_collector(Box::new(Scraper(Arc::downgrade(&published))));
     published
 }
@@ -101,7 +110,9 @@ impl Collector for Scraper {
             return Ok(());
         };
         let mut gauges = Gauges::default();
-        for pool in source.pools.all() {
+        let mut pools = source.pools.all();
+        pools.retain(|pool| source.shard.serves(&Tenancy::of_pool(pool)));
+        for pool in pools {
             let namespace = pool.namespace().unwrap_or_default();
             let cluster = source.clusters.get(&namespace, &pool.spec.cluster_name);
             gauges.count(&cluster.unwrap_or_default(), &pool, Timestamp::now());

@@ -8,7 +8,7 @@ mod observe;
 mod waker;
 
 use hostel_api::node_pool::NodePool;
-use hostel_reconcile::{Connection, Next, ObjectKey, Queue};
+use hostel_reconcile::{Connection, Next, ObjectKey, Queue, Tenancy};
 use jiff::Timestamp;
 
 use crate::planner::{self, teardown};
@@ -39,9 +39,12 @@ pub async fn run(management: Connection) {
             .map(|it| planner::control_plane_namespace(&it))
     });
     let view = View::watch(management.clone(), queue.clone()).await;
-    let _published = metrics::publish(view.pools.clone(), view.clusters.clone());
-    queue
-        .run(WORKERS, |key| reconcile(&management, &view, key))
+    let shard = management.shard();
+    let _published = metrics::publish(view.pools.clone(), view.clusters.clone(), shard.clone());
+    let tenancy = |key: &ObjectKey| Some(Tenancy::of_pool(&*view.pools.find(key)?));
+    let pass = |key| reconcile(&management, &view, key);
+    shard
+        .run_releasing(&queue, WORKERS, tenancy, pass, |key| view.forget(key))
         .await;
 }
 

@@ -6,7 +6,7 @@ use hostel_api::capi::Machine;
 use hostel_api::node_pool::NodePool;
 use hostel_api::tuning_status::VALID_TUNING_CONFIG;
 use hostel_api::{conditions, keys, names};
-use hostel_reconcile::{Cache, Connection, Filter, ObjectKey};
+use hostel_reconcile::{Cache, Connection, Filter, ObjectKey, Tenancy};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 
@@ -60,6 +60,14 @@ impl Management {
         let mut all = self.config_maps.in_namespace(&pool.namespace);
         all.retain(|map| label(&map.metadata, keys::NODE_POOL) == Some(&pool.name));
         all
+    }
+
+    /// `None` for a pool without tuning. A pool's ConfigMaps are withdrawn even if its cluster is gone.
+    pub fn tenancy(&self, pool: &ObjectKey) -> Option<Tenancy> {
+        (!self.config_maps(pool).is_empty()).then(|| Tenancy::Plane {
+            namespace: pool.namespace.clone(),
+            ending: true,
+        })
     }
 
     pub fn record(&self, pool: &ObjectKey) -> Result<Option<Record>, Error> {

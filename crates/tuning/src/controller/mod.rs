@@ -16,7 +16,7 @@ use std::sync::Arc;
 use hostel_api::conditions::{AS_EXPECTED, Conditions};
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::tuning_status::TUNING_SERVED;
-use hostel_reconcile::{Connection, Guests, Next, ObjectKey, Queue};
+use hostel_reconcile::{Connection, Guests, Next, ObjectKey, Queue, Tenancy};
 use jiff::Timestamp;
 use kube::api::ObjectMeta;
 use parking_lot::Mutex;
@@ -72,11 +72,17 @@ pub async fn run(management: Connection, guests: Guests) {
     management::subscribe(&context);
     context.management.ready().await;
 
+    let shard = connection.shard();
+    let of_cluster = |key: &ObjectKey| Some(Tenancy::of_cluster(&*clusters.find(key)?));
+    let of_pool = |key: &ObjectKey| context.management.tenancy(key);
     tokio::join!(
-        announcements.run(WORKERS, |key| announce(&connection, clusters.find(&key))),
-        context
-            .pools
-            .run(WORKERS, |key| pool::reconcile(&context, key)),
+        shard.run(&announcements, WORKERS, of_cluster, |key| announce(
+            &connection,
+            clusters.find(&key)
+        )),
+        shard.run(&context.pools, WORKERS, of_pool, |key| pool::reconcile(
+            &context, key
+        )),
         guests.for_each(|guest| guest::serve(context.clone(), guest)),
     );
 }
