@@ -4,7 +4,10 @@ use std::{net::SocketAddr, process::ExitCode, sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Error, Result, anyhow};
 use hostel_api::name_syntax;
-use hostel_reconcile::{Connection, ObjectKey, leader::Election};
+use hostel_reconcile::{
+    Connection, ObjectKey,
+    leader::{Election, Won},
+};
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
@@ -38,6 +41,7 @@ pub fn object_key(text: &str) -> Result<ObjectKey> {
 
 pub struct Service {
     election: Option<Arc<Election>>,
+    won: Option<Won>,
     /// None of them is meant to end. One that does says why.
     tasks: JoinSet<Error>,
 }
@@ -65,6 +69,7 @@ impl ServiceArgs {
         });
         let mut service = Service {
             election: election.map(Arc::new),
+            won: None,
             tasks: JoinSet::new(),
         };
         metrics::set_ready(false);
@@ -121,10 +126,7 @@ impl Service {
                 election.lease,
                 election.identity
             );
-            tokio::select! {
-                () = election.win() => {}
-                failure = self.failure() => return Err(failure),
-            }
+            self.won = Some(self.unless_failed(election.win()).await?);
             tracing::info!("leading");
             self.tasks.spawn(async move {
                 let why = election.hold().await;
@@ -133,6 +135,19 @@ impl Service {
         }
         leading.set(1);
         Ok(())
+    }
+
+    /// Whether this replica took the Lease from a leader that may still be there, frozen.
+    pub fn took_over(&self) -> bool {
+        self.won == Some(Won::Takeover)
+    }
+
+    /// Waits for `wanted`, but not beyond the end of a task, such as the one that holds the Lease.
+    pub async fn unless_failed<T>(&mut self, wanted: impl Future<Output = T>) -> Result<T> {
+        tokio::select! {
+            outcome = wanted => Ok(outcome),
+            failure = self.failure() => Err(failure),
+        }
     }
 
     async fn failure(&mut self) -> Error {

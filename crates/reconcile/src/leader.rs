@@ -31,6 +31,15 @@ pub struct Election {
     pub duration_seconds: u16,
 }
 
+/// How a candidate came to lead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Won {
+    /// Nobody held the Lease.
+    Vacancy,
+    /// Its holder fell silent, and may be frozen rather than dead.
+    Takeover,
+}
+
 /// Why a leader has ceased to be one. It can write no more, and should exit.
 #[derive(Debug, thiserror::Error)]
 pub enum Deposed {
@@ -53,12 +62,12 @@ struct Sighting {
 
 impl Election {
     /// Returns once this process leads. Call [`Self::hold`] next.
-    pub async fn win(&self) {
+    pub async fn win(&self) -> Won {
         let mut seen = None;
         let mut logged = None;
         loop {
             match timeout(self.duration() / 3, self.try_to_win(&mut seen)).await {
-                Ok(Ok(true)) => return,
+                Ok(Ok(true)) => return seen.map_or(Won::Vacancy, |_| Won::Takeover),
                 Ok(Err(error)) if !error.is_conflict() && logged.as_ref() != Some(&error) => {
                     tracing::warn!("{error}");
                     logged = Some(error);
@@ -83,9 +92,9 @@ impl Election {
                     *seen = Some(Sighting { version, expires });
                 }
             }
-            Some(_) => *seen = None,
-            // The holder of a deleted Lease may not know yet.
-            None => {}
+            Some(lease) if holder(lease).is_none() => *seen = None,
+            // The holder of a deleted Lease may not know yet, and our own claim can lose its reply.
+            _ => {}
         }
         if seen
             .as_ref()

@@ -2,7 +2,7 @@
 
 use std::{cell::OnceCell, sync::Arc};
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result, ensure};
 use hostel_api::infra::LocalMachine;
 use hostel_control_plane::{Identity, IgnitionEndpoint, PodOptions, PodRuntime, Runtime};
 use hostel_local::{
@@ -65,7 +65,12 @@ impl<'a> Operator<'a> {
 
     /// Returns the locks that the controllers need held.
     pub async fn start(mut self, service: &mut Service) -> Result<Vec<Lock>> {
-        for controller in self.options.chosen() {
+        let mut chosen: Vec<_> = self.options.chosen().collect();
+        if service.took_over() {
+            // A frozen leader keeps the home, which must not hold up those that can do without.
+            chosen.sort_by_key(|controller| needs_home(*controller));
+        }
+        for controller in chosen {
             let management = self.management.clone();
             match controller {
                 Controller::ControlPlane => self.control_planes(service).await?,
@@ -117,7 +122,7 @@ impl<'a> Operator<'a> {
                 (Arc::new(runtime), ignition.clone())
             }
             Place::Local => {
-                let (home, frontage) = self.claim(Controller::ControlPlane).await?;
+                let (home, frontage) = self.claim(service, Controller::ControlPlane).await?;
                 let network = Network::load(&home)?.map(|network| network.subnet());
                 let address = frontage.ignition;
                 let runtime =
@@ -150,7 +155,7 @@ impl<'a> Operator<'a> {
         let management = self.management;
         // An installed operator has been serving since before it led.
         if matches!(self.place, Place::Local) {
-            let (_, frontage) = self.claim(Controller::Ignition).await?;
+            let (_, frontage) = self.claim(service, Controller::Ignition).await?;
             let address = frontage.ignition;
             let identity = Identity::server("ignition-server", vec![address.ip().to_string()]);
             let serving = frontage
@@ -172,7 +177,7 @@ impl<'a> Operator<'a> {
     async fn machines(&mut self, service: &mut Service) -> Result<()> {
         let mut providers = Providers::default();
         if matches!(self.place, Place::Local) {
-            let (home, _) = self.claim(Controller::Machines).await?;
+            let (home, _) = self.claim(service, Controller::Machines).await?;
             let simulated = crate::simulation::provider(&home);
             let local = LocalProvider::new(home, Toolchain::from_env()?, simulated);
             providers = providers.with::<LocalMachine>(Arc::new(local));
@@ -188,17 +193,37 @@ impl<'a> Operator<'a> {
     }
 
     /// Opens the home for a controller that keeps state in it, which only one process may do.
-    async fn claim(&mut self, controller: Controller) -> Result<(Home, Frontage)> {
+    async fn claim(
+        &mut self,
+        service: &mut Service,
+        controller: Controller,
+    ) -> Result<(Home, Frontage)> {
         let home = self.context.home()?;
         home.create()?;
-        self.locks.push(home.try_lock(&format!("operator-{controller}"))?.ok_or_else(|| {
-            anyhow!("another operator runs {controller} for {}; `hostel up --no-operator` stops the one that `hostel up` started", home.path().display())
-        })?);
+        let (name, path) = (format!("operator-{controller}"), home.path().display());
+        self.locks.push(match home.try_lock(&name)? {
+            Some(lock) => lock,
+            None => {
+                ensure!(
+                    service.took_over(),
+                    "another operator runs {controller} for {path}; `hostel up --no-operator` stops the one that `hostel up` started"
+                );
+                tracing::warn!(
+                    "{controller} waits for the former leader to leave {path}; wake or end that process"
+                );
+                service.unless_failed(home.lock(&name)).await??
+            }
+        });
         let _creating = home.lock("frontage").await?;
         let gateway = Network::load(&home)?.map(|network| network.gateway());
         let frontage = Frontage::ensure(&home, gateway)?;
         Ok((home, frontage))
     }
+}
+
+fn needs_home(controller: Controller) -> bool {
+    use Controller::{ControlPlane, Ignition, Machines};
+    matches!(controller, ControlPlane | Ignition | Machines)
 }
 
 /// Without a `choice`, stands down when Cluster API is installed and takes over when it is removed.
