@@ -1,5 +1,5 @@
 # A second cluster with one node, beside the one that `hostel up` made:
-#   kubectl --kubeconfig "$HOSTEL_HOME/kubeconfig" apply -f examples/cluster.yaml
+#   kubectl apply -f examples/cluster.yaml
 apiVersion: hypershift.openshift.io/v1beta1
 kind: HostedCluster
 metadata: {name: team-a, namespace: clusters}

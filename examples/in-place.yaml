@@ -1,6 +1,6 @@
 # A pool of the cluster that `hostel up` made, which keeps its machines. Edit the ConfigMap or the
 # release and apply again: one node at a time is drained, updated and rebooted.
-#   kubectl --kubeconfig "$HOSTEL_HOME/kubeconfig" apply -f examples/in-place.yaml
+#   kubectl apply -f examples/in-place.yaml
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: kept-nodes, namespace: clusters}

@@ -1,6 +1,6 @@
 # A pool of the cluster that `hostel up` made, with a file, a kernel argument, kubelet settings and
 # an image mirror. Editing the ConfigMap replaces its nodes.
-#   kubectl --kubeconfig "$HOSTEL_HOME/kubeconfig" apply -f examples/node-config.yaml
+#   kubectl apply -f examples/node-config.yaml
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: batch-nodes, namespace: clusters}

@@ -1,6 +1,6 @@
 # A pool of the cluster that `hostel up` made, whose kubelets give a Guaranteed pod CPUs of its own
 # from one NUMA zone. It is for the management cluster; topology.yaml is the next step.
-#   kubectl --kubeconfig "$HOSTEL_HOME/kubeconfig" apply -f examples/numa/pool.yaml
+#   kubectl apply -f examples/numa/pool.yaml
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: pinning, namespace: clusters}

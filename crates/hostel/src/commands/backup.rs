@@ -34,7 +34,7 @@ use crate::{
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
-  hostel backup --name demo                      to clusters-demo-<time>.tar.gz
+  hostel backup --name demo                      # to clusters-demo-<time>.tar.gz
   hostel backup --name demo -f demo.tar.gz --overwrite
 
 The cluster keeps running. The file holds its private keys and is not encrypted.")]

@@ -19,9 +19,9 @@ const FAIL_ON_MET: u8 = 3;
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
-  hostel plan -f pool.yaml                   against the management cluster
-  hostel plan -f new/ --from old/            offline, against what was applied last
-  hostel plan -f new/ --fail-on replace      as a gate in a pipeline
+  hostel plan -f pool.yaml                   # against the management cluster
+  hostel plan -f new/ --from old/            # offline, against what was applied last
+  hostel plan -f new/ --fail-on replace      # as a gate in a pipeline
 
 Nothing is changed. The exit code is 1 if a change is invalid, and 3 if --fail-on is met.")]
 pub struct Args {

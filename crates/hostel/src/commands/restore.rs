@@ -37,9 +37,9 @@ const POLL: Duration = Duration::from_millis(250);
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
-  hostel restore -f demo.tar.gz                  make the cluster again
-  hostel restore -f demo.tar.gz --replace        put its data back, and keep its nodes
-  hostel restore -f demo.tar.gz --check          only verify the file
+  hostel restore -f demo.tar.gz                  # make the cluster again
+  hostel restore -f demo.tar.gz --replace        # put its data back, and keep its nodes
+  hostel restore -f demo.tar.gz --check          # only verify the file
 
 The whole file is verified before anything is changed. If a restore is interrupted, run it again.")]
 pub struct Args {

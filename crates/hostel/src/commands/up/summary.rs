@@ -59,7 +59,6 @@ impl fmt::Display for Summary {
         if let Some(cluster) = &self.cluster {
             writeln!(f, "\n{cluster}")?;
         }
-        let management = quoted(&self.kubeconfig);
         writeln!(f, "\nTo go on:")?;
         let bin = std::env::current_exe()
             .ok()
@@ -79,6 +78,7 @@ impl fmt::Display for Summary {
                 writeln!(f, "  export PATH={}:\"$PATH\"", quoted(directory))
             })?;
         }
+        writeln!(f, "  export KUBECONFIG={}", quoted(&self.kubeconfig))?;
         match &self.cluster {
             Some(cluster) => {
                 writeln!(
@@ -88,15 +88,12 @@ impl fmt::Display for Summary {
                 )?;
                 writeln!(
                     f,
-                    "  kubectl --kubeconfig {management} -n {} scale nodepool {} --replicas 3",
+                    "  kubectl -n {} scale nodepool {} --replicas 3",
                     cluster.namespace, cluster.name
                 )?;
             }
             None => {
-                writeln!(
-                    f,
-                    "  kubectl --kubeconfig {management} get hostedclusters -A"
-                )?;
+                writeln!(f, "  kubectl get hostedclusters -A")?;
                 writeln!(
                     f,
                     "  hostel create cluster local --name example --node-pool-replicas 1"
