@@ -13,7 +13,7 @@ use kube::config::Kubeconfig;
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
-use crate::harness::{Cluster, Host, run};
+use crate::harness::{Cluster, Host, run, walk};
 
 const SECRET_TEXT: &str = "only-the-api-server-may-read-this";
 
@@ -292,17 +292,6 @@ async fn down_and_up_keep_everything(host: &Host, management: &Cluster, guest: &
         secret
     );
     assert_eq!(management.machines("demo").await, machines);
-}
-
-fn walk(directory: &Path, depth: usize) -> Vec<PathBuf> {
-    let mut found = Vec::new();
-    for entry in std::fs::read_dir(directory).into_iter().flatten().flatten() {
-        if depth > 1 && entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-            found.extend(walk(&entry.path(), depth - 1));
-        }
-        found.push(entry.path());
-    }
-    found
 }
 
 fn links() -> Vec<String> {

@@ -189,21 +189,8 @@ fn example(name: &str) -> String {
 async fn follow_the_walk_through(host: &Host) {
     let page = std::fs::read_to_string(format!("{EXAMPLES}/README.md")).unwrap();
     let blocks = page.split("```").filter_map(|it| it.strip_prefix("sh\n"));
-    let kubectl = host.toolchain.kubectl(DEFAULT_VERSION).await.unwrap();
-    let path = [host.scratch(), kubectl.parent().unwrap()].map(Path::display);
-    let mut shell = tokio::process::Command::new("sh");
-    for (name, value) in host.command("").as_std().get_envs() {
-        match value {
-            Some(value) => shell.env(name, value),
-            None => shell.env_remove(name),
-        };
-    }
-    let inherited = std::env::var("PATH").unwrap();
-    shell.env("PATH", format!("{}:{}:{inherited}", path[0], path[1]));
-    shell.env("TMPDIR", host.scratch()).current_dir(EXAMPLES);
-    let output = run(shell.arg("-euc").arg(String::from_iter(blocks)), "")
-        .await
-        .ok();
+    let mut shell = host.shell(&String::from_iter(blocks));
+    let output = run(shell.current_dir(EXAMPLES), "").await.ok();
     let nodes = || output.lines().filter(|line| line.contains(" Ready "));
     let big = nodes().filter(|line| line.ends_with("g4dn.12xlarge"));
     let burst = nodes().filter(|line| line.starts_with("burst-"));

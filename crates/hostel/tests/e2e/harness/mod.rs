@@ -2,6 +2,7 @@
 
 mod cluster;
 mod machine;
+mod shell;
 
 use std::{
     path::{Path, PathBuf},
@@ -97,7 +98,19 @@ pub async fn finish(child: tokio::process::Child) -> Ran {
     }
 }
 
-fn block_on<T>(future: impl Future<Output = T>) -> T {
+/// What is in `directory`, down to `depth` levels.
+pub fn walk(directory: &Path, depth: usize) -> Vec<PathBuf> {
+    let mut found = Vec::new();
+    for entry in std::fs::read_dir(directory).into_iter().flatten().flatten() {
+        if depth > 1 && entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+            found.extend(walk(&entry.path(), depth - 1));
+        }
+        found.push(entry.path());
+    }
+    found
+}
+
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
     tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()
