@@ -32,6 +32,9 @@ pub struct Cli {
     /// The management cluster [default: $KUBECONFIG, then the local management plane, then ~/.kube/config]
     #[arg(long, global = true, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
+    /// Stop once the command line is accepted; for checking examples that cannot be run
+    #[arg(long, hide = true)]
+    parse_only: bool,
     #[command(subcommand)]
     command: Command,
 }
@@ -42,6 +45,9 @@ fn main() -> ExitCode {
         return code;
     }
     let cli = Cli::parse();
+    if cli.parse_only {
+        return ExitCode::SUCCESS;
+    }
     start_logging();
     let context = Context::new(cli.kubeconfig);
     // The exporter runs on every node, where worker threads would only cost memory.
