@@ -7,12 +7,10 @@ use std::{
 };
 
 use kube::{
-    Api, Client, Config,
-    api::{ApiResource, DynamicObject},
+    Client, Config,
+    api::ApiResource,
     client::ClientBuilder,
     config::{KubeConfigOptions, Kubeconfig},
-    core::PartialObjectMeta,
-    runtime::watcher::Event,
 };
 use parking_lot::Mutex;
 use tokio::{sync::Semaphore, task::AbortHandle};
@@ -23,9 +21,9 @@ use crate::{
     cache::{Budget, Sink, Store},
     describe, events,
     fence::Fenced,
-    object::Raw,
     referenced::Slots,
-    watch::keep_watching,
+    request::Unanswered,
+    watch::Watch,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -49,9 +47,10 @@ struct Watches {
 }
 
 impl Watches {
-    fn spawn(&mut self, watch: impl Future<Output = ()> + Send + 'static) {
+    fn spawn(&mut self, watch: Watch) {
         if !self.closed {
-            self.tasks.push(tokio::spawn(watch).abort_handle());
+            self.tasks
+                .push(tokio::spawn(watch.keep_going()).abort_handle());
         }
     }
 
@@ -86,6 +85,7 @@ pub struct Connection {
     watches: Arc<Mutex<Watches>>,
     budget: Option<Arc<Budget>>,
     pub(crate) events_under_way: Arc<Semaphore>,
+    pub(crate) unanswered: Arc<Unanswered>,
 }
 
 impl Connection {
@@ -96,6 +96,7 @@ impl Connection {
             shard: Shard::default(),
             watches: Arc::default(),
             budget: None,
+            unanswered: Arc::default(),
             events_under_way: Arc::new(Semaphore::new(events::MAX_UNDER_WAY)),
         }
     }
@@ -183,20 +184,30 @@ impl Connection {
         filter: Filter,
         sink: Arc<dyn Sink>,
     ) {
-        let api = self.raw_api(&resource, filter.namespace.as_deref());
-        watches.sinks.push((resource, Arc::clone(&sink)));
-        watches.spawn(keep_watching(api, filter, move |event| sink.watched(event)));
+        watches.sinks.push((resource.clone(), Arc::clone(&sink)));
+        watches.spawn(Watch {
+            client: self.client.clone(),
+            resource,
+            filter,
+            metadata_only: false,
+            handle: Box::new(move |event| sink.watched(event)),
+        });
     }
 
     pub fn referenced<K: Object>(&self) -> Referenced<K> {
         let shared = self.watches.lock().shared(&Filter::default(), |watches| {
             let slots = Arc::new(Slots::<K>::new());
             let sink = Arc::clone(&slots);
-            self.watch_metadata(
-                watches,
-                &ApiResource::erase::<K>(&()),
-                Box::new(move |event| sink.watched(event)),
-            );
+            watches.spawn(Watch {
+                client: self.client.clone(),
+                resource: ApiResource::erase::<K>(&()),
+                filter: Filter::default(),
+                metadata_only: true,
+                handle: Box::new(move |event| {
+                    event.into_iter().for_each(|event| sink.watched(event));
+                    Ok(())
+                }),
+            });
             slots
         });
         Referenced {
@@ -205,39 +216,12 @@ impl Connection {
         }
     }
 
-    fn watch_metadata(
-        &self,
-        watches: &mut Watches,
-        resource: &ApiResource,
-        handle: Box<dyn Fn(Event<kube::api::ObjectMeta>) + Send>,
-    ) {
-        let api = Api::<PartialObjectMeta<DynamicObject>>::all_with(self.client.clone(), resource);
-        watches.spawn(keep_watching(api, Filter::default(), move |event| {
-            match event {
-                Some(Event::Init) => handle(Event::Init),
-                Some(Event::InitApply(object)) => handle(Event::InitApply(object.metadata)),
-                Some(Event::InitDone) => handle(Event::InitDone),
-                Some(Event::Apply(object)) => handle(Event::Apply(object.metadata)),
-                Some(Event::Delete(object)) => handle(Event::Delete(object.metadata)),
-                None => {}
-            }
-            Ok(())
-        }));
-    }
-
     /// Ends all watches, even if clones remain.
     pub fn close(&self) {
         let mut closed = Watches::default();
         closed.closed = true;
         let ended = std::mem::replace(&mut *self.watches.lock(), closed);
         drop(ended);
-    }
-
-    pub(crate) fn raw_api(&self, resource: &ApiResource, namespace: Option<&str>) -> Api<Raw> {
-        match namespace {
-            Some(namespace) => Api::namespaced_with(self.client.clone(), namespace, resource),
-            None => Api::all_with(self.client.clone(), resource),
-        }
     }
 
     pub(crate) fn sinks(&self, resource: &ApiResource) -> Vec<Arc<dyn Sink>> {

@@ -2,11 +2,10 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use kube::{api::ObjectMeta, runtime::watcher::Event};
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, watch};
 
-use crate::{Connection, Object, ObjectKey, Result, object::revision};
+use crate::{Connection, Object, ObjectKey, Result, object::revision, watch::Event};
 
 type Subscriber = Arc<dyn Fn(&ObjectKey) + Send + Sync>;
 
@@ -84,7 +83,7 @@ impl<K: Object> Slots<K> {
         }
     }
 
-    pub fn watched(&self, event: Event<ObjectMeta>) {
+    pub fn watched(&self, event: Event) {
         let mut slots = self.slots.lock();
         let stale: Vec<ObjectKey> = match event {
             Event::Init => {
@@ -95,7 +94,7 @@ impl<K: Object> Slots<K> {
                 }
                 return;
             }
-            Event::InitDone => {
+            Event::InitDone(_) => {
                 self.listed.send_replace(true);
                 let gone = |slot: &Slot<K>| {
                     matches!(
@@ -112,20 +111,20 @@ impl<K: Object> Slots<K> {
                     .map(|(key, _)| key.clone())
                     .collect()
             }
-            Event::InitApply(meta) | Event::Apply(meta) => {
-                let key = ObjectKey::from_meta(&meta);
+            Event::InitApply(raw) | Event::Apply(raw) => {
+                let key = ObjectKey::of(&raw);
                 if let Some(Slot::Known {
                     object: Some(object),
                     listed,
                 }) = slots.get_mut(&key)
-                    && revision(object.meta()) == revision(&meta)
+                    && revision(object.meta()) == raw.revision()
                 {
                     *listed = true;
                     return;
                 }
                 vec![key]
             }
-            Event::Delete(meta) => vec![ObjectKey::from_meta(&meta)],
+            Event::Delete(raw) => vec![ObjectKey::of(&raw)],
         };
         let stale: Vec<_> = stale
             .into_iter()

@@ -5,13 +5,16 @@ use std::{
     sync::Arc,
 };
 
-use kube::runtime::watcher::Event;
-
 use super::{
     Malformed,
     budget::{Budget, Share},
 };
-use crate::{Object, ObjectKey, object::Raw, watch::Full};
+use crate::{
+    Object, ObjectKey,
+    object::Raw,
+    ration::Ration,
+    watch::{Event, Full},
+};
 
 pub(super) type Change<K> = (Option<Arc<K>>, Option<Arc<K>>);
 
@@ -27,6 +30,7 @@ pub(super) struct Contents<K> {
     watched: u64,
     relist: Option<Relist>,
     budget: Option<Arc<Budget>>,
+    warnings: Ration,
 }
 
 #[derive(Default)]
@@ -45,6 +49,7 @@ impl<K: Object> Contents<K> {
             watched: 0,
             relist: None,
             budget,
+            warnings: Ration::new(1, 50),
         }
     }
 
@@ -67,9 +72,9 @@ impl<K: Object> Contents<K> {
     fn put(&mut self, key: ObjectKey, raw: &Raw, share: Option<Share>) -> Change<K> {
         let object = raw.decode().map(Arc::new).map_err(|problem| {
             let known = self.entries.get(&key).is_some_and(|it| it.object.is_err());
-            if !known {
-                let kind = K::kind(&());
-                tracing::warn!("{kind} {key} is malformed and is left alone: {problem:.500}");
+            if !known && self.warnings.try_take().is_ok() {
+                let (kind, key) = (K::kind(&()), key.to_string());
+                tracing::warn!("{kind} {key:.600} is malformed and is left alone: {problem:.500}");
             }
             let metadata = raw.metadata.clone();
             Arc::new(Malformed { metadata, problem })
@@ -90,7 +95,7 @@ impl<K: Object> Contents<K> {
             .map(|entry| (entry.object.ok(), None))
     }
 
-    pub fn watched(&mut self, event: Event<Raw>) -> (Vec<Change<K>>, Result<(), Full>) {
+    pub fn watched(&mut self, event: Event) -> (Vec<Change<K>>, Result<(), Full>) {
         let (mut changes, mut outcome) = (Vec::new(), Ok(()));
         match event {
             Event::Init => {
@@ -99,10 +104,14 @@ impl<K: Object> Contents<K> {
                 self.relist = Some(Relist::default());
             }
             Event::InitApply(raw) => changes.extend(self.listed(&raw)),
-            Event::InitDone => {
+            Event::InitDone(revision) => {
+                self.watched = self.watched.max(revision);
                 let relist = self.relist.take().unwrap_or_default();
+                let is_newer = |key: &ObjectKey| {
+                    relist.written.contains(key) && self.revision(key) > Some(self.watched)
+                };
                 let keys = (self.entries.keys())
-                    .filter(|key| !relist.listed.contains(key) && !relist.written.contains(key));
+                    .filter(|key| !relist.listed.contains(key) && !is_newer(key));
                 let gone: Vec<_> = keys.cloned().collect();
                 changes.extend(gone.iter().filter_map(|key| self.remove(key)));
                 if relist.overflowed {

@@ -6,13 +6,17 @@ mod contents;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use kube::{api::ObjectMeta, runtime::watcher::Event};
+use kube::api::ObjectMeta;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
 pub(crate) use self::budget::Budget;
 use self::contents::{Change, Contents};
-use crate::{Filter, Object, ObjectKey, object::Raw, watch::Full};
+use crate::{
+    Filter, Object, ObjectKey,
+    object::Raw,
+    watch::{Event, Full},
+};
 
 /// An object that the server holds but that does not fit our type.
 #[derive(Clone, Debug)]
@@ -154,7 +158,7 @@ impl Changes {
 
 /// The part of a store that does not depend on its kind.
 pub(crate) trait Sink: Send + Sync {
-    fn watched(&self, event: Option<Event<Raw>>) -> Result<(), Full>;
+    fn watched(&self, event: Option<Event>) -> Result<(), Full>;
     fn written(&self, raw: &Raw);
     fn deleted(&self, key: &ObjectKey, uid: &str);
     fn close(&self);
@@ -185,13 +189,13 @@ impl<K: Object> Store<K> {
 }
 
 impl<K: Object> Sink for Store<K> {
-    fn watched(&self, event: Option<Event<Raw>>) -> Result<(), Full> {
+    fn watched(&self, event: Option<Event>) -> Result<(), Full> {
         let Some(event) = event else {
             self.health
                 .send_if_modified(|health| health.live_since.take().is_some());
             return Ok(());
         };
-        let listed = matches!(event, Event::InitDone);
+        let listed = matches!(event, Event::InitDone(_));
         let (changes, outcome) = self.contents.write().watched(event);
         if outcome.is_err() {
             self.watched(None)?;

@@ -4,8 +4,7 @@ use serde_json::json;
 use super::*;
 
 fn raw(name: &str, revision: u64, data: serde_json::Value) -> Raw {
-    let metadata =
-        json!({"namespace": "n", "name": name, "resourceVersion": revision.to_string()});
+    let metadata = json!({"namespace": "n", "name": name, "resourceVersion": revision.to_string()});
     serde_json::from_str(&json!({"metadata": metadata, "data": data}).to_string()).unwrap()
 }
 
@@ -24,7 +23,7 @@ fn relist(cache: &Cache<ConfigMap>, objects: Vec<Raw>) -> Result<(), Full> {
         .into_iter()
         .chain(objects.into_iter().map(Event::InitApply));
     events
-        .chain([Event::InitDone])
+        .chain([Event::InitDone(0)])
         .try_for_each(|event| cache.0.watched(Some(event)))
 }
 
@@ -63,6 +62,18 @@ fn a_new_list_replaces_the_contents_even_if_revisions_went_back() {
 }
 
 #[test]
+fn a_list_ends_what_we_wrote_before_it_and_keeps_what_we_wrote_after() {
+    let cache = listed(vec![]);
+    cache.0.watched(Some(Event::Init)).unwrap();
+    cache.0.written(&plain("deleted", 5));
+    cache.0.written(&plain("newer", 9));
+    cache.0.watched(Some(Event::InitDone(7))).unwrap();
+    cache.0.written(&plain("deleted-with-a-slow-reply", 6));
+    assert_eq!(cache.all().len(), 1);
+    assert_eq!(held(&cache, "newer").as_deref(), Some("9"));
+}
+
+#[test]
 fn a_malformed_object_hides_no_other() {
     let cache = listed(vec![raw("a", 1, json!(7)), plain("b", 2)]);
     assert_eq!(cache.in_namespace("n").len(), 1);
@@ -82,9 +93,8 @@ fn managed_fields_are_not_kept() {
 #[test]
 fn caches_over_their_budget_are_not_live_until_a_list_fits() {
     let budget = Some(Budget::new(25_000));
-    let [cache, other] = [(); 2].map(|()| {
-        Cache::<ConfigMap>(Arc::new(Store::new(Filter::default(), budget.clone())))
-    });
+    let [cache, other] = [(); 2]
+        .map(|()| Cache::<ConfigMap>(Arc::new(Store::new(Filter::default(), budget.clone()))));
     let large = |name, revision| raw(name, revision, json!({"a": "x".repeat(10_000)}));
     relist(&cache, vec![large("a", 1), large("b", 2)]).unwrap();
     cache.0.watched(Some(Event::Apply(large("b", 3)))).unwrap();

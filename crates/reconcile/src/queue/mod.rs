@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
 use self::schedule::{Group, Schedule};
-use crate::{ObjectKey, metrics};
+use crate::{ObjectKey, metrics, ration::Ration};
 
 const FIRST_RETRY: Duration = Duration::from_millis(25);
 const LONGEST_RETRY: Duration = Duration::from_secs(15);
@@ -48,6 +48,7 @@ type Grouping<Key> = Arc<dyn Fn(&Key) -> Group + Send + Sync>;
 pub struct Queue<Key = ObjectKey> {
     name: &'static str,
     grouping: Option<Grouping<Key>>,
+    warnings: Arc<Ration>,
     shared: Arc<(Mutex<Schedule<Key>>, Notify)>,
 }
 
@@ -56,6 +57,7 @@ impl<Key: Clone + Eq + Hash + Display> Queue<Key> {
         Self {
             name,
             grouping: None,
+            warnings: Arc::new(Ration::new(1, 50)),
             shared: Arc::new((Mutex::new(Schedule::new()), Notify::new())),
         }
     }
@@ -82,6 +84,11 @@ impl<Key: Clone + Eq + Hash + Display> Queue<Key> {
         let group = self.group(&key);
         self.shared.0.lock().push(key, group);
         self.shared.1.notify_one();
+    }
+
+    /// How many keys want a pass.
+    pub fn waiting(&self) -> usize {
+        self.shared.0.lock().waiting()
     }
 
     pub fn push_after(&self, key: Key, delay: Duration) {
@@ -136,8 +143,8 @@ impl<Key: Clone + Eq + Hash + Display> Queue<Key> {
     fn retry(&self, key: &Key, message: String, (count, logged): &mut (u32, String)) -> Next {
         *count = count.saturating_add(1);
         // The first failures are mostly conflicts that the retry resolves.
-        if *count >= 3 && *logged != message {
-            tracing::warn!(controller = self.name, "{key}: {message}");
+        if *count >= 3 && *logged != message && self.warnings.try_take().is_ok() {
+            tracing::warn!(controller = self.name, "{key}: {message:.1000}");
             *logged = message;
         }
         Next::After(

@@ -52,6 +52,10 @@ impl<Key: Clone + Eq + Hash> Schedule<Key> {
         }
     }
 
+    pub fn waiting(&self) -> usize {
+        self.wanted.len()
+    }
+
     fn line_up(&mut self, key: Key, group: Group) {
         let lane = self.lanes.entry(group).or_insert_with(|| Lane {
             waiting: VecDeque::new(),
