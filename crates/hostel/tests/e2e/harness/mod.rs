@@ -18,15 +18,16 @@ use nix::{
     unistd::{Pid, Uid},
 };
 use serde_json::Value;
-use tokio::{io::AsyncWriteExt, process::Command};
+use tokio::{io::AsyncWriteExt, process::Command, sync::Semaphore};
 
 pub use self::{cluster::Cluster, machine::UsersMachine};
 
 /// The version that upgrades start from.
 pub const OLDER_VERSION: KubeVersion = KubeVersion::new(1, 33, 4);
 
-/// Two control planes already fill a small machine.
-static ONE_AT_A_TIME: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+/// Two tests' control planes fill a small machine.
+const AT_ONCE: u32 = 2;
+static ROOM: Semaphore = Semaphore::const_new(AT_ONCE as usize);
 
 /// The binary that was just built, or another, such as an installed one.
 pub fn program_under_test() -> PathBuf {
@@ -126,10 +127,21 @@ impl Host {
         }
     }
 
+    /// Like [`Self::with_root`], for a test that needs the whole machine.
+    pub fn alone_with_root(test: impl AsyncFnOnce(&Host) + Send) {
+        if hostel_testkit::require_root() {
+            Self::taking(AT_ONCE, test);
+        }
+    }
+
     /// Runs `test` on a thread of its own. Under root, that thread and all that it starts are in a
     /// new network namespace with only loopback; otherwise hostel stays on loopback by itself.
     pub fn with(test: impl AsyncFnOnce(&Host) + Send) {
-        let _turn = ONE_AT_A_TIME.lock();
+        Self::taking(1, test);
+    }
+
+    fn taking(places: u32, test: impl AsyncFnOnce(&Host) + Send) {
+        let _room = block_on(ROOM.acquire_many(places)).unwrap();
         let (toolchain, kubectl) = block_on(fetch_programs());
         let name = std::thread::current().name().unwrap_or("test").to_owned();
         let outcome = std::thread::scope(|scope| {
@@ -173,9 +185,12 @@ impl Host {
         };
         // Outside the build directory, where a rebuild cannot change it under a running test.
         let built = program_under_test();
-        std::fs::hard_link(&built, host.program())
-            .or_else(|_| std::fs::copy(&built, host.program()).map(drop))
-            .unwrap();
+        if std::fs::hard_link(&built, host.program()).is_err() {
+            // A file that this process writes is busy for as long as another test's fork holds it open.
+            let mut copy = std::process::Command::new("cp");
+            let copied = copy.arg(built).arg(host.program()).status();
+            assert!(copied.unwrap().success());
+        }
         host
     }
 

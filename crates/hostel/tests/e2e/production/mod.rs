@@ -25,7 +25,7 @@ const NODE: &str = "rack-1";
 
 #[test]
 fn a_cluster_of_pods_serves_through_upgrade_losses_and_renewal() {
-    Host::with_root(async |host| {
+    Host::alone_with_root(async |host| {
         let fleet = Fleet::install(host).await;
         fleet.note("the images are loaded");
         fleet.create_cluster().await;

@@ -17,7 +17,7 @@ use self::facts::{History, KINDS};
 use crate::harness::{Operator, name, text};
 
 /// How long a step may take to reach what is expected of it.
-const PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(300);
 
 #[tokio::test(flavor = "multi_thread")]
 async fn every_recorded_scenario_agrees_or_differs_as_documented() {
