@@ -8,6 +8,7 @@ mod clients;
 mod objects;
 mod pki;
 mod processes;
+pub mod released;
 mod server;
 
 use std::io::Write;
