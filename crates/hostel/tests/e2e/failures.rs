@@ -185,7 +185,7 @@ fn a_full_disk_is_named_and_more_room_mends_it() {
     });
 }
 
-fn cluster(name: &str, image: &str, more: Value) -> Value {
+pub fn cluster(name: &str, image: &str, more: Value) -> Value {
     let mut spec = json!({"release": {"image": image}, "platform": {"type": "Local"}});
     spec.as_object_mut()
         .unwrap()
@@ -193,7 +193,7 @@ fn cluster(name: &str, image: &str, more: Value) -> Value {
     json!({"apiVersion": "hypershift.openshift.io/v1beta1", "kind": "HostedCluster", "metadata": {"name": name}, "spec": spec})
 }
 
-async fn condition(management: &Cluster, cluster: &str, kind: &str, status: &str) -> String {
+pub async fn condition(management: &Cluster, cluster: &str, kind: &str, status: &str) -> String {
     eventually(&format!("{cluster} to have {kind}={status}"), || async {
         let conditions = management
             .api

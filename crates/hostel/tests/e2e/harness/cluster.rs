@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use hostel_api::capi::Machine;
+use hostel_api::{capi::Machine, conditions, node_pool::NodePool};
 use hostel_packages::BUSYBOX_IMAGE;
 use hostel_reconcile::{Connection, Filter};
 use hostel_testkit::eventually;
@@ -109,6 +109,21 @@ impl Cluster {
                 .then(|| nodes.iter().map(ResourceExt::name_any).collect())
         })
         .await
+    }
+
+    /// On the management cluster: waits until the pool has acted on its spec and is in no rollout.
+    pub async fn settled_pool(&self, name: &str, count: usize) {
+        eventually(&format!("pool {name} to settle"), || async {
+            let pool = self.api.get::<NodePool>("clusters", name).await.ok()??;
+            let status = pool.status?;
+            let current = conditions::find(&status.conditions, "Ready")?.observed_generation
+                == pool.metadata.generation;
+            let [ready, updating] = ["Ready", "UpdatingConfig"]
+                .map(|kind| conditions::is_true(&status.conditions, kind));
+            (current && ready && !updating && usize::try_from(status.replicas) == Ok(count))
+                .then_some(())
+        })
+        .await;
     }
 
     /// On the management cluster: the sorted names and UIDs of the Machines of hosted cluster `name`.

@@ -14,6 +14,7 @@ use nix::unistd::Uid;
 use serde_json::{Value, json};
 use tokio::process::Command;
 
+pub use self::pools::shared_config;
 use crate::harness::{Cluster, Host, run};
 
 const NOBODY: u32 = 65534;
@@ -84,7 +85,7 @@ fn uids(nodes: &[Node]) -> Vec<String> {
     nodes.iter().filter_map(ResourceExt::uid).collect()
 }
 
-fn pool(name: &str, replicas: usize, upgrade_type: &str) -> Value {
+pub fn pool(name: &str, replicas: usize, upgrade_type: &str) -> Value {
     json!({
         "apiVersion": "hypershift.openshift.io/v1beta1", "kind": "NodePool",
         "metadata": {"namespace": "clusters", "name": name},

@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use hostel_api::{conditions, node_pool::NodePool};
 use parking_lot::Mutex;
 
 use super::*;
@@ -31,7 +30,7 @@ fn boot_ids(nodes: &[Node]) -> Vec<String> {
         .collect()
 }
 
-fn shared_config(text: &str) -> Value {
+pub fn shared_config(text: &str) -> Value {
     let document = json!({
         "apiVersion": "machineconfiguration.openshift.io/v1", "kind": "MachineConfig", "metadata": {"name": "m"},
         "spec": {"kernelArguments": [text]},
@@ -88,24 +87,9 @@ pub async fn marks_are_there_at_registration_and_follow_edits(site: &Site<'_>) {
 }
 
 impl Site<'_> {
-    /// Waits until the pool has acted on its spec and is in no rollout.
+    /// The pool's Nodes, once it has settled.
     async fn settled(&self, name: &str, count: usize) -> Vec<Node> {
-        eventually(&format!("pool {name} to settle"), || async {
-            let pool = self
-                .management
-                .api
-                .get::<NodePool>("clusters", name)
-                .await
-                .ok()??;
-            let status = pool.status?;
-            let current = conditions::find(&status.conditions, "Ready")?.observed_generation
-                == pool.metadata.generation;
-            let [ready, updating] = ["Ready", "UpdatingConfig"]
-                .map(|kind| conditions::is_true(&status.conditions, kind));
-            (current && ready && !updating && usize::try_from(status.replicas) == Ok(count))
-                .then_some(())
-        })
-        .await;
+        self.management.settled_pool(name, count).await;
         self.nodes(name, count, |_| true).await
     }
 
