@@ -2,18 +2,35 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
+    num::NonZeroU32,
     sync::Arc,
     time::Duration,
 };
 
+use futures::FutureExt;
 use hostel_api::{hosted_cluster::HostedCluster, names};
 use k8s_openapi::api::core::v1::Secret;
+use kube::ResourceExt;
 use parking_lot::Mutex;
-use tokio::{sync::watch, task::JoinSet};
+use tokio::{
+    sync::{Semaphore, SemaphorePermit, watch},
+    task::JoinSet,
+};
 
-use crate::{Cache, Connection, Next, ObjectKey, Queue, Referenced, Result, Shard, Tenancy};
+use crate::{
+    Cache, Connection, Next, ObjectKey, Queue, Ration, Referenced, Result, Shard, Tenancy, ration,
+};
 
 const PAUSE_AFTER_PANIC: Duration = Duration::from_secs(5);
+/// Annotation on a HostedCluster with the memory that its watched objects may take.
+const WATCH_LIMIT: &str = "hostel.dev/watch-limit-mib";
+const DEFAULT_WATCH_MIB: u32 = 256;
+/// A second, and at once: half a core, after five seconds of a whole one.
+const CPU_MICROSECONDS: (u32, u32) = (500_000, 2_500_000);
+/// A second, and at once.
+const NEWS: (u32, u32) = (20, 1000);
+/// Their evictions take half of the requests that may be open.
+const DRAINS: usize = 4;
 
 /// One hosted cluster. What comes from its `connection` is untrusted.
 #[derive(Clone)]
@@ -23,7 +40,41 @@ pub struct Guest {
     pub control_plane_namespace: String,
     pub connection: Connection,
     /// Tells this connection from the one that replaces it.
-    kubeconfig_digest: String,
+    digest: String,
+    allowance: Arc<Allowance>,
+}
+
+/// A cluster's part of what all of them share.
+struct Allowance {
+    cpu: Arc<Ration>,
+    news: Ration,
+    drains: Semaphore,
+}
+
+impl Guest {
+    fn new(key: ObjectKey, connection: Connection, digest: String) -> Self {
+        Self {
+            control_plane_namespace: names::control_plane_namespace(&key.namespace, &key.name),
+            key,
+            connection,
+            digest,
+            allowance: Arc::new(Allowance {
+                cpu: Arc::new(Ration::new(CPU_MICROSECONDS.0, CPU_MICROSECONDS.1)),
+                news: Ration::new(NEWS.0, NEWS.1),
+                drains: Semaphore::new(DRAINS),
+            }),
+        }
+    }
+
+    /// Counts a write to the management cluster that this cluster caused, and waits if there were many.
+    pub async fn made_news(&self) {
+        self.allowance.news.take(1).await;
+    }
+
+    /// Hold it during one pass of a drain, so that evictions do not time out waiting for each other.
+    pub async fn turn_to_drain(&self) -> Option<SemaphorePermit<'_>> {
+        self.allowance.drains.acquire().await.ok()
+    }
 }
 
 type Connected = BTreeMap<ObjectKey, Guest>;
@@ -79,8 +130,8 @@ impl Guests {
             .cloned()
     }
 
-    /// Runs `serve` for every guest, each in a task of its own so that none delays another. The
-    /// task is dropped when its cluster goes, and started anew when its kubeconfig changes or it panics.
+    /// Runs `serve` for every guest, each in a task of its own and within its share of
+    /// the CPU. The task is dropped when its cluster goes, and started anew when its kubeconfig changes or it panics.
     pub async fn for_each<Task>(&self, serve: impl Fn(Guest) -> Task)
     where
         Task: Future<Output = ()> + Send + 'static,
@@ -91,9 +142,7 @@ impl Guests {
         loop {
             let guests = connected.borrow_and_update().clone();
             serving.retain(|(key, digest), task| {
-                let current = guests
-                    .get(key)
-                    .is_some_and(|guest| guest.kubeconfig_digest == *digest);
+                let current = guests.get(key).is_some_and(|guest| guest.digest == *digest);
                 if !current {
                     task.abort();
                 }
@@ -101,8 +150,11 @@ impl Guests {
             });
             for (key, guest) in guests {
                 serving
-                    .entry((key, guest.kubeconfig_digest.clone()))
-                    .or_insert_with(|| tasks.spawn(serve(guest)));
+                    .entry((key, guest.digest.clone()))
+                    .or_insert_with(|| {
+                        let cpu = Arc::clone(&guest.allowance.cpu);
+                        tasks.spawn(ration::within(cpu, serve(guest).boxed()))
+                    });
             }
             tokio::select! {
                 changed = connected.changed() => if changed.is_err() {
@@ -170,30 +222,21 @@ impl Tracker {
 
     async fn connect(&self, key: ObjectKey) -> Result<Next> {
         let kubeconfig = self.kubeconfig(&key).await?;
+        let limit =
+            (self.clusters.find(&key)).and_then(|it| it.annotations().get(WATCH_LIMIT).cloned());
         let digest = kubeconfig
             .as_ref()
-            .map(|kubeconfig| names::digest(kubeconfig, 32));
-        if self
-            .connected
-            .borrow()
-            .get(&key)
-            .map(|guest| &guest.kubeconfig_digest)
-            == digest.as_ref()
-        {
+            .map(|kubeconfig| format!("{} {limit:?}", names::digest(kubeconfig, 32)));
+        if self.connected.borrow().get(&key).map(|guest| &guest.digest) == digest.as_ref() {
             return Ok(Next::Idle);
         }
         let mut guest = None;
-        if let Some((kubeconfig, kubeconfig_digest)) = kubeconfig.zip(digest) {
+        if let Some((kubeconfig, digest)) = kubeconfig.zip(digest) {
             match Connection::from_kubeconfig(&String::from_utf8_lossy(&kubeconfig)).await {
                 Ok(connection) => {
-                    let control_plane_namespace =
-                        names::control_plane_namespace(&key.namespace, &key.name);
-                    guest = Some(Guest {
-                        key: key.clone(),
-                        control_plane_namespace,
-                        connection,
-                        kubeconfig_digest,
-                    });
+                    let bytes = watch_bytes(&key, limit.as_deref());
+                    let connection = connection.untrusted().bounded(bytes);
+                    guest = Some(Guest::new(key.clone(), connection, digest));
                 }
                 Err(error) => {
                     tracing::warn!("the kubeconfig of HostedCluster {key} cannot be used: {error}")
@@ -218,6 +261,20 @@ impl Tracker {
     }
 }
 
+fn watch_bytes(cluster: &ObjectKey, annotation: Option<&str>) -> usize {
+    let mebibytes = match annotation.map(str::parse::<NonZeroU32>) {
+        Some(Ok(chosen)) => chosen.get(),
+        Some(Err(_)) => {
+            tracing::warn!(
+                "HostedCluster {cluster}: annotation {WATCH_LIMIT} must be a whole number above 0; {DEFAULT_WATCH_MIB} is used"
+            );
+            DEFAULT_WATCH_MIB
+        }
+        None => DEFAULT_WATCH_MIB,
+    };
+    (mebibytes as usize).saturating_mul(1 << 20)
+}
+
 #[cfg(test)]
 mod tests {
     use std::sync::atomic::{AtomicU32, Ordering};
@@ -228,12 +285,8 @@ mod tests {
     async fn a_task_that_panics_is_started_again_and_one_that_ends_is_not() {
         let kubeconfig = r#"{"current-context": "c", "contexts": [{"name": "c", "context": {"cluster": "c"}}],
             "clusters": [{"name": "c", "cluster": {"server": "http://127.0.0.1:1"}}]}"#;
-        let guest = Guest {
-            key: ObjectKey::new("n", "c"),
-            control_plane_namespace: "n-c".to_owned(),
-            connection: Connection::from_kubeconfig(kubeconfig).await.unwrap(),
-            kubeconfig_digest: String::new(),
-        };
+        let connection = Connection::from_kubeconfig(kubeconfig).await.unwrap();
+        let guest = Guest::new(ObjectKey::new("n", "c"), connection, String::new());
         let (_sender, connected) = watch::channel(Connected::from([(guest.key.clone(), guest)]));
         let guests = Guests {
             connected,

@@ -12,15 +12,19 @@ mod error;
 mod events;
 mod fence;
 mod filter;
+#[doc(hidden)]
+pub mod fuzzing;
 mod guests;
 pub mod leader;
 pub mod metrics;
 mod neighbours;
 mod object;
 mod queue;
+mod ration;
 mod referenced;
 mod request;
 mod shard;
+mod untrusted;
 mod watch;
 mod within_limit;
 
@@ -34,6 +38,7 @@ pub use guests::{Guest, Guests};
 pub use neighbours::Neighbours;
 pub use object::{Object, ObjectKey};
 pub use queue::{Next, Queue};
+pub use ration::{Pace, Ration};
 pub use referenced::Referenced;
 pub use shard::{LabelSelector, SelectorError, Shard, Tenancy};
 pub use within_limit::{Refusal, within_limit};
