@@ -59,10 +59,10 @@ async fn install_crd(connection: &Connection, crd: &CustomResourceDefinition) ->
             .iter()
             .any(|condition| condition.type_ == "Established" && condition.status == "True")
     };
-    let deadline = Instant::now() + ESTABLISH_LIMIT;
+    let began = Instant::now();
     let mut live = Some(connection.ensure(crd).await?);
     while !live.is_some_and(established) {
-        if Instant::now() >= deadline {
+        if began.elapsed() >= ESTABLISH_LIMIT {
             return Err(Error {
                 verb: "install",
                 kind: "CustomResourceDefinition".to_owned(),
@@ -71,7 +71,8 @@ async fn install_crd(connection: &Connection, crd: &CustomResourceDefinition) ->
                 message: "the API server did not establish it".to_owned(),
             });
         }
-        sleep(POLL).await;
+        // Ever more slowly: a cluster can keep a definition from being established for good.
+        sleep(POLL.max(began.elapsed() / 10)).await;
         live = connection.get("", &crd.name_any()).await?;
     }
     Ok(())

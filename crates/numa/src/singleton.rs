@@ -32,7 +32,7 @@ impl<K: Object> Singleton<K> {
         }
         let queue = Queue::new(controller);
         let (on_object, on_other) = (queue.clone(), queue.clone());
-        objects.on_touch(move |object| on_object.push(ObjectKey::of(object)));
+        objects.on_touch(move |object| on_object.offer(ObjectKey::of(object)));
         let wake = Arc::new(move || on_other.push(ObjectKey::new("", name)));
         Self {
             objects,

@@ -43,7 +43,12 @@ pub(super) async fn run(accounts: &Accounts) {
         pools: management.cache(),
         policies: management.cache(),
     };
-    let queue = Queue::new("aws-pool");
+    // A pass waits for a token from its cluster, which may hang.
+    let pools = controller.pools.clone();
+    let queue = Queue::fair_by("aws-pool", move |key: &ObjectKey| {
+        let cluster = pools.find(key).map(|pool| pool.spec.cluster_name.clone());
+        (key.namespace.clone(), cluster)
+    });
     let on_pool = queue.clone();
     controller.pools.on_change(move |old, new| {
         let relevant = |it: &NodePool| {

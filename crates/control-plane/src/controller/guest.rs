@@ -37,7 +37,7 @@ impl Controller {
         {
             return Ok(guest.clone());
         }
-        let connection = Connection::from_kubeconfig(kubeconfig).await?;
+        let connection = Connection::from_kubeconfig(kubeconfig).await?.untrusted();
         let guest = Guest {
             kubeconfig: kubeconfig.to_owned(),
             connection,

@@ -16,7 +16,7 @@ use hostel_api::{
     node_pool::NodePool,
 };
 use hostel_reconcile::{
-    Cache, Connection, Filter, Next, Object, ObjectKey, Queue, Referenced, Result, Severity,
+    Cache, Connection, Filter, Next, Object, ObjectKey, Pace, Queue, Referenced, Result, Severity,
     Tenancy,
 };
 use jiff::{SignedDuration, Timestamp};
@@ -95,7 +95,8 @@ pub async fn run(
     let shard = controller.management.shard();
     let _expiry = expiry::publish(secrets.clone(), shard.clone());
     let tenancy = |key: &ObjectKey| Some(Tenancy::of_cluster(&*clusters.find(key)?));
-    let pass = |key| controller.reconcile(key);
+    let pace = Pace::default();
+    let pass = |key| pace.pass(key, |key| controller.reconcile(key));
     shard
         .run_releasing(&queue, WORKERS, tenancy, pass, |key| controller.forget(key))
         .await;

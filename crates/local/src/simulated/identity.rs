@@ -94,7 +94,7 @@ fn connect(spec: &NodeSpec, auth_info: AuthInfo) -> Result<Session, Error> {
     let mut config = Config::new(url);
     config.root_cert = Some(roots.ok_or(Error::Unreadable("the cluster's CA"))?);
     config.auth_info = auth_info;
-    Ok(Session(Connection::from_config(config)?))
+    Ok(Session(Connection::from_config(config)?.untrusted()))
 }
 
 fn signing_request(name: &str, node: &str, key: &str) -> Result<CertificateSigningRequest, Error> {

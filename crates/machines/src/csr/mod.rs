@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 
 use self::review::{CLIENT_SIGNER, Refusal, SERVING_SIGNER, review};
-use crate::world::{FEW_WORKERS, World, queue_changes};
+use crate::world::{FEW_WORKERS, World};
 
 /// The Machine of a request that comes early is at most a few writes behind.
 const EXPLAIN_AFTER: std::time::Duration = std::time::Duration::from_secs(5);
@@ -63,17 +63,15 @@ pub async fn run(world: &World) {
             refused: Mutex::default(),
         };
         let queue = Queue::new("csr");
-        queue_changes(&approver.requests, &queue);
+        let on_request = queue.clone();
+        (approver.requests).on_touch(move |request| on_request.offer(ObjectKey::of(request)));
         let mut queues = queues.lock();
         queues.retain(|namespace, _| world.guests.in_namespace(namespace).is_some());
         queues.insert(
             approver.namespace.clone(),
             (queue.clone(), approver.requests.clone()),
         );
-        async move {
-            approver.nodes.ready().await;
-            queue.run(FEW_WORKERS, |key| approver.reconcile(key)).await;
-        }
+        async move { queue.run(FEW_WORKERS, |key| approver.reconcile(key)).await }
     };
     world.guests.for_each(serve).await;
 }
@@ -89,6 +87,11 @@ fn is_pending(request: &CertificateSigningRequest) -> bool {
 
 impl Approver {
     async fn reconcile(&self, key: ObjectKey) -> Result<Next> {
+        // A Node that the cache lacks would be free for any new machine to claim.
+        let mut changes = self.nodes.changes();
+        while !self.nodes.is_live() {
+            changes.next().await;
+        }
         let Some(request) = self
             .requests
             .find(&key)

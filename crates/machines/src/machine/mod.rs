@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use hostel_api::capi::condition;
 use hostel_api::{keys, names};
-use hostel_reconcile::{Next, ObjectKey, Result, Severity, describe, drain};
+use hostel_reconcile::{Next, ObjectKey, Pace, Result, Severity, describe, drain};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
@@ -71,7 +71,8 @@ pub async fn run(world: &World, hosts: &Hosts<'_>) {
     });
 
     let controller = Controller { world, hosts };
-    let (tenancy, pass) = (tenancy(&world.machines), |key| controller.reconcile(key));
+    let (tenancy, pace) = (tenancy(&world.machines), Pace::default());
+    let pass = |key| pace.pass(key, |key| controller.reconcile(key));
     tokio::join!(
         world.follow_nodes(wake),
         world.shard().run(queue, A_WORKER_EACH, tenancy, pass)
@@ -90,7 +91,9 @@ impl Controller<'_> {
             machine = world.management.patch_unchanged(&machine, patch).await?;
         }
 
-        let nodes = world.live_nodes(&key.namespace);
+        // A Node that cannot be read must not pass for deleted, which would skip its drain.
+        let own = ObjectKey::new("", expected_name(&machine).unwrap_or_default());
+        let nodes = (world.live_nodes(&key.namespace)).filter(|it| it.malformed(&own).is_none());
         let node = nodes.as_ref().and_then(|nodes| node_of(&machine, nodes));
         let patience = if nodes.is_some() {
             None
@@ -116,11 +119,21 @@ impl Controller<'_> {
         }
 
         let (status, changes_at) = status::status(&observed, None, Timestamp::now());
-        world.management.patch_status(&machine, &status).await?;
+        let written = world.management.patch_status(&machine, &status).await?;
         if let Some(node) = node {
             self.annotate(&key, node).await?;
         }
+        if written.is_some() && machine.node_name().is_some() {
+            self.made_news(&key).await;
+        }
         Ok(patience.map_or(Next::at(changes_at), Next::After))
+    }
+
+    /// After a write of nothing but what the Machine's cluster says.
+    async fn made_news(&self, machine: &ObjectKey) {
+        if let Some(guest) = self.world.guests.in_namespace(&machine.namespace) {
+            guest.made_news().await;
+        }
     }
 
     async fn annotate(&self, machine: &ObjectKey, node: Arc<Node>) -> Result<()> {
@@ -171,7 +184,10 @@ impl Controller<'_> {
             }
         };
         let (status, _) = status::status(observed, Some((stage, &waiting_for)), Timestamp::now());
-        management.patch_status(machine, &status).await?;
+        let written = management.patch_status(machine, &status).await?;
+        if written.is_some() && reached == Some(stage) {
+            self.made_news(key).await;
+        }
         if let Some(last) = machine
             .condition(condition::DELETING)
             .filter(|_| gave_up_draining)
@@ -202,6 +218,9 @@ impl Controller<'_> {
             unreachable: observed.kubelet_is_dead(),
         };
         let name = node.name_any();
+        let _turn = tokio::time::timeout(DRAIN_PASS_LIMIT, guest.turn_to_drain())
+            .await
+            .map_err(|_| "waiting for other Nodes of the cluster")?;
         let pass = drain::drain(guest.connection.client(), &name, &options);
         match tokio::time::timeout(DRAIN_PASS_LIMIT, pass).await {
             Ok(Ok(progress)) if progress.is_done() => Ok(()),

@@ -141,7 +141,7 @@ impl GuestSync {
         self.secrets.on_touch(move |_| on_secret.push(Work::Tokens));
         let on_node = Queue::clone(&queue);
         self.nodes
-            .on_touch(move |node| on_node.push(Work::Node(node.name_any())));
+            .on_touch(move |node| on_node.offer(Work::Node(node.name_any())));
         queue.push(Work::Tokens);
         self.secrets.ready().await;
         queue.run(WORKERS, |work| self.reconcile(work)).await;

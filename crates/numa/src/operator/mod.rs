@@ -85,6 +85,9 @@ pub(crate) async fn serve(
 impl Controller<'_> {
     async fn reconcile(&self, key: ObjectKey) -> Result<Next, Error> {
         let Some(operator) = self.operators.find(&key) else {
+            if !self.operators.objects.is_live() {
+                return Ok(RECHECK);
+            }
             // The rest goes with its owner, but a report's owner is its Node.
             if key.name == OPERATOR_NAME && self.operators.objects.malformed(&key).is_none() {
                 self.prune(&self.reports, &BTreeSet::new()).await?;

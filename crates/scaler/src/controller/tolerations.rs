@@ -36,7 +36,7 @@ impl Tolerations {
         let queue = self.queue.clone();
         self.connection.cache::<Pod>().on_change(move |_, pod| {
             if let Some(pod) = pod.filter(|pod| pods::node_name(pod).is_none()) {
-                queue.push(ObjectKey::of(pod));
+                queue.offer(ObjectKey::of(pod));
             }
         });
     }

@@ -28,7 +28,7 @@ pub(super) const PERFORMANCE_LABEL: &str = "hostel.dev/performance-profile";
 const RUNTIME_HANDLER: &str = "high-performance";
 /// The nodes' permissions are not watched, but looked at this often.
 const ACCESS_CHECK: Duration = Duration::from_secs(600);
-/// A watch on pods has just been started.
+/// A watch has just been started, or has broken.
 const WARM_UP: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -58,7 +58,7 @@ pub(super) struct Hosted {
     runtime_classes: Cache<RuntimeClass>,
     /// By label key. Only pods that some rule asks about are watched.
     pods: Mutex<HashMap<String, Cache<Pod>>>,
-    /// Someone was told that pods are not known yet, and needs to hear when they are.
+    /// Someone was told that the caches are not current, and needs to hear when they are.
     owes_answer: AtomicBool,
 }
 
@@ -89,12 +89,12 @@ impl Hosted {
                 )
             };
             if let Some(node) = new.or(old).filter(|_| old.map(matters) != new.map(matters)) {
-                on_node.push(Work::Node(node.name_any()));
+                on_node.offer(Work::Node(node.name_any()));
             }
         });
         hosted
             .profiles
-            .on_touch(move |profile| on_profile.push(Work::Node(profile.name_any())));
+            .on_touch(move |profile| on_profile.offer(Work::Node(profile.name_any())));
         hosted
             .tuneds
             .on_touch(move |_| on_tuned.push(Work::Cluster));
@@ -118,44 +118,58 @@ impl Hosted {
             cache.on_touch(move |pod| {
                 node_of(pod)
                     .into_iter()
-                    .for_each(|node| queue.push(Work::Node(node.to_owned())))
+                    .for_each(|node| queue.offer(Work::Node(node.to_owned())))
             });
             cache
         });
         cache.clone()
     }
 
-    /// Whether [`Hosted::candidate`] can be trusted. If not, every pool and node gets another pass
-    /// when it can.
-    pub fn knows_pods_for(&self, catalog: &Catalog) -> bool {
-        let caches: Vec<_> = catalog
-            .pod_labels()
-            .into_iter()
-            .map(|key| self.pods_labelled(key))
-            .collect();
-        let knows = caches.iter().all(Cache::is_ready);
-        if !knows {
+    /// Whether an absence from the caches can be believed. If not, every pool and node gets another
+    /// pass when it can.
+    pub fn is_current(&self) -> bool {
+        let is_current = self.nodes.is_live()
+            && self.profiles.is_live()
+            && self.pods.lock().values().all(Cache::is_live);
+        if !is_current {
             self.owes_answer.store(true, Ordering::SeqCst);
             self.queue.push_after(Work::Cluster, WARM_UP);
         }
-        knows
+        is_current
     }
 
-    pub fn candidate(&self, node: &Node, catalog: &Catalog) -> Candidate {
-        let mut pod_labels = BTreeSet::new();
+    /// [`Hosted::is_current`], also for the pods that `catalog` asks about.
+    pub fn knows_pods_for(&self, catalog: &Catalog) -> bool {
         for key in catalog.pod_labels() {
-            let pods = self.pods_labelled(key).all();
-            let here = pods
-                .iter()
-                .filter(|pod| node_of(pod) == node.metadata.name.as_deref());
-            pod_labels.extend(
-                here.filter_map(|pod| Some((key.to_owned(), pod.labels().get(key)?.clone()))),
-            );
+            self.pods_labelled(key);
         }
-        Candidate {
-            labels: node.labels().clone(),
-            pod_labels,
+        self.is_current()
+    }
+
+    /// By node name. It reads each pod once, however many nodes there are.
+    pub fn candidates<'a>(
+        &self,
+        nodes: impl IntoIterator<Item = &'a Arc<Node>>,
+        catalog: &Catalog,
+    ) -> HashMap<String, Candidate> {
+        let bare = |node: &Arc<Node>| {
+            let candidate = Candidate {
+                labels: node.labels().clone(),
+                pod_labels: BTreeSet::new(),
+            };
+            (node.name_any(), candidate)
+        };
+        let mut candidates: HashMap<_, _> = nodes.into_iter().map(bare).collect();
+        for key in catalog.pod_labels() {
+            for pod in self.pods_labelled(key).all() {
+                if let Some(candidate) = node_of(&pod).and_then(|node| candidates.get_mut(node))
+                    && let Some(value) = pod.labels().get(key)
+                {
+                    (candidate.pod_labels).insert((key.to_owned(), value.clone()));
+                }
+            }
         }
+        candidates
     }
 }
 
@@ -205,6 +219,9 @@ pub(super) async fn serve(context: Context, guest: Guest) {
 }
 
 async fn reconcile(context: &Context, hosted: &Hosted) -> Result<Next, Error> {
+    if !hosted.is_current() {
+        return Ok(Next::Idle);
+    }
     let pools = context.management.pools_of(&hosted.namespace);
     if hosted.owes_answer.swap(false, Ordering::SeqCst) {
         pools

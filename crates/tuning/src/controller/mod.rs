@@ -16,7 +16,7 @@ use std::sync::Arc;
 use hostel_api::conditions::{AS_EXPECTED, Conditions};
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::tuning_status::TUNING_SERVED;
-use hostel_reconcile::{Connection, Guests, Next, ObjectKey, Queue, Tenancy};
+use hostel_reconcile::{Connection, Guests, Next, ObjectKey, Pace, Queue, Tenancy};
 use jiff::Timestamp;
 use kube::api::ObjectMeta;
 use parking_lot::Mutex;
@@ -62,7 +62,7 @@ pub async fn run(management: Connection, guests: Guests) {
     let connection = management.as_manager(MANAGER);
     let context = Context {
         management: Management::new(&connection),
-        pools: Queue::new("tuning"),
+        pools: Queue::fair_by("tuning", |pool: &ObjectKey| pool.namespace.clone()),
         hosted: Arc::default(),
     };
     let clusters = connection.cache::<HostedCluster>();
@@ -75,14 +75,14 @@ pub async fn run(management: Connection, guests: Guests) {
     let shard = connection.shard();
     let of_cluster = |key: &ObjectKey| Some(Tenancy::of_cluster(&*clusters.find(key)?));
     let of_pool = |key: &ObjectKey| context.management.tenancy(key);
+    let pace = Pace::default();
+    let judge = |key| pace.pass(key, |key| pool::reconcile(&context, key));
     tokio::join!(
         shard.run(&announcements, WORKERS, of_cluster, |key| announce(
             &connection,
             clusters.find(&key)
         )),
-        shard.run(&context.pools, WORKERS, of_pool, |key| pool::reconcile(
-            &context, key
-        )),
+        shard.run(&context.pools, WORKERS, of_pool, judge),
         guests.for_each(|guest| guest::serve(context.clone(), guest)),
     );
 }

@@ -7,14 +7,14 @@ use hostel_api::conditions;
 use hostel_api::tuning_status::{ROLE_GENERATED, ROLE_VERDICT, Verdict};
 use hostel_reconcile::{Connection, Next, ObjectKey};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::api::core::v1::{ConfigMap, Node};
 use kube::ResourceExt;
 use tokio::task::spawn_blocking;
 
 use super::guest::Hosted;
 use super::{Context, Error, label, profile, stored};
 use crate::arguments::{EDITION, REPORTED_LINE};
-use crate::catalog::Catalog;
+use crate::catalog::{Candidate, Catalog};
 use crate::generated::Generated;
 use crate::judge::{self, Case, Member};
 use crate::target::Target;
@@ -79,10 +79,8 @@ pub(super) async fn reconcile(context: &Context, key: ObjectKey) -> Result<Next,
         else {
             return writer.generated(&standing).await;
         };
-        case.members = machines
-            .iter()
-            .map(|machine| member(machine, &hosted, &catalog))
-            .collect();
+        // It takes as long as the cluster has pods.
+        case.members = spawn_blocking(move || members(&machines, &hosted, &catalog)).await?;
     }
     let judgement = spawn_blocking(move || judge::judge(&case, Timestamp::now())).await?;
     writer.generated(&judgement.record.generated).await?;
@@ -90,8 +88,26 @@ pub(super) async fn reconcile(context: &Context, key: ObjectKey) -> Result<Next,
     Ok(Next::at(judgement.review_at))
 }
 
+fn members(machines: &[Arc<Machine>], hosted: &Hosted, catalog: &Catalog) -> Vec<Member> {
+    let nodes: Vec<_> = (machines.iter())
+        .map(|machine| hosted.nodes.get("", machine.node_name()?))
+        .collect();
+    let candidates = hosted.candidates(nodes.iter().flatten(), catalog);
+    std::iter::zip(machines, &nodes)
+        .map(|(machine, node)| {
+            let candidate = machine.node_name().and_then(|name| candidates.get(name));
+            member(machine, node.as_deref().zip(candidate), hosted, catalog)
+        })
+        .collect()
+}
+
 /// A Machine that has no node yet counts too, or the first node to join would decide for all.
-fn member(machine: &Machine, hosted: &Hosted, catalog: &Catalog) -> Member {
+fn member(
+    machine: &Machine,
+    node: Option<(&Node, &Candidate)>,
+    hosted: &Hosted,
+    catalog: &Catalog,
+) -> Member {
     let mut member = Member {
         name: machine
             .node_name()
@@ -103,11 +119,8 @@ fn member(machine: &Machine, hosted: &Hosted, catalog: &Catalog) -> Member {
         profile: catalog.pool_profile().to_owned(),
         ..Member::default()
     };
-    if let Some(node) = machine
-        .node_name()
-        .and_then(|name| hosted.nodes.get("", name))
-    {
-        member.profile = catalog.choose(&hosted.candidate(&node, catalog)).profile;
+    if let Some((node, candidate)) = node {
+        member.profile = catalog.choose(candidate).profile;
         member.instance_type = label(&node.metadata, INSTANCE_TYPE).map(str::to_owned);
         member.edition = node.annotations().get(EDITION).cloned();
         member.line = node.annotations().get(REPORTED_LINE).cloned();

@@ -27,6 +27,9 @@ pub(super) async fn reconcile(
     hosted: &Hosted,
     name: &str,
 ) -> Result<Next, Error> {
+    if !hosted.is_current() {
+        return Ok(Next::Idle);
+    }
     let management = &context.management;
     let machine_pool = management.pool_of_node(&hosted.namespace, name);
     machine_pool
@@ -80,7 +83,10 @@ pub(super) async fn reconcile(
         return Ok(Next::Idle);
     }
 
-    let rule = catalog.choose(&hosted.candidate(&node, &catalog));
+    let Some(candidate) = hosted.candidates([&node], &catalog).remove(name) else {
+        return Ok(Next::Idle);
+    };
+    let rule = catalog.choose(&candidate);
     let edition = catalog.edition(&rule.profile);
     let desired = profile(&node, rule, &catalog, &edition);
     hosted.connection.apply(&desired, live.as_deref()).await?;
