@@ -1,9 +1,8 @@
 //! HTTPS, with a bound on everything that a client can make us hold or wait for.
 
 use std::{
-    collections::HashMap,
     convert::Infallible,
-    net::IpAddr,
+    net::SocketAddr,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -17,18 +16,18 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use tokio::{
-    net::{TcpListener, TcpStream},
+    net::{TcpListener, TcpSocket, TcpStream},
     task::JoinSet,
     time::timeout,
 };
 use tokio_rustls::TlsAcceptor;
 
-use super::body::Body;
+use super::{body::Body, seats::Seats};
 
-/// Further clients wait in the kernel's backlog.
-const MAX_CONNECTIONS: usize = 4096;
-/// Room for a large pool behind one NAT address, which still cannot crowd out the others.
-const MAX_CONNECTIONS_PER_ADDRESS: usize = 1024;
+/// With the usual 128, most of a pool that boots at once would wait for TCP to try again.
+const BACKLOG: u32 = 4096;
+/// Linux doubles it. Left alone, it grows to megabytes for each client that does not read.
+const SEND_BUFFER_BYTES: u32 = 128 << 10;
 const MAX_HEAD_BYTES: usize = 16 << 10;
 /// For the TLS handshake, and again for the request's head.
 const GREETING_TIME: Duration = Duration::from_secs(10);
@@ -75,32 +74,48 @@ impl Tls {
     }
 }
 
+/// A listener with room for many machines at once.
+pub fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
+    let socket = match address {
+        SocketAddr::V4(_) => TcpSocket::new_v4(),
+        SocketAddr::V6(_) => TcpSocket::new_v6(),
+    }?;
+    socket.set_reuseaddr(true)?;
+    socket.set_send_buffer_size(SEND_BUFFER_BYTES)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
 /// Answers one request on each connection. Dropping the future closes them all.
 pub(super) async fn listen<Answer>(
     listener: TcpListener,
     tls: Tls,
+    mut seats: Seats,
     answer: impl Fn(Request<Incoming>) -> Answer + Clone + Send + 'static,
 ) where
     Answer: Future<Output = Response<Body>> + Send + 'static,
 {
-    let seats = Seats::default();
     let mut connections = JoinSet::new();
     loop {
         tokio::select! {
-            Some(_) = connections.join_next() => {}
-            accepted = listener.accept(), if connections.len() < MAX_CONNECTIONS => {
+            Some(ended) = connections.join_next_with_id() => {
+                seats.leave(ended.map_or_else(|error| error.id(), |(id, ())| id));
+            }
+            accepted = listener.accept(), if seats.may_have_room() => {
                 let Ok((stream, peer)) = accepted else {
                     tokio::time::sleep(ACCEPT_RETRY).await;
                     continue;
                 };
-                let Some(seat) = seats.take(peer.ip()) else { continue };
+                if !seats.make_room(peer.ip()) {
+                    continue;
+                }
                 let conversation = converse(stream, tls.clone(), answer.clone());
-                connections.spawn(async move {
+                let connection = connections.spawn(async move {
                     if let Err(error) = conversation.await {
                         tracing::debug!("Ignition connection from {peer}: {error}");
                     }
-                    drop(seat);
                 });
+                seats.take(peer.ip(), connection);
             }
         }
     }
@@ -139,50 +154,38 @@ async fn converse<Answer: Future<Output = Response<Body>>>(
     outcome?.map_err(std::io::Error::other)
 }
 
-/// How many connections each address has open.
-#[derive(Clone, Default)]
-struct Seats(Arc<Mutex<HashMap<IpAddr, usize>>>);
-
-struct Seat(Seats, IpAddr);
-
-impl Seats {
-    fn take(&self, address: IpAddr) -> Option<Seat> {
-        let mut seats = self.0.lock();
-        let taken = seats.entry(address).or_default();
-        (*taken < MAX_CONNECTIONS_PER_ADDRESS).then(|| {
-            *taken += 1;
-            Seat(self.clone(), address)
-        })
-    }
-}
-
-impl Drop for Seat {
-    fn drop(&mut self) {
-        let mut seats = self.0.0.lock();
-        if let Some(taken @ 2..) = seats.remove(&self.1) {
-            seats.insert(self.1, taken - 1);
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use tokio::io::AsyncReadExt;
+
     use super::*;
 
-    #[test]
-    fn one_address_cannot_take_every_connection() {
-        let (seats, busy, other) = (
-            Seats::default(),
-            [127, 0, 0, 1].into(),
-            [127, 0, 0, 2].into(),
-        );
-        let mut held: Vec<_> = std::iter::from_fn(|| seats.take(busy)).collect();
-        assert_eq!(held.len(), MAX_CONNECTIONS_PER_ADDRESS);
-        assert!(seats.take(other).is_some());
-        held.pop();
-        assert!(seats.take(busy).is_some());
-        held.clear();
-        assert!(seats.0.lock().is_empty());
+    #[tokio::test]
+    async fn an_address_that_takes_every_connection_makes_room_for_another() {
+        let identity = rcgen::generate_simple_self_signed(["a".to_owned()]).unwrap();
+        let (certificate, key) = (identity.cert.pem(), identity.signing_key.serialize_pem());
+        let tls = Tls::from_pem(certificate.as_bytes(), key.as_bytes()).unwrap();
+        let listener = bind(([127, 0, 0, 1], 0).into()).unwrap();
+        let address = listener.local_addr().unwrap();
+        let answer = |_| async { Response::new(Body::Memory(Default::default())) };
+        let mut server = JoinSet::new();
+        server.spawn(listen(listener, tls, Seats::new(4, 3), answer));
+        let from = async |last: u8| {
+            let socket = TcpSocket::new_v4().unwrap();
+            socket.bind(([127, 0, 0, last], 0).into()).unwrap();
+            socket.connect(address).await.unwrap()
+        };
+
+        let (first, second, third) = (from(2).await, from(2).await, from(2).await);
+        let (over_its_own, fills) = (from(2).await, from(3).await);
+        let (newcomer, without_a_claim) = (from(4).await, from(3).await);
+        for mut closed in [over_its_own, third, without_a_claim] {
+            assert_eq!(closed.read(&mut [0]).await.unwrap_or(0), 0);
+        }
+        for open in [first, second, fills, newcomer] {
+            let waits = open.into_std().unwrap().peek(&mut [0]).unwrap_err();
+            assert_eq!(waits.kind(), std::io::ErrorKind::WouldBlock);
+        }
     }
 
     #[test]

@@ -11,6 +11,7 @@ mod listener;
 mod metrics;
 mod programs;
 mod protocol;
+mod seats;
 
 use std::sync::Arc;
 
@@ -24,13 +25,14 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use tokio::net::TcpListener;
 
-pub use self::listener::{Tls, TlsError};
+pub use self::listener::{Tls, TlsError, bind};
 use self::{
     body::Body,
     catalog::{Catalog, Entry},
     metrics::METRICS,
     programs::Shelf,
     protocol::Refusal,
+    seats::Seats,
 };
 use crate::{
     owner::PoolRef,
@@ -68,7 +70,7 @@ async fn serve_from(management: Connection, listener: TcpListener, tls: Tls, she
     });
     server.subscribe();
     let answering = Arc::clone(&server);
-    let listen = listener::listen(listener, tls, move |request| {
+    let listen = listener::listen(listener, tls, Seats::default(), move |request| {
         Arc::clone(&answering).answer(request.into_parts().0)
     });
     tokio::join!(
