@@ -51,31 +51,6 @@ pub const PUBLIC_IPS: &str = "hypershift.openshift.io/aws-machine-public-ips";
 pub const MIRROR_POD: &str = "kubernetes.io/config.mirror";
 /// Annotation on a Node with the name of its Machine.
 pub const NODE_MACHINE: &str = "cluster.x-k8s.io/machine";
-/// Label `true` on the copy of a ConfigMap that holds a Tuned.
-pub const TUNED_CONFIG: &str = "hypershift.openshift.io/tuned-config";
-/// Label `true` on the copy of a ConfigMap that holds a PerformanceProfile.
-pub const PERFORMANCE_CONFIG: &str = "hypershift.openshift.io/performanceprofile-config";
-/// Label `true` on a ConfigMap that a tuning controller generated for one pool.
-pub const GENERATED_LABEL: &str = "hypershift.openshift.io/nto-generated-machine-config";
-/// Label on the two Secrets of a pool's revision, `token` or `user-data`.
-pub const POOL_SECRET: &str = "hostel.dev/pool-secret";
-/// Annotation on a token Secret or a MachineSet whose owner has moved on to another.
-pub const SUPERSEDED: &str = "hostel.dev/superseded";
-/// Annotation on a Machine with the Kubernetes version that it was given.
-pub const RELEASE_VERSION: &str = "hypershift.openshift.io/release-version";
-/// Annotations with the bounds within which an autoscaler may resize a MachineDeployment or MachineSet.
-pub const MIN_SIZE: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group-min-size";
-pub const MAX_SIZE: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group-max-size";
-
-/// Annotation on a pool; `required` allows only IMDSv2.
-pub const IMDS_TOKENS: &str = "hypershift.openshift.io/ec2-instance-metadata-http-tokens";
-/// Annotation on a pool that marks its machines as interruptible, whatever its value.
-pub const SPOT: &str = "hypershift.openshift.io/enable-spot";
-/// Annotation `true` on a cluster whose machines get public addresses.
-pub const PUBLIC_IPS: &str = "hypershift.openshift.io/aws-machine-public-ips";
-
-/// Annotation on the Pod that stands for a kubelet's static pod.
-pub const MIRROR_POD: &str = "kubernetes.io/config.mirror";
 /// Annotation on a Node with the namespace of its Machine.
 pub const NODE_MACHINE_NAMESPACE: &str = "cluster.x-k8s.io/cluster-namespace";
 
