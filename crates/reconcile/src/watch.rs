@@ -3,7 +3,7 @@
 
 use std::{convert::Infallible, pin::pin, time::Duration};
 
-use futures::TryStreamExt;
+use futures::StreamExt;
 use kube::{
     Client, Resource,
     api::{ApiResource, ListParams, ObjectList, WatchEvent, WatchParams},
@@ -140,9 +140,9 @@ impl Watch {
             };
             let events =
                 timeout(ANSWER_LIMIT, self.client.request_events::<Raw>(request)).await??;
-            let mut events = pin!(events.into_stream());
-            while let Some(event) = timeout(SILENCE_LIMIT, events.try_next()).await?? {
-                let (raw, event): (_, fn(Raw) -> Event) = match event {
+            let mut events = pin!(events);
+            while let Some(event) = timeout(SILENCE_LIMIT, events.next()).await? {
+                let (raw, event): (_, fn(Raw) -> Event) = match event? {
                     WatchEvent::Added(raw) | WatchEvent::Modified(raw) => (raw, Event::Apply),
                     WatchEvent::Deleted(raw) => (raw, Event::Delete),
                     WatchEvent::Bookmark(mark) => {
