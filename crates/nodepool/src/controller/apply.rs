@@ -81,8 +81,9 @@ async fn one(management: &Connection, write: Write) -> Result<(), Error> {
         Write::ConfigMap(it) => change(management, it, false).await,
         Write::LocalMachineTemplate(it) => change(management, it, false).await,
         Write::AWSMachineTemplate(it) => change(management, it, false).await,
-        Write::MachineDeployment(it) => change(management, it, false).await,
-        Write::MachineSet(it) => change(management, it, false).await,
+        // A patch that arrives late, as from a leader that froze, would roll the pool back.
+        Write::MachineDeployment(it) => change(management, it, true).await,
+        Write::MachineSet(it) => change(management, it, true).await,
         Write::MachineHealthCheck(it) => change(management, it, false).await,
         Write::Machine(it) => change(management, it, false).await,
     }
