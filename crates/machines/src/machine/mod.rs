@@ -15,7 +15,9 @@ use hostel_reconcile::{Next, ObjectKey, Pace, Result, Severity, describe, drain}
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
+use parking_lot::Mutex;
 use serde_json::json;
+use tokio::time::Instant;
 
 use self::deletion::Stage;
 use self::node::{Sighting, belongs_to, expected_name};
@@ -32,11 +34,16 @@ pub const CLONED_FROM_ANNOTATION: &str = "cluster.x-k8s.io/cloned-from-name";
 const DELETION_POLL: Duration = Duration::from_secs(2);
 const DRAIN_PASS_LIMIT: Duration = Duration::from_secs(30);
 const DEFAULT_NODE_DELETION_SECONDS: i32 = 10;
+/// How long a cluster that answers may refuse to delete a Node. The timeout above counts from the
+/// Machine's deletion, so after a slow drain it would leave the Node behind at the first error.
+const REFUSALS_TOLERATED: Duration = Duration::from_secs(60);
 const UNREACHABLE: &str = "the cluster cannot be reached";
 
 struct Controller<'a> {
     world: &'a World,
     hosts: &'a Hosts<'a>,
+    /// When deleting each Machine's Node first failed.
+    refused_since: Mutex<HashMap<ObjectKey, Instant>>,
 }
 
 pub async fn run(world: &World, hosts: &Hosts<'_>) {
@@ -70,7 +77,11 @@ pub async fn run(world: &World, hosts: &Hosts<'_>) {
         );
     });
 
-    let controller = Controller { world, hosts };
+    let controller = Controller {
+        world,
+        hosts,
+        refused_since: Mutex::default(),
+    };
     let (tenancy, pace) = (tenancy(&world.machines), Pace::default());
     let pass = |key| pace.pass(key, |key| controller.reconcile(key));
     tokio::join!(
@@ -81,8 +92,9 @@ pub async fn run(world: &World, hosts: &Hosts<'_>) {
 
 impl Controller<'_> {
     async fn reconcile(&self, key: ObjectKey) -> Result<Next> {
-        let Self { world, hosts } = self;
+        let Self { world, hosts, .. } = self;
         let Some(mut machine) = held(world, world.machines.find(&key), FINALIZER).await? else {
+            self.refused_since.lock().remove(&key);
             return Ok(Next::Idle);
         };
         let host = hosts.report(&machine);
@@ -266,9 +278,16 @@ impl Controller<'_> {
             let due = since.and_then(|since| {
                 deadline(since.0, seconds.or(Some(DEFAULT_NODE_DELETION_SECONDS)))
             });
-            if matches!(observed.node, Sighting::Awaited)
-                || due.is_none_or(|due| Timestamp::now() < due)
-            {
+            let mut refused_since = self.refused_since.lock();
+            let refused = refused_since
+                .entry(key.clone())
+                .or_insert_with(Instant::now);
+            let may_pass = match observed.node {
+                Sighting::Awaited => true,
+                Sighting::Unreachable => false,
+                Sighting::Present(_) | Sighting::Absent => refused.elapsed() < REFUSALS_TOLERATED,
+            };
+            if may_pass || due.is_none_or(|due| Timestamp::now() < due) {
                 return Err(why);
             }
             tracing::warn!("Node {name} of Machine {key} is left behind: {why}");
