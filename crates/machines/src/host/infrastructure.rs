@@ -2,7 +2,7 @@
 
 use hostel_api::capi::{CLUSTER_NAME_LABEL, Machine, condition};
 use hostel_api::conditions::{Condition, Conditions};
-use hostel_reconcile::{Connection, describe, merge_patch};
+use hostel_reconcile::{Connection, Refusal, merge_patch, within_limit};
 use jiff::Timestamp;
 use kube::api::{
     ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams,
@@ -22,12 +22,9 @@ pub struct Infrastructure<'a> {
     management: &'a Connection,
 }
 
-impl From<kube::Error> for Problem {
-    fn from(error: kube::Error) -> Self {
-        match error {
-            kube::Error::Api(status) => Self::new("InternalError", status.message),
-            other => Self::new("InternalError", describe(&other)),
-        }
+impl From<Refusal> for Problem {
+    fn from(refusal: Refusal) -> Self {
+        Self::new("InternalError", refusal)
     }
 }
 
@@ -56,7 +53,7 @@ impl<'a> Infrastructure<'a> {
         if !name.starts_with(|c: char| c.is_ascii_alphanumeric()) || !name.chars().all(plain) {
             return Ok(None);
         }
-        Ok(self.api(resource).get_opt(name).await?)
+        Ok(within_limit(self.api(resource).get_opt(name)).await?)
     }
 
     pub async fn find(&self) -> Result<Option<DynamicObject>, Problem> {
@@ -99,10 +96,8 @@ impl<'a> Infrastructure<'a> {
             CLUSTER_NAME_LABEL.to_owned(),
             self.machine.spec.cluster_name.clone(),
         );
-        Ok(self
-            .api(self.resource)
-            .create(&PostParams::default(), &object)
-            .await?)
+        let api = self.api(self.resource);
+        Ok(within_limit(api.create(&PostParams::default(), &object)).await?)
     }
 
     /// Writes the fields that Cluster API's contract asks of a provider.
@@ -110,7 +105,7 @@ impl<'a> Infrastructure<'a> {
         let (api, params) = (self.api(self.resource), PatchParams::default());
         if object.data.pointer("/spec/providerID").is_none() {
             let patch = json!({"spec": {"providerID": instance.provider_id}});
-            api.patch(self.name, &params, &Patch::Merge(patch)).await?;
+            within_limit(api.patch(self.name, &params, &Patch::Merge(patch))).await?;
         }
         if instance.state != InstanceState::Running {
             return Ok(());
@@ -121,8 +116,8 @@ impl<'a> Infrastructure<'a> {
         let new =
             json!({"addresses": instance.all_addresses(), "initialization": {"provisioned": true}});
         if let Some(status) = merge_patch(&old, &new) {
-            api.patch_status(self.name, &params, &Patch::Merge(json!({"status": status})))
-                .await?;
+            let patch = Patch::Merge(json!({"status": status}));
+            within_limit(api.patch_status(self.name, &params, &patch)).await?;
         }
         Ok(())
     }
@@ -142,9 +137,8 @@ impl<'a> Infrastructure<'a> {
         let new = new.into_vec();
         if new != old {
             let patch = Patch::Merge(json!({"status": {"conditions": new}}));
-            self.api(self.resource)
-                .patch_status(self.name, &PatchParams::default(), &patch)
-                .await?;
+            let api = self.api(self.resource);
+            within_limit(api.patch_status(self.name, &PatchParams::default(), &patch)).await?;
         }
         Ok(())
     }
@@ -153,12 +147,9 @@ impl<'a> Infrastructure<'a> {
         if self.find().await?.is_none() {
             return Ok(());
         }
-        match self
-            .api(self.resource)
-            .delete(self.name, &DeleteParams::background())
-            .await
-        {
-            Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
+        let api = self.api(self.resource);
+        match within_limit(api.delete(self.name, &DeleteParams::background())).await {
+            Err(Refusal { code: 404, .. }) => Ok(()),
             other => Ok(other.map(drop)?),
         }
     }
