@@ -119,7 +119,7 @@ impl Disk {
 
     pub fn erase(directory: &Path, id: &MachineId) -> Result<(), Error> {
         let path = path_of(directory, id);
-        match fs::remove_file(&path) {
+        match hostel_linux::file::remove(&path) {
             Err(cause) if cause.kind() != ErrorKind::NotFound => {
                 Err(failed_to("remove", &path)(cause))
             }

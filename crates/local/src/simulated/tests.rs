@@ -70,6 +70,10 @@ async fn a_machine_is_made_once_resumes_and_leaves_nothing() {
         0o600
     );
     drop(first);
+    // As after `kill -9` in the middle of a write.
+    let name = file.file_name().unwrap().display();
+    let draft = file.with_file_name(format!(".hostel-new-{name}~a1b2c3"));
+    fs::copy(file, draft).unwrap();
 
     let (second, fetches) = provider(&home);
     assert_eq!(
