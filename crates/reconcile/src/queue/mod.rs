@@ -197,7 +197,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_group_that_floods_leaves_workers_for_the_others() {
-        let queue = Queue::fair_by("test", |key| key / 100);
+        let queue = Queue::fair_by("test", |key: &u8| key / 100);
         (0..100).for_each(|key| queue.push(key));
         queue.push_after(100, Duration::from_millis(15));
         let seen = passes(&queue, |_, _| Ok(Next::Idle)).await;
@@ -207,7 +207,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn groups_take_turns_when_all_workers_are_busy() {
-        let queue = Queue::fair_by("test", |key| key / 10);
+        let queue = Queue::fair_by("test", |key: &u8| key / 10);
         for key in [0, 1, 10, 11, 20, 21] {
             queue.push(key);
         }
