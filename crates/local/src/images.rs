@@ -2,26 +2,23 @@
 
 use std::{
     fs::{self, File},
-    io::{self, BufRead, BufReader, Read},
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
 
-use flate2::bufread::MultiGzDecoder;
 use hostel_api::names::digest;
 use hostel_linux::{Attempt, Error, boot};
 use hostel_packages::HostelImage;
-use sha2::{Digest, Sha256};
 
 use crate::{
     home::{self, Home},
+    image_archive::{self, Fault},
     node_error::NodeError,
     provider::machines_in,
     sandbox::Sandbox,
     supervisor::Supervisor,
 };
 
-const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 const OWN_PREFIX: &str = "hostel-";
 const IMPORT_TIMEOUT: Duration = Duration::from_secs(600);
 const RECEIPT_POLL: Duration = Duration::from_millis(200);
@@ -127,26 +124,23 @@ async fn wait_for_receipt(
 
 /// Keeps the archive as `<time>-<digest>.tar`: where two give an image the same name, the later wins.
 fn store(archive: &Path, shelf: &Path) -> Result<PathBuf, NodeError> {
-    let mut source = BufReader::new(File::open(archive).on("open", archive)?);
-    let is_gzipped = source
-        .fill_buf()
-        .on("read", archive)?
-        .starts_with(&GZIP_MAGIC);
-    let mut source: Box<dyn Read> = if is_gzipped {
-        Box::new(MultiGzDecoder::new(source))
-    } else {
-        Box::new(source)
-    };
+    let source = File::open(archive).on("open", archive)?;
+    let metadata = source.metadata().on("read", archive)?;
+    let size = metadata.is_file().then_some(metadata.len());
     home::create_private_dir(shelf)?;
     let mut copy = tempfile::NamedTempFile::new_in(shelf).on("write to", shelf)?;
-    io::copy(&mut source, &mut copy).on("copy", archive)?;
+    let path = archive.to_owned();
+    let digest = match image_archive::copy(source, size, &mut copy) {
+        Ok(digest) => digest,
+        Err(Fault::Io(error)) => Err(error).on("copy", archive)?,
+        Err(Fault::Swells(ratio)) => return Err(NodeError::ImageSwells { path, ratio }),
+        Err(Fault::NotAnImage(reason)) => {
+            let reason = reason.to_owned();
+            return Err(NodeError::NotAnImage { path, reason });
+        }
+    };
     copy.as_file().sync_all().on("copy", archive)?;
 
-    let digest = copy.reopen().and_then(manifest_digest);
-    let digest = digest.map_err(|error| NodeError::NotAnImage {
-        path: archive.to_owned(),
-        reason: error.to_string(),
-    })?;
     let suffix = format!("-{digest}.tar");
     let time = SystemTime::UNIX_EPOCH
         .elapsed()
@@ -171,33 +165,6 @@ fn publish(
         }
     }
     Ok(())
-}
-
-/// The manifests name every blob by its digest, so theirs identifies the archive.
-fn manifest_digest(archive: File) -> io::Result<String> {
-    const MAX_MANIFEST_BYTES: u64 = 4 << 20;
-    // The tar crate's own complaints quote the bytes that it could not read.
-    let not_tar = |_| io::Error::other("it is not a tar file");
-    let mut manifests = Vec::new();
-    for entry in tar::Archive::new(archive)
-        .entries_with_seek()
-        .map_err(not_tar)?
-    {
-        let entry = entry.map_err(not_tar)?;
-        let path = entry.path_bytes();
-        if matches!(
-            path.strip_prefix(b"./").unwrap_or(&path),
-            b"index.json" | b"manifest.json"
-        ) {
-            entry.take(MAX_MANIFEST_BYTES).read_to_end(&mut manifests)?;
-        }
-    }
-    if manifests.is_empty() {
-        return Err(io::Error::other(
-            "it has neither index.json nor manifest.json",
-        ));
-    }
-    Ok(hex::encode(Sha256::digest(manifests)))
 }
 
 #[cfg(test)]

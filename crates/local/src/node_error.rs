@@ -41,6 +41,8 @@ pub enum NodeError {
     NoSuchNode(PathBuf),
     #[error("{} is not an image archive: {reason}; make one with `docker save` or `podman save`", path.display())]
     NotAnImage { path: PathBuf, reason: String },
+    #[error("{} unpacks to more than {ratio} times its size; if it is an image all the same, gunzip it first", path.display())]
+    ImageSwells { path: PathBuf, ratio: u64 },
     #[error("node {node} did not import the image: {reason}")]
     ImportFailed { node: String, reason: String },
     #[error("some things could not be removed: {}", .0.join("; "))]

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use hostel_api::manifest;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
@@ -77,6 +78,8 @@ pub(crate) struct Document {
     pub name: String,
     /// How messages refer to it.
     pub label: String,
+    /// The bytes of memory that it takes.
+    pub weight: usize,
     fields: Fields,
 }
 
@@ -101,6 +104,7 @@ impl Source {
         }
         // Kubernetes reads `mode: 0644` as octal. A snippet could show a file's contents.
         let options = serde_saphyr::options! {
+            budget: manifest::yaml_budget(self.text.len()),
             legacy_octal_numbers: true, strict_booleans: true, with_snippet: false
         };
         let values: Vec<Value> = serde_saphyr::from_multiple_with_options(&self.text, options)
@@ -122,6 +126,8 @@ impl Source {
 
 impl Document {
     fn new(map: Map<String, Value>, origin: &str) -> Result<Self> {
+        let weight = map.iter().map(|(key, it)| key.len() + manifest::weight(it));
+        let weight = weight.sum();
         let mut fields = Fields::new("", map);
         let given: String = fields.take("kind")?;
         let Some((kind, _, api_version)) = KINDS.iter().find(|(_, name, _)| *name == given) else {
@@ -139,11 +145,14 @@ impl Document {
         }
         let name: String = fields.object("metadata")?.take("name")?;
         fields.take::<Value>("status")?;
-        let label = format!("{origin}, {given} {name}").trim_end().to_owned();
+        // Cut short, because it is repeated for every field that is not acted on.
+        let label = format!("{origin}, {given} {name:.253}");
+        let label = label.trim_end().to_owned();
         Ok(Self {
             kind: *kind,
             name,
             label,
+            weight,
             fields,
         })
     }

@@ -4,6 +4,8 @@
 pub const MAX_SOURCE_BYTES: usize = 1 << 20;
 /// Documents over all of a pool's ConfigMaps.
 pub const MAX_DOCUMENTS: usize = 256;
+/// Bytes of memory that a pool's documents may take once their aliases are expanded.
+pub const MAX_WEIGHT: usize = 64 << 20;
 /// Bytes of files and units after decoding and decompression, over all documents.
 pub const MAX_CONTENT_BYTES: usize = 8 << 20;
 /// Files, directories and links.

@@ -8,7 +8,9 @@ use crate::{
     error::{Error, Result},
     fields::canonical_json,
     ignition::Budget,
-    limits::{MAX_CONTENT_BYTES, MAX_DOCUMENTS, MAX_ENTRIES, MAX_KERNEL_ARGUMENT_BYTES},
+    limits::{
+        MAX_CONTENT_BYTES, MAX_DOCUMENTS, MAX_ENTRIES, MAX_KERNEL_ARGUMENT_BYTES, MAX_WEIGHT,
+    },
     mirrors::{self, Mirror, Rule},
     paths,
     proxy::Proxy,
@@ -109,7 +111,7 @@ fn from_cluster(cluster: &ClusterSettings, unsupported: &mut Vec<String>) -> Res
 
 fn layers(sources: &[Source], unsupported: &mut Vec<String>) -> Result<Vec<Layer>> {
     let mut budget = Budget::new(MAX_CONTENT_BYTES);
-    let mut layers = Vec::new();
+    let (mut layers, mut weight) = (Vec::new(), 0);
     for source in sources {
         for document in source.documents()? {
             let (kind, name, label) =
@@ -120,7 +122,16 @@ fn layers(sources: &[Source], unsupported: &mut Vec<String>) -> Result<Vec<Layer
                     format!("a pool may have {MAX_DOCUMENTS} documents"),
                 ));
             }
+            weight += document.weight;
             let (fragment, unused) = document.read(&mut budget)?;
+            weight += unused.iter().map(String::len).sum::<usize>();
+            if weight > MAX_WEIGHT {
+                let problem = format!(
+                    "a pool's documents expand to more than {} MiB; use fewer aliases",
+                    MAX_WEIGHT >> 20
+                );
+                return Err(Error::at(label, problem));
+            }
             unsupported.extend(unused);
             layers.push(Layer {
                 kind,
@@ -189,6 +200,13 @@ fn overlay(config: &mut NodeConfig, fragment: Fragment) -> Result<()> {
 
 /// Checks what no single document shows.
 fn check_whole(config: &NodeConfig) -> Result<()> {
+    let too_many = || {
+        let problem = format!("a pool may have {MAX_ENTRIES} files, directories and links");
+        Error::at("storage", problem)
+    };
+    if units::count_links(&config.system.units) > MAX_ENTRIES {
+        return Err(too_many());
+    }
     let mut entries = config.system.entries.clone();
     let hosts = config.registries.keys();
     let hosts_files = hosts.map(|host| (mirrors::hosts_path(host), Entry::file("", 0)));
@@ -202,8 +220,7 @@ fn check_whole(config: &NodeConfig) -> Result<()> {
         }
     }
     if entries.len() > MAX_ENTRIES {
-        let problem = format!("a pool may have {MAX_ENTRIES} files, directories and links");
-        return Err(Error::at("storage", problem));
+        return Err(too_many());
     }
     if config.kernel_arguments().join(" ").len() > MAX_KERNEL_ARGUMENT_BYTES {
         let problem = format!("exceed {MAX_KERNEL_ARGUMENT_BYTES} bytes in all");

@@ -1,6 +1,6 @@
 //! The files and links that stand for systemd units, for nodes where Ignition does not run.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{
     ignition::is_unit_name,
@@ -21,13 +21,11 @@ pub(crate) fn entries(units: &BTreeMap<String, Unit>) -> BTreeMap<String, Entry>
         if unit.mask == Some(true) {
             entries.insert(path, Entry::link("/dev/null"));
         } else if let Some(text) = &unit.contents {
-            if unit.enabled == Some(true) {
-                for directory in install_directories(&text.text()) {
-                    entries.insert(
-                        format!("{UNITS_DIR}/{directory}/{name}"),
-                        Entry::link(&path),
-                    );
-                }
+            for directory in enabled_in(unit) {
+                entries.insert(
+                    format!("{UNITS_DIR}/{directory}/{name}"),
+                    Entry::link(&path),
+                );
             }
             entries.insert(path, Entry::file(text.as_ref(), 0o644));
         }
@@ -35,14 +33,25 @@ pub(crate) fn entries(units: &BTreeMap<String, Unit>) -> BTreeMap<String, Entry>
     entries
 }
 
+/// The links among [`entries`] that enable units. One line can ask for very many.
+pub(crate) fn count_links(units: &BTreeMap<String, Unit>) -> usize {
+    units.values().map(|unit| enabled_in(unit).len()).sum()
+}
+
+fn enabled_in(unit: &Unit) -> BTreeSet<String> {
+    let is_enabled = unit.enabled == Some(true) && unit.mask != Some(true);
+    let text = unit.contents.as_ref().filter(|_| is_enabled);
+    text.map_or_else(BTreeSet::new, |text| install_directories(&text.text()))
+}
+
 /// Where `systemctl enable` would link the unit.
-fn install_directories(text: &str) -> Vec<String> {
+fn install_directories(text: &str) -> BTreeSet<String> {
     let lines = text
         .lines()
         .map(str::trim)
         .skip_while(|line| *line != "[Install]")
         .skip(1);
-    let mut directories = Vec::new();
+    let mut directories = BTreeSet::new();
     for (key, value) in lines
         .take_while(|l| !l.starts_with('['))
         .filter_map(|l| l.split_once('='))

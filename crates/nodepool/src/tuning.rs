@@ -41,6 +41,7 @@ pub enum TuningError {
 pub(crate) fn copies(pool: &NodePool, sources: &Sources) -> Result<Vec<ConfigCopy>, TuningError> {
     let mut tuneds = Vec::new();
     let mut profile: Option<(String, String)> = None;
+    let mut tuned_bytes = 0;
     for map in listed("spec.tuningConfig", &pool.spec.tuning_config, sources)? {
         let name = map.name_any();
         let text = text(map, Role::Tuned.key())?;
@@ -62,7 +63,12 @@ pub(crate) fn copies(pool: &NodePool, sources: &Sources) -> Result<Vec<ConfigCop
         let yaml = serde_saphyr::to_string(&document.value).map_err(|it| document.error(it))?;
         match (document.api_version(), document.kind()) {
             (version, "Tuned") if version == Tuned::api_version(&()) => {
+                tuned_bytes += yaml.len();
                 tuneds.push((document.decode::<Tuned>()?.name_any(), yaml));
+                // Not left to the end, because aliases can make each of many ConfigMaps huge.
+                if tuned_bytes > MAX_COPY_BYTES {
+                    return Err(TuningError::TooLarge(tuned_bytes));
+                }
             }
             (performance::API_VERSION, performance::KIND) => {
                 document.decode::<PerformanceProfile>()?;

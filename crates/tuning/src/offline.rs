@@ -10,7 +10,7 @@ use hostel_tuned::{Node, Rendered, render};
 use crate::accepted::{self, Accepted};
 use crate::catalog::Catalog;
 use crate::generated::{self, Config};
-use crate::source::{self, Source};
+use crate::source::{self, Documents, Source};
 use crate::target::Target;
 use crate::text::some_of;
 use crate::{Invalid, arguments};
@@ -154,14 +154,14 @@ pub fn evaluate(
     })
 }
 
-fn tuning_among(documents: Vec<Document>) -> Result<Vec<Document>, Invalid> {
-    let (mut found, mut skipped) = (Vec::new(), Vec::new());
+fn tuning_among(documents: Vec<Document>) -> Result<Documents, Invalid> {
+    let (mut found, mut skipped) = (Documents::default(), Vec::new());
     for document in documents {
         match (document.kind(), &document.value["data"][source::KEY]) {
-            ("Tuned" | performance::KIND, _) => found.push(document),
+            ("Tuned" | performance::KIND, _) => found.add(vec![document])?,
             ("ConfigMap", serde_json::Value::String(text)) => {
                 let place = format!("{}, key {}", document.origin, source::KEY);
-                found.extend(manifest::parse(&place, text.as_bytes())?);
+                found.add(manifest::parse(&place, text.as_bytes())?)?;
             }
             (kind, _) => skipped.push(format!("{} has kind {kind:?}", document.origin)),
         }

@@ -22,27 +22,44 @@ pub(crate) struct Source {
     pub notes: Vec<String>,
 }
 
+/// Documents within [`MAX_BYTES`]. They are measured as they come, since aliases can make each huge.
+#[derive(Default)]
+pub(crate) struct Documents {
+    all: Vec<Document>,
+    bytes: usize,
+}
+
+impl Documents {
+    pub fn add(&mut self, documents: Vec<Document>) -> Result<(), Invalid> {
+        let sizes = documents.iter().map(|it| it.value.to_string().len());
+        self.bytes += sizes.sum::<usize>();
+        if self.bytes > MAX_BYTES {
+            return Err(Invalid::Whole(format!(
+                "the tuning takes {} bytes; the limit is {MAX_BYTES}",
+                self.bytes
+            )));
+        }
+        self.all.extend(documents);
+        Ok(())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+}
+
 impl Source {
     pub fn parse<'a>(texts: impl IntoIterator<Item = &'a str>) -> Result<Self, Invalid> {
-        let mut documents = Vec::new();
+        let mut documents = Documents::default();
         for text in texts {
-            documents.extend(manifest::parse("spec.tuningConfig", text.as_bytes())?);
+            documents.add(manifest::parse("spec.tuningConfig", text.as_bytes())?)?;
         }
         Self::decode(&documents)
     }
 
-    pub fn decode(documents: &[Document]) -> Result<Self, Invalid> {
-        let bytes: usize = documents
-            .iter()
-            .map(|document| document.value.to_string().len())
-            .sum();
-        if bytes > MAX_BYTES {
-            return Err(Invalid::Whole(format!(
-                "the tuning takes {bytes} bytes; the limit is {MAX_BYTES}"
-            )));
-        }
+    pub fn decode(documents: &Documents) -> Result<Self, Invalid> {
         let mut source = Self::default();
-        for document in documents {
+        for document in &documents.all {
             match (document.api_version(), document.kind()) {
                 (version, "Tuned") if version == Tuned::api_version(&()) => {
                     source.add(document.decode()?)

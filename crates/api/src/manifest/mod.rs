@@ -2,6 +2,7 @@
 //!
 //! Errors say where the problem is and never quote a value that could be a secret.
 
+mod expansion;
 mod syntax;
 #[cfg(test)]
 mod tests;
@@ -15,6 +16,8 @@ use std::{
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+pub use self::expansion::{count_json_values, weight, yaml_budget};
+
 /// The most bytes that one file may have.
 pub const MAX_BYTES: usize = 32 << 20;
 /// The deepest nesting of mappings and lists.
@@ -23,6 +26,10 @@ pub const MAX_DEPTH: usize = 64;
 pub const MAX_DOCUMENTS: usize = 50_000;
 /// The most keys, values and brackets that the aliases of one document may expand to.
 pub const MAX_ALIAS_EXPANSION: usize = 100_000;
+/// The memory that the objects of several files may take beyond [`WEIGHT_PER_BYTE`].
+const MAX_ALIASED_WEIGHT: usize = 64 << 20;
+/// More than any text without aliases comes to.
+const WEIGHT_PER_BYTE: usize = 200;
 
 /// What is wrong with a user's input, and where.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -202,14 +209,20 @@ fn read_bytes(path: &Path) -> Result<(String, Vec<u8>), Error> {
 
 /// Reads files and folders. Of a folder, the `.yaml`, `.yml` and `.json` files directly in it count.
 pub fn read_paths(paths: &[PathBuf]) -> Result<Vec<Document>, Error> {
-    let mut documents = Vec::new();
+    let (mut documents, mut room) = (Vec::new(), MAX_ALIASED_WEIGHT);
     for path in paths {
-        if !path.is_dir() {
-            documents.extend(read_file(path)?);
-            continue;
-        }
-        for file in manifests_in(path).map_err(|error| unreadable(path.display(), &error))? {
-            documents.extend(read_file(&file)?);
+        let files = match path.is_dir() {
+            true => manifests_in(path).map_err(|error| unreadable(path.display(), &error))?,
+            false => vec![path.clone()],
+        };
+        for file in files {
+            let (source, bytes) = read_bytes(&file)?;
+            let more = parse(&source, &bytes)?;
+            let taken = more.iter().map(|document| weight(&document.value)).sum();
+            let problem = "the aliases of this and earlier files expand to too much; use fewer";
+            room = ((room + WEIGHT_PER_BYTE * bytes.len()).checked_sub(taken))
+                .ok_or_else(|| Error::new(&source, problem))?;
+            documents.extend(more);
         }
     }
     Ok(documents)

@@ -5,10 +5,10 @@ use std::borrow::Cow;
 use serde_json::Value;
 use serde_saphyr::{Error as YamlError, budget::BudgetBreach};
 
-use super::{MAX_ALIAS_EXPANSION, MAX_BYTES, MAX_DEPTH, MAX_DOCUMENTS};
-
-/// Bounds the memory that a file of very short values can take.
-const MAX_VALUES: usize = 2_000_000;
+use super::{
+    MAX_ALIAS_EXPANSION, MAX_BYTES, MAX_DEPTH, MAX_DOCUMENTS,
+    expansion::{count_json_values, max_values, yaml_budget},
+};
 
 /// The documents that are not empty, or what is wrong.
 pub(super) fn values(bytes: &[u8]) -> Result<Vec<Value>, String> {
@@ -22,7 +22,7 @@ pub(super) fn values(bytes: &[u8]) -> Result<Vec<Value>, String> {
         .replace("\n\u{feff}", "\n");
     let mut values = match json_stream(&text) {
         Some(values) => values,
-        None => serde_saphyr::from_multiple_with_options(&text, yaml_options())
+        None => serde_saphyr::from_multiple_with_options(&text, yaml_options(text.len()))
             .map_err(|error| explain(&error, &text))?,
     };
     values.retain(|value| !value.is_null());
@@ -59,7 +59,9 @@ fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
 
 /// YAML reads one JSON object, but not several in a row, which is what `jq` prints.
 fn json_stream(text: &str) -> Option<Vec<Value>> {
-    if !text.trim_start().starts_with('{') || text.matches(',').count() > MAX_VALUES {
+    if !text.trim_start().starts_with('{')
+        || count_json_values(text.as_bytes()) > max_values(text.len())
+    {
         return None;
     }
     let stream = serde_json::Deserializer::from_str(text).into_iter();
@@ -69,16 +71,9 @@ fn json_stream(text: &str) -> Option<Vec<Value>> {
         .ok()
 }
 
-fn yaml_options() -> serde_saphyr::Options {
+fn yaml_options(length: usize) -> serde_saphyr::Options {
     serde_saphyr::options! {
-        budget: serde_saphyr::budget! {
-            max_depth: MAX_DEPTH,
-            max_documents: MAX_DOCUMENTS,
-            max_nodes: MAX_VALUES,
-            max_events: 2 * MAX_VALUES,
-            max_total_scalar_bytes: 2 * MAX_BYTES,
-            enforce_alias_anchor_ratio: false,
-        },
+        budget: yaml_budget(length),
         alias_limits: serde_saphyr::alias_limits! {
             max_total_replayed_events: MAX_ALIAS_EXPANSION,
         },

@@ -135,6 +135,11 @@ fn limits_are_enforced() {
 }
 
 #[test]
+fn json_values_are_counted_outside_strings() {
+    assert_eq!(count_json_values(br#"{"a": [1, 2], "b\"{,": "\\"}"#), 6);
+}
+
+#[test]
 fn a_folder_gives_its_manifests_in_order() {
     let folder = tempfile::tempdir().unwrap();
     for name in ["b.yml", "a.yaml", "notes.txt"] {

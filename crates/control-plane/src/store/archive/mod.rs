@@ -10,6 +10,7 @@ mod write;
 
 use std::io;
 
+use hostel_api::manifest::count_json_values;
 use jiff::Timestamp;
 use prost::Message;
 use serde::{Deserialize, Serialize};
@@ -27,10 +28,14 @@ const SUMS: &str = "SHA256SUMS";
 pub const MAX_SIZE: u64 = 8 << 30;
 const MAX_MANIFEST: u64 = 64 << 10;
 const MAX_OBJECTS: u64 = 128 << 20;
+/// Keys and values in the objects. Two bytes of JSON take at least 32 of memory.
+const MAX_VALUES: usize = 4_000_000;
 const MAX_PAGE: u64 = 16 << 20;
 /// A page is closed once it has this much, so [`MAX_SIZE`] takes half of [`MAX_PAGES`].
 const FULL_PAGE: usize = 4 << 20;
 const MAX_PAGES: usize = 4096;
+/// In a page. No record takes under five bytes.
+const MAX_RECORDS: usize = FULL_PAGE / 5 + 1;
 /// Far beyond any clock, and far from overflowing.
 const MAX_REVISION: i64 = 1 << 60;
 
@@ -44,6 +49,8 @@ pub enum Error {
     Damaged(String),
     #[error("{what} is larger than the {} KiB that a backup allows", limit >> 10)]
     TooLarge { what: String, limit: u64 },
+    #[error("{OBJECTS} has more than the {MAX_VALUES} keys and values that a backup allows")]
+    TooManyValues,
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -98,6 +105,13 @@ pub struct Backup {
     pub records: u64,
     /// The SHA-256 of `SHA256SUMS`, which identifies the backup.
     pub checksum: String,
+}
+
+fn check_values(objects: &[u8]) -> Result<(), Error> {
+    match count_json_values(objects) {
+        ..=MAX_VALUES => Ok(()),
+        _ => Err(Error::TooManyValues),
+    }
 }
 
 fn page_name(index: usize) -> String {

@@ -2,17 +2,19 @@
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use flate2::bufread::GzDecoder;
 use prost::Message;
 use serde::de::DeserializeOwned;
 
 use super::{
-    Backup, Error, FORMAT, MANIFEST, MAX_PAGES, MAX_REVISION, Manifest, OBJECTS, Page, Record,
-    SUMS, Tally, Versioned, page_name, sha256,
+    Backup, Error, FORMAT, MANIFEST, MAX_PAGES, MAX_RECORDS, MAX_REVISION, Manifest, OBJECTS,
+    Record, SUMS, Tally, Versioned, check_values, page_name, sha256,
 };
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+/// What precedes each record of a [`Page`](super::Page): field 1, with a length.
+const RECORD_TAG: u8 = 0x0a;
 /// tar pads its end with zeros, up to a block of this size.
 const MAX_PADDING: u64 = 10 << 10;
 
@@ -34,6 +36,7 @@ pub fn read(
     };
     let manifest = manifest(&members.next(&[MANIFEST])?.1)?;
     let (_, objects) = members.next(&[OBJECTS])?;
+    check_values(&objects)?;
 
     let (mut records, mut last_key) = (0, Vec::new());
     let mut pages = 0..=MAX_PAGES;
@@ -91,7 +94,7 @@ impl<R: Read> Members<'_, R> {
             .find(|name| name.as_bytes() == &*entry.path_bytes())
             .ok_or_else(missing)?;
         self.tally.admit(name, entry.size())?;
-        let mut contents = Vec::new();
+        let mut contents = Vec::with_capacity(entry.size() as usize);
         entry.read_to_end(&mut contents).map_err(unpacking)?;
         if contents.len() as u64 != entry.size() {
             return Err(damaged(format!("{name} is cut short")));
@@ -116,14 +119,21 @@ fn manifest(contents: &[u8]) -> Result<Manifest, Error> {
 }
 
 /// `None` unless each key follows the one before it, which also rules out repeats.
-fn decode(contents: Bytes, last_key: &mut Vec<u8>) -> Option<Vec<Record>> {
-    let Page { records } = Page::decode(contents).ok()?;
-    let ascends = records.is_sorted_by(|one, next| one.key < next.key);
-    if !ascends || records.first()?.key <= *last_key {
-        return None;
+/// Records are checked one by one, because millions of empty ones fit in a page.
+fn decode(mut contents: Bytes, last_key: &mut Vec<u8>) -> Option<Vec<Record>> {
+    let mut records = Vec::new();
+    while contents.has_remaining() {
+        if contents.get_u8() != RECORD_TAG || records.len() == MAX_RECORDS {
+            return None;
+        }
+        let record = Record::decode_length_delimited(&mut contents).ok()?;
+        if record.key <= *last_key {
+            return None;
+        }
+        last_key.clone_from(&record.key);
+        records.push(record);
     }
-    last_key.clone_from(&records.last()?.key);
-    Some(records)
+    (!records.is_empty()).then_some(records)
 }
 
 /// gzip's own checksum is verified only at its end.

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::{
     Error, FORMAT, FULL_PAGE, MANIFEST, Manifest, OBJECTS, Page, Record, SUMS, Tally, Versioned,
-    page_name,
+    check_values, page_name,
 };
 
 pub struct Writer<W: Write> {
@@ -18,6 +18,10 @@ pub struct Writer<W: Write> {
     tally: Tally,
     page: Vec<u8>,
     pages: usize,
+}
+
+fn json(value: &impl Serialize) -> io::Result<Vec<u8>> {
+    Ok(serde_json::to_vec(value)?)
 }
 
 impl<W: Write> Writer<W> {
@@ -33,8 +37,10 @@ impl<W: Write> Writer<W> {
             format: FORMAT,
             rest: manifest,
         };
-        writer.append_json(MANIFEST, &manifest)?;
-        writer.append_json(OBJECTS, &objects)?;
+        writer.append(MANIFEST, &json(&manifest)?)?;
+        let objects = json(&objects)?;
+        check_values(&objects)?;
+        writer.append(OBJECTS, &objects)?;
         Ok(writer)
     }
 
@@ -62,10 +68,6 @@ impl<W: Write> Writer<W> {
         let (name, page) = (page_name(self.pages), std::mem::take(&mut self.page));
         self.pages += 1;
         self.append(&name, &page)
-    }
-
-    fn append_json(&mut self, name: &str, value: &impl Serialize) -> Result<(), Error> {
-        self.append(name, &serde_json::to_vec(value).map_err(io::Error::from)?)
     }
 
     fn append(&mut self, name: &str, contents: &[u8]) -> Result<(), Error> {
