@@ -22,7 +22,7 @@ impl Resolver {
             .find(|resolver| !resolver.servers.is_empty())
     }
 
-    fn parse(text: &str) -> Self {
+    pub fn parse(text: &str) -> Self {
         let mut resolver = Self::default();
         for line in text.lines() {
             let mut words = line

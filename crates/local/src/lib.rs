@@ -1,9 +1,14 @@
 //! Control planes and nodes on this machine.
+#[doc(hidden)]
+pub mod fuzzing;
 pub mod home;
+mod image_archive;
 mod images;
 pub mod network;
 mod node_error;
 mod provider;
+#[cfg(test)]
+mod released;
 pub mod sandbox;
 pub mod simulated;
 pub mod supervisor;

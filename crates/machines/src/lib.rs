@@ -9,12 +9,18 @@ mod csr;
 mod deployment;
 #[cfg(test)]
 mod fixtures;
+#[doc(hidden)]
+pub mod fuzzing;
 mod health;
 mod host;
 mod machine;
 mod objects;
 mod provider;
+#[cfg(test)]
+mod released;
 mod set;
+#[doc(hidden)]
+pub mod simulation;
 mod summary;
 mod unsupported;
 mod world;

@@ -87,7 +87,7 @@ pub(crate) async fn unpacked(
 }
 
 /// Such as `debian12-x86_64`: what was unpacked for one release may not run on the next.
-fn system_name(os_release: &str) -> String {
+pub(crate) fn system_name(os_release: &str) -> String {
     let field = |key: &str| {
         os_release
             .lines()
@@ -200,7 +200,7 @@ impl Apt {
 }
 
 /// The package itself, and what a simulated installation would add.
-fn to_fetch<'a>(plan: &'a str, package: &'a str) -> Vec<&'a str> {
+pub(crate) fn to_fetch<'a>(plan: &'a str, package: &'a str) -> Vec<&'a str> {
     let added = plan
         .lines()
         .filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next());

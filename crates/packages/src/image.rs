@@ -309,7 +309,7 @@ pub(crate) fn shared_libraries(program: &Path, search: &[PathBuf]) -> io::Result
     Ok(libraries.map(PathBuf::from).chain([loader]).collect())
 }
 
-fn elf_interpreter(program: &Path) -> io::Result<Option<PathBuf>> {
+pub(crate) fn elf_interpreter(program: &Path) -> io::Result<Option<PathBuf>> {
     const PT_INTERP: u64 = 3;
     let mut file = File::open(program)?;
     let mut magic = [0; 6];

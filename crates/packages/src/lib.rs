@@ -8,6 +8,8 @@ mod channel;
 mod debian;
 mod download;
 mod error;
+#[doc(hidden)]
+pub mod fuzzing;
 mod image;
 mod pins;
 mod programs;

@@ -45,7 +45,7 @@ pub(crate) async fn with_libraries(
     Ok(directory.join(name))
 }
 
-fn set_library_path(program: &mut [u8], path: &[u8]) -> io::Result<()> {
+pub(crate) fn set_library_path(program: &mut [u8], path: &[u8]) -> io::Result<()> {
     let is_library_path =
         |text: &&mut [u8]| text.starts_with(PLACEHOLDER) && text.ends_with(b"/lib");
     let placeholder = program.split_mut(|&byte| byte == 0).find(is_library_path);

@@ -8,12 +8,18 @@ pub mod backend;
 pub mod claim;
 mod controller;
 mod demand;
+#[doc(hidden)]
+pub mod fuzzing;
 mod names;
 pub mod packing;
 mod planner;
 mod policy;
 pub mod pool_nodes;
 mod record;
+#[cfg(test)]
+mod released;
+#[doc(hidden)]
+pub mod simulation;
 mod terms;
 
 pub use claim::{Claim, Holder};

@@ -77,7 +77,7 @@ pub fn instance_type(pool: &NodePool) -> Option<&str> {
     }
 }
 
-fn predict(
+pub(crate) fn predict(
     pool: &NodePool,
     other_type: Option<&str>,
     shape: Option<Shape>,
@@ -148,7 +148,7 @@ fn this_machine() -> Option<Resources> {
     Some(hardware)
 }
 
-fn stored_settings(secret: &Secret) -> Option<NodeSettings> {
+pub(crate) fn stored_settings(secret: &Secret) -> Option<NodeSettings> {
     #[derive(Default, Deserialize)]
     #[serde(default)]
     struct Config {

@@ -2,6 +2,8 @@
 
 mod apply;
 mod fetch;
+#[doc(hidden)]
+pub mod fuzzing;
 mod ledger;
 mod programs;
 mod root;

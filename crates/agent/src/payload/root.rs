@@ -34,7 +34,7 @@ pub(super) fn about<T>(
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(super) struct Owner {
-    uid: u32,
+    pub uid: u32,
     gid: u32,
 }
 

@@ -5,6 +5,8 @@
 
 mod agent;
 mod files;
+#[doc(hidden)]
+pub mod fuzzing;
 mod nodes;
 mod route;
 mod server;

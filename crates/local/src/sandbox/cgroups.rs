@@ -24,7 +24,7 @@ const REMOVAL_TIMEOUT: Duration = Duration::from_secs(30);
 /// A place in one hierarchy.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Group {
+pub(crate) struct Group {
     /// As a version 1 mount option, such as `cpu,cpuacct`. Empty on version 2.
     pub controllers: String,
     pub mount_point: PathBuf,
@@ -208,7 +208,7 @@ fn parents() -> Result<Vec<Group>> {
 /// Where a node's groups go. On version 1 that is under this process's own, so that its limits
 /// hold for the node too. On version 2 it is the top, since a group that has processes, as ours
 /// does, cannot pass controllers down.
-fn find_parents(mountinfo: &str, membership: &str) -> Vec<Group> {
+pub(crate) fn find_parents(mountinfo: &str, membership: &str) -> Vec<Group> {
     let parent = |line: &str| {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
         let (mount_root, mount_point) = mountinfo

@@ -3,7 +3,7 @@
 //! The supervisor runs [`Sandbox::run`], which stays on the host and plays the hardware. Its child
 //! runs [`Sandbox::init`], which is process 1 of the node.
 
-mod cgroups;
+pub(crate) mod cgroups;
 mod disk;
 mod init;
 mod mounts;
@@ -192,5 +192,21 @@ impl Sandbox {
         ]
         .map(str::to_owned)
         .into()
+    }
+}
+
+#[cfg(test)]
+mod released {
+    use super::*;
+    use crate::released::{assert_opens, home};
+
+    #[test]
+    fn a_sandbox_opens_whole() {
+        let [sandbox] = &Sandbox::all(&home()).unwrap()[..] else {
+            panic!("expected one sandbox")
+        };
+        assert_opens::<State>(&sandbox.state_path(), STATE_VERSION);
+        let programs = fs::read_to_string(sandbox.drive().join(boot::PROGRAMS)).unwrap();
+        hostel_testkit::released::opens_whole::<hostel_packages::NodePrograms>(&programs);
     }
 }

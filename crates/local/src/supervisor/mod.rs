@@ -6,8 +6,8 @@ mod client;
 mod daemon;
 mod keeper;
 mod log;
-mod process;
-mod protocol;
+pub(crate) mod process;
+pub(crate) mod protocol;
 #[cfg(test)]
 mod tests;
 mod unit;

@@ -34,7 +34,7 @@ pub(super) struct Process {
 
 /// With its start time, a pid cannot be mistaken for a later process.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Identity {
+pub(crate) struct Identity {
     pid: u32,
     start_time: u64,
 }
@@ -45,7 +45,7 @@ impl Identity {
         Self::from_stat(&fs::read_to_string(format!("/proc/{pid}/stat")).ok()?)
     }
 
-    fn from_stat(stat: &str) -> Option<Self> {
+    pub fn from_stat(stat: &str) -> Option<Self> {
         let pid = stat
             .split(' ')
             .next()?

@@ -18,7 +18,7 @@ const MAX_MESSAGE_BYTES: u64 = 8 << 20;
 const SOCKET: &str = "socket";
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Envelope {
+pub(crate) struct Envelope {
     pub version: u32,
     pub request: Request,
 }
@@ -26,7 +26,7 @@ pub(super) struct Envelope {
 /// `Ping` and `Shutdown` must never change: with them any release can stop any other's daemon.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) enum Request {
+pub(crate) enum Request {
     Ping,
     Ensure(Unit),
     State(String),
@@ -37,7 +37,7 @@ pub(super) enum Request {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) enum Reply {
+pub(crate) enum Reply {
     Done { pid: u32, units: Vec<UnitState> },
     ShuttingDown,
     Failed(String),
@@ -65,13 +65,13 @@ pub(super) async fn connect(home: &Home) -> io::Result<UnixStream> {
     UnixStream::connect(path).await
 }
 
-pub(super) async fn send(stream: &mut UnixStream, message: &impl Serialize) -> io::Result<()> {
+pub(crate) async fn send(stream: &mut UnixStream, message: &impl Serialize) -> io::Result<()> {
     let mut line = serde_json::to_vec(message)?;
     line.push(b'\n');
     stream.write_all(&line).await
 }
 
-pub(super) async fn receive<T: DeserializeOwned>(stream: &mut UnixStream) -> io::Result<T> {
+pub(crate) async fn receive<T: DeserializeOwned>(stream: &mut UnixStream) -> io::Result<T> {
     let mut line = Vec::new();
     BufReader::new(stream.take(MAX_MESSAGE_BYTES))
         .read_until(b'\n', &mut line)

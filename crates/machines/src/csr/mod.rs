@@ -3,7 +3,7 @@
 //! A request that matches no Machine stays pending and is never denied: its Machine may not know
 //! its addresses yet, and an administrator may want to approve it by hand.
 
-mod review;
+pub(crate) mod review;
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -7,6 +7,8 @@ mod body;
 mod builder;
 mod catalog;
 mod facts;
+#[doc(hidden)]
+pub mod fuzzing;
 mod listener;
 mod metrics;
 mod programs;

@@ -2,6 +2,8 @@
 
 mod config;
 mod fingerprint;
+#[doc(hidden)]
+pub mod fuzzing;
 mod kubelet;
 mod machine;
 mod report;

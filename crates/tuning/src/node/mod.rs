@@ -3,6 +3,8 @@
 mod apply;
 mod daemon;
 mod facts;
+#[doc(hidden)]
+pub mod fuzzing;
 mod kernel_files;
 mod modules;
 mod paper;

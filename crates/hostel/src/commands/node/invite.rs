@@ -11,13 +11,13 @@ use hostel_api::{
     node_pool::{NodePool, PlatformType},
     node_spec::{MachineIdentity, V1},
 };
+use hostel_machine_config::Invitation;
 use hostel_nodepool::{PoolRef, tokens};
 use hostel_reconcile::{Connection, Filter};
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Resource, ResourceExt, api::ObjectMeta};
 use serde_json::json;
 
-use super::invitation::Invitation;
 use crate::commands::create::{dns_label, manifests::DEFAULT_NAMESPACE};
 use crate::context::{Context, Intent};
 

@@ -13,15 +13,12 @@ use anyhow::{Context as _, bail, ensure};
 use hostel_agent::node;
 use hostel_api::node_spec::MachineIdentity;
 use hostel_linux::{Attempt, Error};
-use hostel_machine_config::{AGENT_SERVICE as SERVICE, agent_unit};
+use hostel_machine_config::{AGENT_SERVICE as SERVICE, Invitation, agent_unit};
 use hostel_packages::Toolchain;
 use nix::unistd::geteuid;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{
-    invitation::Invitation,
-    system::{has_systemd, shares_kernel, systemctl},
-};
+use super::system::{has_systemd, shares_kernel, systemctl};
 use crate::context::Context;
 
 const ACCEPTED: &str = "/var/lib/hostel/invitation.json";

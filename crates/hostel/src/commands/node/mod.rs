@@ -2,7 +2,6 @@
 
 mod agent;
 mod ec2;
-mod invitation;
 mod invite;
 mod join;
 mod system;

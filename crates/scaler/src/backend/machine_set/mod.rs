@@ -2,7 +2,7 @@
 
 mod marks;
 mod settle;
-mod shares;
+pub(crate) mod shares;
 mod source;
 
 use std::{

@@ -15,7 +15,7 @@ pub(super) const ANNOTATION: &str = "hostel.dev/scaler-pools";
 const VERSION: u64 = 1;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Shares {
+pub(crate) struct Shares {
     pub pools: BTreeMap<String, Share>,
     /// Machines that were not made for a pool. They are never marked or deleted.
     others: BTreeSet<String>,
@@ -23,7 +23,7 @@ pub(super) struct Shares {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Share {
+pub(crate) struct Share {
     instance_type: String,
     replicas: u32,
     pub labels: BTreeMap<String, String>,
@@ -37,7 +37,7 @@ pub(super) struct Share {
 
 /// A MachineSet's Machines, by name.
 #[derive(Debug, Default)]
-pub(super) struct Present {
+pub(crate) struct Present {
     pub live: BTreeSet<String>,
     pub deleting: BTreeSet<String>,
 }

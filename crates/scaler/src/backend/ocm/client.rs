@@ -108,14 +108,14 @@ impl Failure {
     }
 }
 
-struct Reply {
-    status: StatusCode,
-    retry_after: Option<Duration>,
-    body: Vec<u8>,
+pub(crate) struct Reply {
+    pub status: StatusCode,
+    pub retry_after: Option<Duration>,
+    pub body: Vec<u8>,
 }
 
 impl Reply {
-    fn explain(&self, server: &str, session: &Session) -> String {
+    pub fn explain(&self, server: &str, session: &Session) -> String {
         let body: Value = serde_json::from_slice(&self.body).unwrap_or_default();
         let parts = ["code", "reason", "error", "error_description"]
             .map(|field| body[field].as_str().map(|text| format!(": {text}")));

@@ -58,13 +58,13 @@ struct Grant {
     expires_in: Option<i64>,
 }
 
-pub(super) enum Next {
+pub(crate) enum Next {
     Present(String),
     /// Post this form to the token endpoint, and pass the answer to [`Session::accept`].
     Exchange(String),
 }
 
-pub(super) struct Session {
+pub(crate) struct Session {
     credentials: Credentials,
     /// With the second at which it expires, if that is known.
     access: Option<(String, Option<i64>)>,

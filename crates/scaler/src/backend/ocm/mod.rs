@@ -1,8 +1,8 @@
 //! Pools of a managed OpenShift cluster, through OpenShift Cluster Manager.
 
-mod client;
-mod credentials;
-mod wire;
+pub(crate) mod client;
+pub(crate) mod credentials;
+pub(crate) mod wire;
 
 use std::collections::{BTreeMap, BTreeSet};
 

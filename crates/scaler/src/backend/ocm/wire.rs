@@ -69,7 +69,7 @@ impl PoolKind {
 /// Either kind.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-pub(super) struct OcmPool {
+pub(crate) struct OcmPool {
     pub id: String,
     replicas: u32,
     labels: BTreeMap<String, String>,

@@ -2,12 +2,24 @@
 
 use std::io::Read;
 
-use anyhow::{anyhow, ensure};
 use hostel_api::node_spec::{MachineIdentity, V1};
-use hostel_machine_config::UserData;
 use serde::{Deserialize, Serialize};
 
+use crate::UserData;
+
 const MAX_BYTES: u64 = 1 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum InvitationError {
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    #[error("it is larger than {MAX_BYTES} bytes")]
+    TooLarge,
+    #[error(transparent)]
+    Json(#[from] serde_json::Error),
+    #[error("userData: {0}")]
+    UserData(crate::Error),
+}
 
 /// It holds the pool's token, and so has no `Debug`.
 #[derive(Serialize, Deserialize)]
@@ -20,13 +32,12 @@ pub struct Invitation {
 }
 
 impl Invitation {
-    pub fn read(source: impl Read) -> anyhow::Result<Self> {
+    pub fn read(source: impl Read) -> Result<Self, InvitationError> {
         let mut json = Vec::new();
         source.take(MAX_BYTES + 1).read_to_end(&mut json)?;
-        ensure!(
-            json.len() as u64 <= MAX_BYTES,
-            "it is larger than {MAX_BYTES} bytes"
-        );
+        if json.len() as u64 > MAX_BYTES {
+            return Err(InvitationError::TooLarge);
+        }
         let invitation: Self = serde_json::from_slice(&json)?;
         invitation.issuer()?;
         Ok(invitation)
@@ -38,9 +49,9 @@ impl Invitation {
     }
 
     /// The CA of the Ignition server.
-    fn issuer(&self) -> anyhow::Result<String> {
-        let user_data = UserData::from_json(self.user_data.as_bytes())
-            .map_err(|error| anyhow!("userData: {error}"))?;
+    fn issuer(&self) -> Result<String, InvitationError> {
+        let user_data =
+            UserData::from_json(self.user_data.as_bytes()).map_err(InvitationError::UserData)?;
         Ok(user_data.ca_pem)
     }
 }
@@ -76,5 +87,23 @@ mod tests {
         let refusal = |source: &mut dyn Read| Invitation::read(source).err().unwrap().to_string();
         assert!(refusal(&mut text(2, "ca", "token").as_bytes()).contains("upgrade hostel"));
         assert!(refusal(&mut std::io::repeat(b' ')).contains("larger than"));
+    }
+}
+
+#[cfg(test)]
+mod released {
+    use hostel_testkit::released::{opens_whole_until_later, text};
+
+    use super::*;
+
+    #[test]
+    fn an_invitation_opens_whole() {
+        let frozen = text("invitation.json");
+        let whole: Invitation = opens_whole_until_later(&frozen);
+        assert!(
+            Invitation::read(frozen.as_bytes())
+                .unwrap()
+                .is_for_same_machine(&whole)
+        );
     }
 }
