@@ -6,6 +6,10 @@ imagePullPolicy: IfNotPresent
 replicas: 2
 # Empty for all. Beside HyperShift, only add-ons: scaler, numa, tuning.
 controllers: []
+# A label selector for the HostedClusters to serve. Empty for all.
+clusterSelector: ""
+# One more operator for each name, for the clusters labelled hostel.dev/shard=NAME. The first serves the rest.
+shards: []
 # Variables for the operator, such as HTTPS_PROXY or HOSTEL_LOG.
 env: {}
 

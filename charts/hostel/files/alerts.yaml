@@ -2,11 +2,17 @@ groups:
   - name: hostel
     rules:
       - alert: HostelHasNoLeader
-        expr: max(hostel_leader) < 1 or absent(hostel_leader)
+        expr: max by (job) (hostel_leader) < 1 or absent(hostel_leader)
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: No hostel operator leads. Clusters keep running, but nothing is repaired, scaled or renewed.
+      - alert: HostelClusterNotServedOnce
+        expr: sum by (namespace, name) (hostel_cluster_served) != 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Cluster {{ $labels.namespace }}/{{ $labels.name }} is served by {{ $value }} shards. Exactly one must select it and run.
       - alert: HostelControllerFailing
         expr: >-
           sum by (controller) (rate(hostel_reconciles_total{result="error"}[10m]))

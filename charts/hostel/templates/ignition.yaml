@@ -14,7 +14,7 @@ metadata: {{- include "hostel.metadata" (list $ "hostel-ignition") | nindent 2 }
   {{- end }}
 spec:
   type: {{ $type }}
-  selector: {{- include "hostel.selector" . | nindent 4 }}
+  selector: {{- include "hostel.selector" "" | nindent 4 }}
   ports:
     - {name: https, port: 443, targetPort: ignition}
 {{- end }}

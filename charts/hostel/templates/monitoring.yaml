@@ -1,12 +1,18 @@
+{{- range $shard := prepend (toStrings .Values.shards) "" }}
+---
 apiVersion: v1
 kind: Service
-metadata: {{- include "hostel.metadata" (list $ "hostel-operator") | nindent 2 }}
+metadata: {{- include "hostel.metadata" (list $ (include "hostel.operator" $shard)) | nindent 2 }}
     app.kubernetes.io/component: metrics
+    {{- with $shard }}
+    hostel.dev/shard: {{ quote . }}
+    {{- end }}
 spec:
   clusterIP: None
-  selector: {{- include "hostel.selector" . | nindent 4 }}
+  selector: {{- include "hostel.selector" $shard | nindent 4 }}
   ports:
     - {name: metrics, port: 9000, targetPort: metrics}
+{{- end }}
 {{- if .Values.serviceMonitor }}
 ---
 apiVersion: monitoring.coreos.com/v1

@@ -14,19 +14,38 @@
   "machine-controllers" .Values.machineControllers
   "node-address" .Values.nodeAddress
 }}
+{{- $shards := toStrings .Values.shards }}
+{{- range $shards }}
+{{- if not (regexMatch "^[a-z0-9]([-a-z0-9]{0,45}[a-z0-9])?$" .) }}
+{{- fail (printf "shards: %q is not a name of at most 47 lower-case letters, digits and inner dashes" .) }}
+{{- end }}
+{{- end }}
+{{- if ne (len (uniq $shards)) (len $shards) }}
+{{- fail "shards names one shard twice" }}
+{{- end }}
+{{- range $shard := prepend $shards "" }}
+{{- $name := include "hostel.operator" $shard }}
+{{- $own := "" }}
+{{- if $shard }}
+{{- $own = printf "hostel.dev/shard=%s" $shard }}
+{{- else if $shards }}
+{{- $own = printf "hostel.dev/shard notin (%s)" (join "," $shards) }}
+{{- end }}
+{{- $_ := set $flags "cluster-selector" (list $.Values.clusterSelector $own | compact | join ",") }}
+---
 apiVersion: apps/v1
 kind: Deployment
-metadata: {{- include "hostel.metadata" (list $ "hostel-operator") | nindent 2 }}
+metadata: {{- include "hostel.metadata" (list $ $name) | nindent 2 }}
 spec:
-  replicas: {{ .Values.replicas }}
+  replicas: {{ $.Values.replicas }}
   selector:
-    matchLabels: {{- include "hostel.selector" . | nindent 6 }}
+    matchLabels: {{- include "hostel.selector" $shard | nindent 6 }}
   strategy:
     type: RollingUpdate
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   template:
     metadata:
-      labels: {{- include "hostel.selector" . | nindent 8 }}
+      labels: {{- include "hostel.selector" $shard | nindent 8 }}
     spec:
       serviceAccountName: hostel-operator
       enableServiceLinks: false
@@ -38,23 +57,26 @@ spec:
           topologyKey: kubernetes.io/hostname
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
-            matchLabels: {{- include "hostel.selector" . | nindent 14 }}
+            matchLabels: {{- include "hostel.selector" $shard | nindent 14 }}
       containers:
         - name: operator
           image: {{ quote $image }}
-          imagePullPolicy: {{ .Values.imagePullPolicy }}
+          imagePullPolicy: {{ $.Values.imagePullPolicy }}
           args:
             - operator
-            - --installed-in={{ .Release.Namespace }}
-            - --lease={{ .Release.Namespace }}/hostel-operator
+            - --installed-in={{ $.Release.Namespace }}
+            - --lease={{ $.Release.Namespace }}/{{ $name }}
             - --metrics-address=0.0.0.0:9000
             {{- range $flag, $value := $flags }}
             {{- if $value }}
             - {{ printf "--%s=%v" $flag $value | quote }}
             {{- end }}
             {{- end }}
+            {{- if $shard }}
+            - --no-ignition-server
+            {{- end }}
           env:
-            {{- range $name, $value := mergeOverwrite $env .Values.env }}
+            {{- range $name, $value := mergeOverwrite $env $.Values.env }}
             - {name: {{ quote $name }}, value: {{ quote $value }}}
             {{- end }}
           ports:
@@ -96,11 +118,12 @@ spec:
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
-metadata: {{- include "hostel.metadata" (list $ "hostel-operator") | nindent 2 }}
+metadata: {{- include "hostel.metadata" (list $ $name) | nindent 2 }}
 spec:
   maxUnavailable: 1
   selector:
-    matchLabels: {{- include "hostel.selector" . | nindent 6 }}
+    matchLabels: {{- include "hostel.selector" $shard | nindent 6 }}
+{{- end }}
 {{- if or $oidc.bucketName $oidc.region }}
 ---
 apiVersion: v1

@@ -12,11 +12,11 @@ use hostel_local::{
     simulated::{Image, PaperMachine, SimulatedProvider, Software},
 };
 use hostel_machines::Provider;
-use hostel_reconcile::Connection;
+use hostel_reconcile::{Connection, Shard};
 use hostel_tuning::node as tuning;
 
-pub fn provider(home: &Home) -> Arc<dyn Provider> {
-    Arc::new(SimulatedProvider::new(home, Arc::new(Agent)))
+pub fn provider(home: &Home, shard: &Shard) -> Arc<dyn Provider> {
+    Arc::new(SimulatedProvider::new(home, Arc::new(Agent)).in_shard(shard.clone()))
 }
 
 struct Agent;

@@ -41,7 +41,7 @@ pub enum Command {
     Restore(Box<restore::Args>),
     Numa(Box<numa::Args>),
     Tunnel(Box<tunnel::Args>),
-    Operator(operator::Args),
+    Operator(Box<operator::Args>),
     Scaler(Box<scaler::Args>),
     Completions(completions::Args),
     /// The daemon that keeps a home's processes running
@@ -55,7 +55,7 @@ impl Command {
             Self::Up(args) => up::run(args, context).await,
             Self::Down(args) => down::run(args, context).await,
             Self::Node(args) => node::run(args, context).await,
-            Self::Operator(args) => operator::run(args, context).await,
+            Self::Operator(args) => operator::run(*args, context).await,
             Self::Scaler(args) => scaler::run(*args, context).await,
             Self::Status(args) => status::run(args, context).await,
             Self::Create(args) => create::run(args, context).await,

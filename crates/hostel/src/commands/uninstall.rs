@@ -4,11 +4,8 @@ use std::{fmt, process::ExitCode, time::Duration};
 
 use anyhow::{Context as _, Result, ensure};
 use hostel_api::{crds, keys};
-use hostel_reconcile::{Connection, Filter, Neighbours, Object, ObjectKey, describe};
-use k8s_openapi::api::{
-    coordination::v1::Lease,
-    core::v1::{Pod, Secret},
-};
+use hostel_reconcile::{Connection, Neighbours, ObjectKey, describe};
+use k8s_openapi::api::{coordination::v1::Lease, core::v1::Secret};
 use kube::{
     Api, ResourceExt,
     api::{ApiResource, DynamicObject, GroupVersionKind, ListParams},
@@ -17,17 +14,15 @@ use serde::Serialize;
 
 use super::{
     install::{
-        live::{Action, Change, Installation},
+        live::{Change, Installation},
         parts::{self, OPERATOR},
         rollout,
         settings::Settings,
+        shards::{self, Operator},
     },
     operator::{self, definitions::Crd, ignition},
 };
-use crate::{
-    context::Context,
-    output::{self, OutputArgs},
-};
+use crate::{context::Context, output::OutputArgs};
 
 const NAMED: usize = 5;
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -45,7 +40,7 @@ pub struct Args {
     output: OutputArgs,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Serialize)]
 struct Removed {
     changes: Vec<Change>,
     #[serde(skip)]
@@ -67,20 +62,35 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
         refuse_if_in_use(cluster, crd).await?;
     }
 
-    let mut removed = Removed::default();
+    let mut removed = Removed {
+        changes: shards::remove_others(&installation, &[]).await?,
+        failures: Vec::new(),
+    };
     let mut parts = parts::all(&Settings::default(), namespace, None)?;
     // The Deployment: an operator that is still running would put its Lease and its CA back.
     if let Some(deployment) = parts.pop() {
         removed
             .changes
             .extend(installation.delete(&deployment).await?);
-        wait_for_pods_to_go(cluster, namespace).await?;
+        rollout::wait_for_pods_to_go(cluster, namespace, Operator::First).await?;
     }
-    removed.note(delete::<Lease>(cluster, namespace, OPERATOR, |_| true).await);
+    removed.note(
+        installation
+            .delete_if::<Lease>(namespace, OPERATOR, |_| true)
+            .await,
+    );
     let made_by_operator = |secret: &Secret| secret.labels().contains_key(keys::MANAGED_BY);
-    removed.note(delete(cluster, namespace, ignition::CA_SECRET, made_by_operator).await);
+    removed.note(
+        installation
+            .delete_if(namespace, ignition::CA_SECRET, made_by_operator)
+            .await,
+    );
     for crd in &definitions {
-        removed.note(delete::<Crd>(cluster, "", &crd.name_any(), |_| true).await);
+        removed.note(
+            installation
+                .delete_if::<Crd>("", &crd.name_any(), |_| true)
+                .await,
+        );
     }
     removed.note(installation.delete(&parts::namespace(namespace)?).await);
     for part in parts.iter().rev() {
@@ -137,36 +147,6 @@ async fn refuse_if_in_use(cluster: &Connection, crd: &Crd) -> Result<()> {
         keys.join(", ")
     );
     Ok(())
-}
-
-async fn wait_for_pods_to_go(cluster: &Connection, namespace: &str) -> Result<()> {
-    let pods = cluster.cache_where::<Pod>(Filter::labels(rollout::PODS).in_namespace(namespace));
-    let mut changes = pods.changes();
-    let gone = tokio::time::timeout(PATIENCE, async {
-        pods.ready().await;
-        if !pods.all().is_empty() {
-            output::note("Waiting for the operator's pods to stop");
-        }
-        while !pods.all().is_empty() {
-            changes.next().await;
-        }
-    });
-    gone.await.with_context(|| {
-        format!("the operator's pods in namespace {namespace} do not stop; run this again when they have")
-    })
-}
-
-async fn delete<K: Object>(
-    cluster: &Connection,
-    namespace: &str,
-    name: &str,
-    is_ours: impl Fn(&K) -> bool,
-) -> Result<Option<Change>> {
-    let Some(object) = cluster.get::<K>(namespace, name).await?.filter(is_ours) else {
-        return Ok(None);
-    };
-    cluster.delete(&object).await?;
-    Ok(Some(Change::new(&K::kind(&()), &object, Action::Deleted)))
 }
 
 impl Removed {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::{Context as _, Result, anyhow, bail};
 use hostel_api::keys;
-use hostel_reconcile::{Connection, ObjectKey, Refusal, within_limit};
+use hostel_reconcile::{Connection, Object, ObjectKey, Refusal, within_limit};
 use k8s_openapi::api::{apps::v1::Deployment, rbac::v1::ClusterRoleBinding};
 use kube::{
     Api, Resource, ResourceExt,
@@ -128,6 +128,25 @@ impl Installation {
             }
             Err(refusal) => Err(anyhow!(refusal).context(cannot("delete", part))),
         }
+    }
+
+    /// Deletes an object that is no [`Part`], if it is there and `is_ours`.
+    pub async fn delete_if<K: Object>(
+        &self,
+        namespace: &str,
+        name: &str,
+        is_ours: impl Fn(&K) -> bool,
+    ) -> Result<Option<Change>> {
+        let Some(object) = self
+            .cluster
+            .get::<K>(namespace, name)
+            .await?
+            .filter(is_ours)
+        else {
+            return Ok(None);
+        };
+        self.cluster.delete(&object).await?;
+        Ok(Some(Change::new(&K::kind(&()), &object, Action::Deleted)))
     }
 
     fn api(&self, part: &Part) -> (Api<DynamicObject>, String) {

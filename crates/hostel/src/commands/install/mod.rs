@@ -5,6 +5,7 @@ pub mod parts;
 mod render;
 pub mod rollout;
 pub mod settings;
+pub mod shards;
 
 use std::{fmt, process::ExitCode, time::Duration};
 
@@ -17,6 +18,7 @@ use self::{
     live::{Change, Installation, is_ours},
     parts::{Fate, MONITORING_GROUP, Part},
     settings::Settings,
+    shards::Operator,
 };
 use super::operator::{self, Controller, definitions, ignition};
 use crate::{
@@ -37,6 +39,7 @@ const SETTINGS: &str = "hostel.dev/install-settings";
   hostel install --image registry.example/hostel:0.1.0
   hostel install --image registry.example/hostel:0.1.0 --node-address 192.0.2.10    # without load balancers
   hostel install --image registry.example/hostel:0.1.0 --controllers scaler,numa    # beside HyperShift
+  hostel install --shards east,west    # two more operators, for the clusters labelled hostel.dev/shard
   hostel install render --image registry.example/hostel:0.1.0 > hostel.yaml"
 )]
 pub struct Args {
@@ -122,16 +125,21 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
     }
 
     let left_alone = definitions::install(cluster, options, neighbours).await?;
-    let mut changes = Vec::new();
+    // No cluster may have two operators: shards go before the first operator takes their clusters
+    // back, and come only after it has let them go.
+    let mut changes = shards::remove_others(&installation, &settings.shards).await?;
+    let mut operators = Operator::all(&settings);
     for (part, live) in parts.iter().zip(found) {
         changes.extend(match part.fate {
             Fate::Applied => installation.apply(part, live.as_ref()).await?,
             Fate::Unwanted => installation.delete(part).await?,
             Fate::Kept => None,
         });
-    }
-    if !args.no_wait {
-        rollout::wait(cluster, namespace, args.timeout).await?;
+        if part.kind.kind == "Deployment"
+            && let Some(operator) = operators.next().filter(|_| !args.no_wait)
+        {
+            rollout::wait(cluster, namespace, operator, args.timeout).await?;
+        }
     }
     let service = cluster.get::<Service>(namespace, ignition::SERVICE).await?;
     args.output.print(&Installed {

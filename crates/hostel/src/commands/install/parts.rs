@@ -19,7 +19,10 @@ use kube::{
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::settings::{Settings, as_map};
+use super::{
+    settings::{Settings, as_map},
+    shards::{self, Operator},
+};
 use crate::commands::operator::{Controller, ignition};
 
 pub const OPERATOR: &str = "hostel-operator";
@@ -87,10 +90,6 @@ fn monitoring_kind(kind: &str) -> ApiResource {
     ApiResource::from_gvk(&GroupVersionKind::gvk(MONITORING_GROUP, "v1", kind))
 }
 
-fn selector() -> Value {
-    json!({"app.kubernetes.io/name": "hostel", "app.kubernetes.io/component": "operator"})
-}
-
 pub fn namespace(name: &str) -> Result<Part> {
     let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
     Part::new(
@@ -107,27 +106,55 @@ pub fn all(settings: &Settings, namespace: &str, credentials: Option<&str>) -> R
     let mut parts = access(settings, namespace)?;
     parts.extend(aws(settings, namespace, credentials)?);
     parts.extend(monitoring(settings, namespace)?);
-    let part = |kind, name, body| Part::new(kind, Some(namespace), name, body);
     let mut service = json!({"spec": {
         "type": settings.service_type(),
-        "selector": selector(),
+        "selector": Operator::First.pod_labels(),
         "ports": [{"name": "https", "port": 443, "targetPort": "ignition"}],
     }});
     if !settings.ignition_service_annotation.is_empty() {
         service["metadata"]["annotations"] = json!(as_map(&settings.ignition_service_annotation));
     }
-    let budget = json!({"spec": {"maxUnavailable": 1, "selector": {"matchLabels": selector()}}});
-    parts.extend([
-        part(kind::<Service>(), ignition::SERVICE, service)?
-            .when(settings.operator.runs(Controller::Ignition)),
-        part(kind::<PodDisruptionBudget>(), OPERATOR, budget)?,
+    let service = Part::new(
+        kind::<Service>(),
+        Some(namespace),
+        ignition::SERVICE,
+        service,
+    )?;
+    parts.push(service.when(settings.operator.runs(Controller::Ignition)));
+    for operator in Operator::all(settings) {
+        parts.extend(workload(settings, namespace, operator)?);
+    }
+    Ok(parts)
+}
+
+/// An operator's metrics Service, budget and Deployment.
+pub fn workload(settings: &Settings, namespace: &str, operator: Operator) -> Result<[Part; 3]> {
+    let pods = operator.pod_labels();
+    let mut service = json!({
+        "metadata": {"labels": metrics_labels()},
+        "spec": {
+            "clusterIP": "None",
+            "selector": pods,
+            "ports": [{"name": "metrics", "port": METRICS_PORT, "targetPort": "metrics"}],
+        },
+    });
+    if let Operator::Shard(name) = operator {
+        service["metadata"]["labels"][shards::LABEL] = json!(name);
+    }
+    let budget = json!({"spec": {"maxUnavailable": 1, "selector": {"matchLabels": pods}}});
+    let part = |kind, body| Part::new(kind, Some(namespace), &operator.name(), body);
+    Ok([
+        part(kind::<Service>(), service)?,
+        part(kind::<PodDisruptionBudget>(), budget)?,
         part(
             kind::<Deployment>(),
-            OPERATOR,
-            deployment(settings, namespace)?,
+            deployment(settings, namespace, operator)?,
         )?,
-    ]);
-    Ok(parts)
+    ])
+}
+
+fn metrics_labels() -> Value {
+    json!({"app.kubernetes.io/component": "metrics"})
 }
 
 /// Rules that some controllers need, in the whole cluster or in hostel's namespace.
@@ -150,7 +177,14 @@ struct Rules {
 }
 
 fn access(settings: &Settings, namespace: &str) -> Result<Vec<Part>> {
-    let all: Rules = serde_saphyr::from_str(RULES)?;
+    let mut all: Rules = serde_saphyr::from_str(RULES)?;
+    let rules = all.operator.iter_mut().flat_map(|grant| &mut grant.rules);
+    // Each operator has a Lease of its own name.
+    for names in rules.filter_map(|rule| rule.resource_names.as_mut()) {
+        if *names == [OPERATOR] {
+            *names = Operator::all(settings).map(Operator::name).collect();
+        }
+    }
     let runs = |controller: &Controller| settings.operator.runs(*controller);
     let role = |namespaced: bool| {
         let grants = all.operator.iter().filter(|grant| {
@@ -221,20 +255,11 @@ fn aws(settings: &Settings, namespace: &str, credentials: Option<&str>) -> Resul
     ])
 }
 
-fn monitoring(settings: &Settings, namespace: &str) -> Result<[Part; 4]> {
+fn monitoring(settings: &Settings, namespace: &str) -> Result<[Part; 3]> {
     let part = |kind, name, body| Part::new(kind, Some(namespace), name, body);
-    let metrics = json!({"app.kubernetes.io/component": "metrics"});
-    let service = json!({
-        "metadata": {"labels": metrics},
-        "spec": {
-            "clusterIP": "None",
-            "selector": selector(),
-            "ports": [{"name": "metrics", "port": METRICS_PORT, "targetPort": "metrics"}],
-        },
-    });
     // The label `namespace` of a metric is that of the cluster or pool that it is about.
     let monitor = json!({"spec": {
-        "selector": {"matchLabels": metrics},
+        "selector": {"matchLabels": metrics_labels()},
         "endpoints": [{"port": "metrics", "honorLabels": true}],
     }});
     let alerts = json!({"spec": serde_saphyr::from_str::<Value>(ALERTS)?});
@@ -243,21 +268,21 @@ fn monitoring(settings: &Settings, namespace: &str) -> Result<[Part; 4]> {
         "data": {"hostel.json": DASHBOARD},
     });
     Ok([
-        part(kind::<Service>(), OPERATOR, service)?,
         part(monitoring_kind("ServiceMonitor"), OPERATOR, monitor)?.when(settings.service_monitor),
         part(monitoring_kind("PrometheusRule"), OPERATOR, alerts)?.when(settings.alerts),
         part(kind::<ConfigMap>(), "hostel-dashboard", dashboard)?.when(settings.dashboard),
     ])
 }
 
-fn deployment(settings: &Settings, namespace: &str) -> Result<Value> {
+fn deployment(settings: &Settings, namespace: &str, operator: Operator) -> Result<Value> {
+    let labels = operator.pod_labels();
     let mut args = vec![
         "operator".to_owned(),
         format!("--installed-in={namespace}"),
-        format!("--lease={namespace}/{OPERATOR}"),
+        format!("--lease={namespace}/{}", operator.name()),
         format!("--metrics-address=0.0.0.0:{METRICS_PORT}"),
     ];
-    args.extend(settings.operator.to_args()?);
+    args.extend(operator.flags(settings)?);
     let mut env = as_map(&settings.env);
     env.entry("HOSTEL_CACHE").or_insert(CACHE);
     env.entry("HOSTEL_LOG_FORMAT").or_insert("json");
@@ -316,16 +341,16 @@ fn deployment(settings: &Settings, namespace: &str) -> Result<Value> {
         "maxSkew": 1,
         "topologyKey": "kubernetes.io/hostname",
         "whenUnsatisfiable": "ScheduleAnyway",
-        "labelSelector": {"matchLabels": selector()},
+        "labelSelector": {"matchLabels": labels},
     });
     // The user is the image's, so that a cluster that assigns users may.
     let security = json!({"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}});
     Ok(json!({"spec": {
         "replicas": settings.replicas.unwrap_or(2),
-        "selector": {"matchLabels": selector()},
+        "selector": {"matchLabels": labels},
         "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}},
         "template": {
-            "metadata": {"labels": selector()},
+            "metadata": {"labels": labels},
             "spec": {
                 "serviceAccountName": OPERATOR,
                 "enableServiceLinks": false,

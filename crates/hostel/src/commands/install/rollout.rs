@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context as _, Result, bail};
 use hostel_reconcile::{Connection, Filter};
 use k8s_openapi::api::{
     apps::v1::Deployment,
@@ -10,15 +10,20 @@ use k8s_openapi::api::{
 };
 use kube::ResourceExt;
 
-use super::parts::OPERATOR;
+use super::shards::Operator;
 use crate::output;
 
-pub const PODS: &str = "app.kubernetes.io/name=hostel,app.kubernetes.io/component=operator";
-
 const NODES_LIMIT: Duration = Duration::from_secs(15);
+const STOP_LIMIT: Duration = Duration::from_secs(60);
 
 /// Returns once every replica runs the new template and is ready. Says each new obstacle meanwhile.
-pub async fn wait(cluster: &Connection, namespace: &str, limit: Duration) -> Result<()> {
+pub async fn wait(
+    cluster: &Connection,
+    namespace: &str,
+    operator: Operator<'_>,
+    limit: Duration,
+) -> Result<()> {
+    let name = operator.name();
     let nodes = cluster.cache::<Node>();
     let listed = tokio::time::timeout(limit.min(NODES_LIMIT), nodes.ready()).await;
     if listed.is_ok() && nodes.all().is_empty() {
@@ -26,14 +31,19 @@ pub async fn wait(cluster: &Connection, namespace: &str, limit: Duration) -> Res
         return Ok(());
     }
     let deployments =
-        cluster.cache_where::<Deployment>(Filter::name(OPERATOR).in_namespace(namespace));
-    let pods = cluster.cache_where::<Pod>(Filter::labels(PODS).in_namespace(namespace));
+        cluster.cache_where::<Deployment>(Filter::name(&name).in_namespace(namespace));
+    let pods = cluster.cache_where::<Pod>(operator.pods(namespace));
     let (mut on_deployment, mut on_pod) = (deployments.changes(), pods.changes());
     let mut said = None;
-    output::note("Waiting for the operator's pods");
+    match operator {
+        Operator::First => output::note("Waiting for the operator's pods"),
+        Operator::Shard(shard) => {
+            output::note(format_args!("Waiting for the pods of shard {shard}"))
+        }
+    }
     let finished = tokio::time::timeout(limit, async {
         loop {
-            if let Some(deployment) = deployments.get(namespace, OPERATOR) {
+            if let Some(deployment) = deployments.get(namespace, &name) {
                 if is_rolled_out(&deployment) {
                     return;
                 }
@@ -52,12 +62,33 @@ pub async fn wait(cluster: &Connection, namespace: &str, limit: Duration) -> Res
     });
     if finished.await.is_err() {
         bail!(
-            "the operator is not ready after {} s{}. Everything is applied; `kubectl -n {namespace} describe pods` says more",
+            "the operator is not ready after {} s{}. Deployment {name} is applied; `kubectl -n {namespace} describe pods` says more",
             limit.as_secs(),
             said.map(|said| format!(": {said}")).unwrap_or_default(),
         );
     }
     Ok(())
+}
+
+pub async fn wait_for_pods_to_go(
+    cluster: &Connection,
+    namespace: &str,
+    operator: Operator<'_>,
+) -> Result<()> {
+    let pods = cluster.cache_where::<Pod>(operator.pods(namespace));
+    let mut changes = pods.changes();
+    let gone = tokio::time::timeout(STOP_LIMIT, async {
+        pods.ready().await;
+        if !pods.all().is_empty() {
+            output::note("Waiting for the operator's pods to stop");
+        }
+        while !pods.all().is_empty() {
+            changes.next().await;
+        }
+    });
+    gone.await.with_context(|| {
+        format!("the operator's pods in namespace {namespace} do not stop; run this again when they have")
+    })
 }
 
 fn is_rolled_out(deployment: &Deployment) -> bool {

@@ -27,6 +27,9 @@ pub struct Settings {
     /// How many operators to run; one of them leads [default: 2]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=9))]
     pub replicas: Option<u8>,
+    /// Run one more operator for each of these names, for the clusters labelled hostel.dev/shard=NAME
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = super::shards::name)]
+    pub shards: Vec<String>,
     /// A variable for the operator, such as HTTPS_PROXY or HOSTEL_LOG; can be repeated
     #[arg(long, value_name = "NAME=VALUE", value_parser = variable)]
     pub env: Vec<(String, String)>,
@@ -96,6 +99,12 @@ impl Settings {
             operator.image.is_some(),
             "--image is missing: hostel has no published image, so build one from its Containerfile, push it, and name it"
         );
+        for (position, shard) in self.shards.iter().enumerate() {
+            ensure!(
+                !self.shards[..position].contains(shard),
+                "--shards names {shard} twice"
+            );
+        }
         let has_address = match self.service_type() {
             _ if operator.ignition_address.is_some() => true,
             ServiceType::LoadBalancer => true,

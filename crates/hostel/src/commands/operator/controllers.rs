@@ -3,7 +3,7 @@
 use std::{cell::OnceCell, sync::Arc};
 
 use anyhow::{Context as _, Result, ensure};
-use hostel_api::infra::LocalMachine;
+use hostel_api::{infra::LocalMachine, names};
 use hostel_control_plane::{Identity, IgnitionEndpoint, PodOptions, PodRuntime, Runtime};
 use hostel_local::{
     LocalProvider,
@@ -16,6 +16,7 @@ use hostel_machines::Providers;
 use hostel_packages::{COREDNS_IMAGE, Toolchain};
 use hostel_reconcile::{Connection, Filter, Guests, Neighbours};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::core::PartialObjectMeta;
 
 use super::{
     Controller, Options,
@@ -26,7 +27,7 @@ use crate::{commands::numa, context::Context, service::Service};
 
 pub enum Place {
     /// On a machine, with a home.
-    Local,
+    Local { ignition_server: bool },
     Installed {
         namespace: String,
         ignition: Published,
@@ -121,7 +122,7 @@ impl<'a> Operator<'a> {
                 let runtime = PodRuntime::new(management.clone(), options);
                 (Arc::new(runtime), ignition.clone())
             }
-            Place::Local => {
+            Place::Local { .. } => {
                 let (home, frontage) = self.claim(service, Controller::ControlPlane).await?;
                 let network = Network::load(&home)?.map(|network| network.subnet());
                 let address = frontage.ignition;
@@ -154,7 +155,12 @@ impl<'a> Operator<'a> {
     async fn ignition(&mut self, service: &mut Service) -> Result<()> {
         let management = self.management;
         // An installed operator has been serving since before it led.
-        if matches!(self.place, Place::Local) {
+        if matches!(
+            self.place,
+            Place::Local {
+                ignition_server: true
+            }
+        ) {
             let (_, frontage) = self.claim(service, Controller::Ignition).await?;
             let address = frontage.ignition;
             let identity = Identity::server("ignition-server", vec![address.ip().to_string()]);
@@ -176,9 +182,9 @@ impl<'a> Operator<'a> {
 
     async fn machines(&mut self, service: &mut Service) -> Result<()> {
         let mut providers = Providers::default();
-        if matches!(self.place, Place::Local) {
+        if matches!(self.place, Place::Local { .. }) {
             let (home, _) = self.claim(service, Controller::Machines).await?;
-            let simulated = crate::simulation::provider(&home);
+            let simulated = crate::simulation::provider(&home, self.management.shard());
             let local = LocalProvider::new(home, Toolchain::from_env()?, simulated);
             providers = providers.with::<LocalMachine>(Arc::new(local));
         }
@@ -192,7 +198,7 @@ impl<'a> Operator<'a> {
         Ok(())
     }
 
-    /// Opens the home for a controller that keeps state in it, which only one process may do.
+    /// Opens the home for a controller that keeps state in it, which only one process of a shard may do.
     async fn claim(
         &mut self,
         service: &mut Service,
@@ -200,13 +206,31 @@ impl<'a> Operator<'a> {
     ) -> Result<(Home, Frontage)> {
         let home = self.context.home()?;
         home.create()?;
-        let (name, path) = (format!("operator-{controller}"), home.path().display());
+        let (mut name, path) = (format!("operator-{controller}"), home.path().display());
+        let mut remedy = "`hostel up --no-operator` stops the one that `hostel up` started";
+        match self.options.selector()? {
+            // The home has one Ignition server, for all shards.
+            Some(_) if controller == Controller::Ignition => {
+                remedy = "start every shard but one with --no-ignition-server";
+            }
+            Some(selector) => {
+                self.locks
+                    .push(home.try_lock_shared(&name)?.with_context(|| {
+                    format!(
+                        "another operator runs {controller} for all clusters of {path}; {remedy}"
+                    )
+                })?);
+                name += &format!("-{}", names::digest(selector.to_string().as_bytes(), 16));
+                remedy = "give this one another --cluster-selector";
+            }
+            None => {}
+        }
         self.locks.push(match home.try_lock(&name)? {
             Some(lock) => lock,
             None => {
                 ensure!(
                     service.took_over(),
-                    "another operator runs {controller} for {path}; `hostel up --no-operator` stops the one that `hostel up` started"
+                    "another operator runs {controller} for {path}; {remedy}"
                 );
                 tracing::warn!(
                     "{controller} waits for the former leader to leave {path}; wake or end that process"
@@ -247,7 +271,8 @@ async fn run_machines(
     if let Some(choice) = choice {
         return run(choice == MachineControllers::ClusterApi).await;
     }
-    let marks = management.cache_where::<CustomResourceDefinition>(Filter::name(MARK));
+    let marks =
+        management.cache_where::<PartialObjectMeta<CustomResourceDefinition>>(Filter::name(MARK));
     let mut changes = marks.changes();
     marks.ready().await;
     let installed = || marks.get("", MARK).is_some();

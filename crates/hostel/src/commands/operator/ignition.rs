@@ -18,7 +18,7 @@ use k8s_openapi::{
     api::core::v1::{Secret, Service},
 };
 use kube::api::ObjectMeta;
-use tokio::{net::TcpListener, sync::watch};
+use tokio::sync::watch;
 
 use super::Options;
 
@@ -42,8 +42,7 @@ pub async fn serve(
     address: SocketAddr,
     tls: Tls,
 ) -> Result<()> {
-    let listener = TcpListener::bind(address)
-        .await
+    let listener = ignition::bind(address)
         .with_context(|| format!("the Ignition server cannot listen on {address}"))?;
     tracing::info!("the Ignition server listens on {}", listener.local_addr()?);
     let toolchain = Toolchain::from_env()?;
@@ -63,12 +62,12 @@ pub fn tls(serving: &Credential) -> Result<Tls> {
     )?)
 }
 
-/// Returns once this replica can answer machines.
+/// Returns once this replica can answer machines. With nowhere to `listen`, it only follows the address and the CA.
 pub async fn start(
     service: &mut crate::service::Service,
     management: &Connection,
     namespace: &str,
-    listen: SocketAddr,
+    listen: Option<SocketAddr>,
     options: &Options,
 ) -> Result<Published> {
     let named = |name| Filter::name(name).in_namespace(namespace);
@@ -96,7 +95,9 @@ pub async fn start(
         clusters.ready()
     );
     let tls = keeper.refresh().await?;
-    serve(service, management, listen, tls.clone()).await?;
+    if let Some(listen) = listen {
+        serve(service, management, listen, tls.clone()).await?;
+    }
     let published = keeper.published.subscribe();
     service.spawn(keeper.run(tls));
     Ok(published)

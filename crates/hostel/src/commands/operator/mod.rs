@@ -5,7 +5,7 @@ pub mod definitions;
 pub mod ignition;
 mod options;
 
-use std::{net::SocketAddr, process::ExitCode};
+use std::{net::SocketAddr, process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -24,7 +24,8 @@ pub const DEFAULT_NAMESPACE: &str = "hostel";
 #[command(after_help = "Examples:
   hostel up --no-operator && hostel operator
   hostel operator --controllers nodepool --kubeconfig management.kubeconfig
-  hostel operator --controllers scaler --lease default/hostel-scaler")]
+  hostel operator --controllers scaler --lease default/hostel-scaler
+  hostel operator --cluster-selector tier=gold")]
 pub struct Args {
     #[command(flatten)]
     options: Options,
@@ -38,6 +39,18 @@ pub struct Args {
     #[arg(long, value_name = "IP:PORT", requires = "installed_in")]
     #[arg(default_value_t = SocketAddr::from(([0, 0, 0, 0], ignition::CONTAINER_PORT)))]
     ignition_listen: SocketAddr,
+    /// Leave the Ignition server, which serves all clusters, to the operator of another shard
+    #[arg(long, requires = "cluster_selector")]
+    no_ignition_server: bool,
+    /// How long a cluster whose labels come to match is left to the shard that had it
+    #[arg(
+        long,
+        value_name = "SECONDS",
+        default_value_t = 30,
+        requires = "cluster_selector"
+    )]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=3600))]
+    handover_seconds: u16,
 }
 
 pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
@@ -57,7 +70,7 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
                 let neighbours = definitions::survey(&management, options).await?;
                 definitions::install(&management, options, neighbours).await?;
                 let ignition = if options.runs(Controller::Ignition) {
-                    let listen = args.ignition_listen;
+                    let listen = (!args.no_ignition_server).then_some(args.ignition_listen);
                     ignition::start(service, &management, &namespace, listen, options).await?
                 } else {
                     ignition::fixed(None)
@@ -69,10 +82,22 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
             }
             None => {
                 options.refuse_what_needs_pods()?;
-                Place::Local
+                Place::Local {
+                    ignition_server: !args.no_ignition_server,
+                }
             }
         };
+        // Before the election, so that a new leader knows which handovers are under way.
+        let management = match options.selector()? {
+            Some(selector) => {
+                tracing::info!("serving the HostedClusters that match {selector}");
+                let handover = Duration::from_secs(args.handover_seconds.into());
+                management.for_shard(selector, handover).await
+            }
+            None => management.clone(),
+        };
         service.lead().await?;
+        management.shard().publish_metrics();
         let locks = Operator::new(context, &management, options, place)
             .start(service)
             .await?;

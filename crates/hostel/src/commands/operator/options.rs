@@ -6,6 +6,7 @@ use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 use hostel_api::name_syntax;
 use hostel_control_plane::MIN_CERTIFICATE_LIFETIME;
+use hostel_reconcile::LabelSelector;
 use jiff::SignedDuration;
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +17,9 @@ pub struct Options {
     /// The controllers to run, separated by commas [default: all]
     #[arg(long, value_enum, value_delimiter = ',', value_name = "LIST")]
     pub controllers: Vec<Controller>,
+    /// Serve only the HostedClusters whose labels match, such as tier=gold or 'zone in (a,b)' [default: all]
+    #[arg(long, value_name = "SELECTOR", value_parser = checked_selector)]
+    pub cluster_selector: Option<String>,
     /// hostel's own image, which you have built and pushed
     #[arg(long, value_name = "IMAGE", value_parser = image)]
     pub image: Option<String>,
@@ -99,6 +103,11 @@ impl Options {
             .transpose()
     }
 
+    pub fn selector(&self) -> Result<Option<LabelSelector>> {
+        let selector = self.cluster_selector.as_deref().map(str::parse);
+        Ok(selector.transpose()?)
+    }
+
     pub fn refuse_what_needs_pods(&self) -> Result<()> {
         let flags = [
             ("--node-address", &self.node_address),
@@ -167,6 +176,11 @@ fn lifetime(text: &str) -> Result<SignedDuration> {
 
 fn checked_lifetime(text: &str) -> Result<String> {
     lifetime(text).map(|_| text.to_owned())
+}
+
+fn checked_selector(text: &str) -> Result<String> {
+    text.parse::<LabelSelector>()?;
+    Ok(text.to_owned())
 }
 
 pub fn namespace(text: &str) -> Result<String> {

@@ -4,6 +4,7 @@ mod bench;
 mod chart;
 mod neighbours;
 mod replicas;
+mod shards;
 
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_packages::HostelImage;
@@ -69,6 +70,7 @@ async fn is_installed_upgraded_run_and_removed_on_a_bare_api_server() {
     installs_once(&bench).await;
     upgrades_in_place(&bench).await;
     replicas::serve_together_and_lead_in_turn(&bench).await;
+    shards::come_run_and_go(&bench).await;
     leaves_only_when_its_clusters_have(&bench).await;
     chart::is_left_to_helm(&bench).await;
     neighbours::cluster_api_keeps_its_definitions(&bench).await;
@@ -242,6 +244,7 @@ async fn leaves_only_when_its_clusters_have(bench: &Bench) {
         "Namespace hostel",
         "Secret hostel/hostel-ignition-ca",
         "Lease hostel/hostel-operator",
+        "Deployment hostel/hostel-operator-west",
     ] {
         assert!(removed.contains(&format!("deleted {part}")), "{removed:?}");
     }

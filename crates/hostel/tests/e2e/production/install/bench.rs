@@ -47,7 +47,11 @@ impl Bench {
     }
 
     pub async fn pod_spec(&self, namespace: &str) -> PodSpec {
-        let deployment = self.api.get::<Deployment>(namespace, OPERATOR).await;
+        self.pod_spec_of(namespace, OPERATOR).await
+    }
+
+    pub async fn pod_spec_of(&self, namespace: &str, deployment: &str) -> PodSpec {
+        let deployment = self.api.get::<Deployment>(namespace, deployment).await;
         deployment
             .unwrap()
             .unwrap()

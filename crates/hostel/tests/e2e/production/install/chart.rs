@@ -41,6 +41,9 @@ async fn the_chart_renders_what_install_renders() {
     let home = tempfile::tempdir().unwrap();
     let mut cases = vec![
         (String::new(), json!({})),
+        ("--cluster-selector !test".to_owned(), json!({"clusterSelector": "!test"})),
+        ("--shards east".to_owned(), json!({"shards": ["east"]})),
+        ("--shards east,7 --cluster-selector tier=gold".to_owned(), json!({"shards": ["east", 7], "clusterSelector": "tier=gold"})),
         ("--node-address 192.0.2.1 --alerts".to_owned(), json!({"nodeAddress": "192.0.2.1", "alerts": true})),
         (
             "--image-pull-policy Always --replicas 3 --env HOSTEL_LOG_FORMAT=text --env NO=no:#{{x}} \
@@ -105,6 +108,14 @@ async fn the_chart_renders_what_install_renders() {
     helm(home.path(), "template any .", &json!({}))
         .await
         .failed_with("no published image");
+    for (shards, words) in [
+        (json!(["East"]), "lower-case"),
+        (json!(["a", "a"]), "twice"),
+    ] {
+        let values = json!({"image": "a", "shards": shards});
+        let templated = helm(home.path(), "template any . -f -", &values).await;
+        templated.failed_with(words);
+    }
     let chart = by_name(&helm(home.path(), "show chart .", &json!({})).await.ok());
     let chart = chart.values().next().unwrap();
     assert_eq!(

@@ -43,6 +43,16 @@ pub struct Replica {
 
 impl Replica {
     pub async fn start(bench: &Bench, namespace: &str, name: &str, flags: &str) -> Self {
+        Self::of(bench, namespace, OPERATOR, name, flags).await
+    }
+
+    pub async fn of(
+        bench: &Bench,
+        namespace: &str,
+        deployment: &str,
+        name: &str,
+        flags: &str,
+    ) -> Self {
         let path = |extension: &str| bench.scratch.path().join(name).with_extension(extension);
         let account = format!("system:serviceaccount:{namespace}:{OPERATOR}");
         std::fs::write(
@@ -50,7 +60,11 @@ impl Replica {
             bench.server.kubeconfig_as(&account, &[]),
         )
         .unwrap();
-        let container = bench.pod_spec(namespace).await.containers.remove(0);
+        let container = bench
+            .pod_spec_of(namespace, deployment)
+            .await
+            .containers
+            .remove(0);
         let args = container.args.unwrap().into_iter();
         let env = container.env.unwrap().into_iter();
         let process = hostel()
