@@ -18,7 +18,11 @@ mod owned;
 mod owner;
 mod planner;
 mod queues;
+#[cfg(test)]
+mod released;
 pub mod revision;
+#[doc(hidden)]
+pub mod simulation;
 pub mod tokens;
 mod tuning;
 mod write;

@@ -8,7 +8,7 @@ use hostel_api::infra::LocalMachineTemplate;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 
 #[derive(Clone, Default)]
-pub(crate) struct Owned {
+pub struct Owned {
     pub secrets: Vec<Arc<Secret>>,
     pub config_maps: Vec<Arc<ConfigMap>>,
     pub local_templates: Vec<Arc<LocalMachineTemplate>>,

@@ -10,7 +10,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::Resource;
 
 /// One write to an object of kind `K`.
-pub(crate) enum Change<K> {
+pub enum Change<K> {
     Create(Arc<K>),
     Update { live: Arc<K>, wanted: Arc<K> },
     Delete(Arc<K>),
@@ -70,7 +70,7 @@ impl<K: Resource<DynamicType = ()>> std::fmt::Display for Change<K> {
 macro_rules! writes {
     ($($kind:ident),*) => {
         /// A [`Change`] of any kind that a pool owns.
-        pub(crate) enum Write {
+        pub enum Write {
             $($kind(Change<$kind>)),*
         }
 
@@ -103,7 +103,7 @@ writes!(
 
 /// A list of writes that skips those with nothing to do.
 #[derive(Default)]
-pub(crate) struct Writes(pub Vec<Write>);
+pub struct Writes(pub Vec<Write>);
 
 impl Writes {
     pub fn push(&mut self, change: Option<impl Into<Write>>) {

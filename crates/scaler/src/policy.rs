@@ -17,10 +17,12 @@ use kube::ResourceExt;
 
 use crate::{
     Terms,
-    backend::node_pool::{Footing, NodePools, is_for, usable_template},
+    backend::node_pool::{Footing, NodePools, countable, is_for, usable_template},
     controller::{Mandate, Scaler},
     pool_nodes::{self, PoolNodes},
 };
+
+const WHILE_UNREADABLE: Duration = Duration::from_secs(15);
 
 /// Serves the workloads of every hosted cluster under its CapacityPolicy, until it is dropped.
 pub async fn serve_hosted(management: Connection, guests: Guests) {
@@ -80,6 +82,7 @@ impl Management {
                 cluster.name
             ));
         }
+        countable(&self.pools, cluster)?;
         Ok(Footing {
             template: usable_template(&self.pools, cluster, &policy.spec.template)?,
             policy: policy.name_any(),
@@ -217,11 +220,12 @@ impl Management {
             };
             self.connection.patch_status(&**policy, &status).await?;
         }
-        Ok(Next::Idle)
+        // The cache does not announce that a malformed pool has gone.
+        Ok(countable(&self.pools, &cluster).map_or(Next::After(WHILE_UNREADABLE), |()| Next::Idle))
     }
 }
 
-fn terms(policy: &CapacityPolicy, template: Option<&NodePool>) -> Terms {
+pub(crate) fn terms(policy: &CapacityPolicy, template: Option<&NodePool>) -> Terms {
     let (spec, defaults) = (&policy.spec, Terms::default());
     let duration =
         |text: &Option<String>| -> Option<Duration> { duration::parse(text.as_ref()?).ok() };

@@ -16,7 +16,7 @@ use crate::world::{
 };
 
 /// With it a deletion does not wait for the garbage collector, which learns of new kinds slowly.
-const FINALIZER: &str = "cluster.x-k8s.io/machinedeployment";
+pub const FINALIZER: &str = "cluster.x-k8s.io/machinedeployment";
 
 pub async fn run(world: &World) {
     let queue = Queue::new("machinedeployment");
@@ -39,6 +39,7 @@ pub async fn run(world: &World) {
 }
 
 async fn reconcile(world: &World, key: ObjectKey) -> Result<Next> {
+    world.management.catch_up(&key.namespace).await?;
     let Some(deployment) = held(world, world.deployments.find(&key), FINALIZER).await? else {
         return Ok(Next::Idle);
     };

@@ -1,11 +1,11 @@
 //! The MachineHealthCheck controller.
 
-mod plan;
+pub mod plan;
 
 use std::time::Duration;
 
-use hostel_api::capi::{Machine, MachineDeployment, MachineHealthCheck};
-use hostel_reconcile::{Cache, Next, ObjectKey, Queue, Result, Severity};
+use hostel_api::capi::{Machine, MachineDeployment, MachineHealthCheck, MachineSet};
+use hostel_reconcile::{Cache, Next, ObjectKey, Pace, Queue, Result, Severity};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
@@ -41,7 +41,8 @@ pub async fn run(world: &World) {
     world
         .sets
         .on_touch(move |set| on_set(&set.namespace().unwrap_or_default()));
-    let (tenancy, pass) = (tenancy(&checks), |key| reconcile(world, &checks, key));
+    let (tenancy, pace) = (tenancy(&checks), Pace::default());
+    let pass = |key| pace.pass(key, |key| reconcile(world, &checks, key));
     tokio::join!(
         world.follow_nodes(move |namespace, _| wake(namespace)),
         world.shard().run(&queue, A_WORKER_EACH, tenancy, pass),
@@ -102,14 +103,18 @@ async fn reconcile(
     Ok(Next::at(plan.look_again))
 }
 
-/// Whether a set would make another. The sets of a paused deployment carry no mark of the pause.
 fn is_replaceable(world: &World, machine: &Machine) -> bool {
     let Some(set) = world.set_of(machine) else {
         return false;
     };
     let deployment = controller_name::<MachineDeployment>(&*set)
         .and_then(|name| world.deployments.get(&set.namespace()?, name));
-    !is_paused(&*set) && !deployment.is_some_and(|it| deployment::plan::paused(&it))
+    is_replaced_by(&set, deployment.as_deref())
+}
+
+/// Whether `set` would make another Machine. The sets of a paused deployment carry no mark of the pause.
+pub fn is_replaced_by(set: &MachineSet, deployment: Option<&MachineDeployment>) -> bool {
+    !is_paused(set) && !deployment.is_some_and(deployment::plan::paused)
 }
 
 /// Whether the server has the Node as it was `judged`. A watch can stay open and silent, on a

@@ -257,15 +257,19 @@ async fn stop(machine: &Machine, registered: &Registered) -> Result<Removal, Pro
 }
 
 #[derive(PartialEq)]
-enum Task {
+pub enum Task {
     Ensure,
     Remove,
 }
 
 fn task(machine: &Machine, driver: Driver) -> Option<Task> {
-    if driver == Driver::ClusterApi {
-        return contract::task(machine);
+    match driver {
+        Driver::BuiltIn => built_in_task(machine),
+        Driver::ClusterApi => contract::task(machine),
     }
+}
+
+pub fn built_in_task(machine: &Machine) -> Option<Task> {
     // A host is looked after while it drains: a simulated one must resume to see its pods off.
     let wanted = is_provisioned(machine) || !(is_deleting(machine) || is_paused(machine));
     if !has_finalizer(machine, crate::machine::FINALIZER) {

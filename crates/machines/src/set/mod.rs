@@ -2,10 +2,10 @@
 
 pub mod plan;
 
-use hostel_api::capi::MachineSet;
-use hostel_reconcile::{Next, ObjectKey, Queue, Result};
+use hostel_api::capi::{Machine, MachineSet, SET_NAME_LABEL};
+use hostel_reconcile::{Filter, Next, ObjectKey, Queue, Result};
 
-use crate::objects::is_deleting;
+use crate::objects::{is_deleting, label_value};
 use crate::summary::note_refusal;
 use crate::world::{
     FEW_WORKERS, World, children, exists, held, queue_changes, queue_parents, tenancy,
@@ -22,6 +22,7 @@ pub async fn run(world: &World) {
 }
 
 async fn reconcile(world: &World, key: ObjectKey) -> Result<Next> {
+    world.management.catch_up(&key.namespace).await?;
     let Some(set) = held(world, world.sets.find(&key), FINALIZER).await? else {
         return Ok(Next::Idle);
     };
@@ -34,6 +35,17 @@ async fn reconcile(world: &World, key: ObjectKey) -> Result<Next> {
 
     let taken = |name: &str| exists(&world.machines, &key.namespace, name);
     let mut plan = plan::plan(&set, &machines, taken, jiff::Timestamp::now());
+    if plan.chooses {
+        let own = Filter::labels(format!("{SET_NAME_LABEL}={}", label_value(&key.name)));
+        let stored: Vec<Machine> = world
+            .management
+            .list(own.in_namespace(&key.namespace))
+            .await?;
+        if plan::misses_a_mark(&machines, &stored) {
+            // The mark brings the next pass.
+            return Ok(Next::Idle);
+        }
+    }
     match carry_out(world, &set, &plan).await {
         Ok(stored) => world
             .management

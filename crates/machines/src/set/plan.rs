@@ -37,6 +37,8 @@ pub struct Plan<'a> {
     /// Each Machine as it is and as it should be.
     pub update: Vec<(&'a Machine, Machine)>,
     pub delete: Vec<&'a Machine>,
+    /// `delete` is the set's own choice, which a mark would have overruled: see [`misses_a_mark`].
+    pub chooses: bool,
     pub status: MachineSetStatus,
 }
 
@@ -94,7 +96,27 @@ pub fn plan<'a>(
         .filter(|(old, new)| *old != new)
         .collect();
     plan.delete = members(set, machines).into_iter().skip(desired).collect();
+    // A rollout replaces all of an old set, so there the order is not worth a request.
+    plan.chooses = desired > 0
+        && !set.annotations().contains_key(SUPERSEDED_ANNOTATION)
+        && !plan.delete.iter().all(|machine| is_marked(machine));
     plan
+}
+
+/// Whether one of the `cached` Machines is marked for deletion only among those `stored`. An
+/// autoscaler marks a Machine and then shrinks its set, but the two come through different watches.
+pub fn misses_a_mark<'a>(
+    cached: &[&Machine],
+    stored: impl IntoIterator<Item = &'a Machine>,
+) -> bool {
+    let mut marked = stored.into_iter().filter(|machine| is_marked(machine));
+    marked.any(|marked| (cached.iter()).any(|it| it.uid() == marked.uid() && !is_marked(it)))
+}
+
+fn is_marked(machine: &Machine) -> bool {
+    machine
+        .annotations()
+        .contains_key(DELETE_MACHINE_ANNOTATION)
 }
 
 /// The Machines that are not being deleted, those that the set would give up first coming last.
@@ -112,9 +134,7 @@ pub fn members<'a>(set: &MachineSet, machines: &[&'a Machine]) -> Vec<&'a Machin
     members.sort_by_cached_key(|machine| {
         let born = created(*machine).as_second();
         (
-            machine
-                .annotations()
-                .contains_key(DELETE_MACHINE_ANNOTATION),
+            is_marked(machine),
             !is_available(machine),
             machine.node_name().is_none(),
             if order == Some(DeletionOrder::Oldest) {
@@ -234,6 +254,23 @@ mod tests {
             names(plan(&set(3), &machines, |_| false, at(0)).delete),
             ["marked"]
         );
+    }
+
+    #[test]
+    fn a_choice_among_unmarked_machines_waits_for_a_mark_that_is_on_its_way() {
+        let [mut idle, busy] = ["idle", "busy"].map(|name| {
+            let mut machine = joined(name);
+            machine.metadata.uid = Some(name.to_owned());
+            machine
+        });
+        let cached = [&idle.clone(), &busy];
+        assert!(plan(&set(1), &cached, |_| false, at(0)).chooses);
+        assert!(!plan(&set(0), &cached, |_| false, at(0)).chooses);
+        assert!(!misses_a_mark(&cached, [&idle, &busy]));
+
+        (idle.annotations_mut()).insert(DELETE_MACHINE_ANNOTATION.to_owned(), "yes".to_owned());
+        assert!(misses_a_mark(&cached, [&idle, &busy]));
+        assert!(!plan(&set(1), &[&idle, &busy], |_| false, at(0)).chooses);
     }
 
     #[test]

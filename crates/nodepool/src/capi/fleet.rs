@@ -123,12 +123,10 @@ pub(crate) fn prune_templates(scope: Scope, wanted: &ObjectRef, writes: &mut Wri
     if owned.sets.is_empty() {
         return;
     }
-    // The set that is named after the pool has just been given `wanted`.
-    let referred = owned
-        .sets
-        .iter()
-        .filter(|set| set.name_any() != scope.owner.name)
-        .map(|set| &set.spec.template.spec.infrastructure_ref);
+    if named(&owned.sets, &scope.owner.name).is_some_and(|set| !needs_only(set, wanted)) {
+        return;
+    }
+    let referred = (owned.sets.iter()).map(|set| &set.spec.template.spec.infrastructure_ref);
     let used: BTreeSet<&String> = referred.chain([wanted]).map(|it| &it.name).collect();
     writes.delete(
         owned
@@ -142,6 +140,16 @@ pub(crate) fn prune_templates(scope: Scope, wanted: &ObjectRef, writes: &mut Wri
             .iter()
             .filter(|it| !used.contains(&it.name_any())),
     );
+}
+
+/// An InPlace pool's one set changes its template. A Machine made from an earlier one copies that
+/// only when its host is started, and may not even be in sight yet, so the set's own word counts.
+fn needs_only(set: &MachineSet, template: &ObjectRef) -> bool {
+    set.spec.template.spec.infrastructure_ref == *template
+        && set.status.as_ref().is_some_and(|status| {
+            status.observed_generation >= set.metadata.generation
+                && status.ready_replicas.unwrap_or_default() >= status.replicas.unwrap_or_default()
+        })
 }
 
 struct Replace;

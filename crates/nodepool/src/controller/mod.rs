@@ -63,6 +63,8 @@ async fn reconcile(management: &Connection, view: &View, key: ObjectKey) -> Resu
         view.forget(&key);
         return Ok(Next::Idle);
     };
+    let home = planner::control_plane_namespace(&pool);
+    management.catch_up(&home).await?;
     let plan = if pool.metadata.deletion_timestamp.is_some() {
         teardown::plan(&pool, &view.owned(&pool).await?, Timestamp::now())
     } else if let Some(observed) = view.observe(&pool).await? {
@@ -73,7 +75,6 @@ async fn reconcile(management: &Connection, view: &View, key: ObjectKey) -> Resu
     let next = Next::at(plan.due);
     apply::plan(management, &pool, plan).await?;
     // An earlier pool of this name may have belonged to another cluster.
-    let home = planner::control_plane_namespace(&pool);
     apply::each(management, view.leftovers(&key, Some(&home))).await?;
     Ok(next)
 }

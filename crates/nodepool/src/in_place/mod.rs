@@ -3,9 +3,10 @@
 //! The pool's controller names a target revision on the pool's MachineSet. This tells nodes to
 //! take it, as many as the budget allows, and reports back there. The node's agent does the work.
 
+pub(crate) mod notes;
 mod offer;
 mod pass;
-mod plan;
+pub(crate) mod plan;
 #[cfg(test)]
 mod tests;
 
@@ -14,7 +15,7 @@ use hostel_api::{
     keys,
     node_update::NodeUpdate,
 };
-use hostel_reconcile::{Cache, Connection, Filter, Guest, Guests, Queue};
+use hostel_reconcile::{Cache, Connection, Filter, Guest, Guests, Pace, Queue};
 use k8s_openapi::{
     api::core::v1::{Node, Secret},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
@@ -84,7 +85,7 @@ async fn serve(sources: Sources, guest: Guest, queue: &Queue<String>) {
     let on_offer = queue.clone();
     offers.on_touch(move |secret| {
         if let Some(pool) = offer::pool_of(secret) {
-            on_offer.push(pool.to_owned());
+            on_offer.offer(pool.to_owned());
         }
     });
 
@@ -116,5 +117,7 @@ async fn serve(sources: Sources, guest: Guest, queue: &Queue<String>) {
         nodes,
         offers,
     };
-    queue.run(WORKERS, |pool| updater.reconcile(pool)).await;
+    let pace = Pace::default();
+    let pass = |pool| pace.pass(pool, |pool| updater.reconcile(pool));
+    queue.run(WORKERS, pass).await;
 }

@@ -1,12 +1,8 @@
 //! One pass over one pool: observe, plan, apply.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
-use hostel_api::{
-    capi::{Machine, MachineSet, PAUSED_ANNOTATION, SKIP_REMEDIATION_ANNOTATION},
-    keys,
-    node_update::{self, NodeUpdate},
-};
+use hostel_api::{capi::MachineSet, keys, node_update};
 use hostel_reconcile::{Cache, Connection, Guest, Next, Object, ObjectKey, Result, Severity};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Secret};
@@ -15,14 +11,11 @@ use serde_json::{Map, json};
 
 use super::{
     Sources,
-    offer::{self, MANAGER, Offer},
-    plan::{Member, Outcome, Plan, Pool, plan},
+    notes::{self, Note, Objects},
+    offer::{self, Offer},
+    plan::{Outcome, Plan, Pool, plan},
 };
-use crate::{
-    capi::{RELEASE_VERSION, handshake, is_open_invitation},
-    owner::annotation,
-    tokens,
-};
+use crate::{capi::handshake, owner::annotation, tokens};
 
 const UNREACHABLE_RETRY: Duration = Duration::from_secs(2);
 
@@ -33,13 +26,12 @@ pub(super) struct Updater {
     pub offers: Cache<Secret>,
 }
 
-/// The objects behind a [`Member`].
-type Objects = (Arc<Machine>, Option<Arc<Node>>);
-
 impl Updater {
     /// `name` is the pool's, and so its MachineSet's.
     pub async fn reconcile(&self, name: String) -> Result<Next> {
         let key = ObjectKey::new(&self.guest.control_plane_namespace, &name);
+        // A Node that was told without an answer takes up the budget too.
+        self.guest.connection.catch_up("").await?;
         let offered = self.offers.get(keys::SYSTEM_NAMESPACE, &offer::name(&name));
         let set = self
             .sources
@@ -67,7 +59,10 @@ impl Updater {
             plan.tell.clear();
             plan.outcome = Outcome::InProgress("waiting for the revision's user data".to_owned());
         }
-        self.mark_machines(set, &pool, &plan, &objects).await?;
+        for (index, (machine, _)) in objects.iter().enumerate() {
+            let notes = notes::machine_notes(set, &pool, &plan, (index, machine));
+            annotate(&self.sources.management, &**machine, &notes).await?;
+        }
         for node in plan
             .tell
             .iter()
@@ -85,47 +80,10 @@ impl Updater {
         Ok(Next::at(plan.review_at))
     }
 
-    /// `None` for a MachineSet that does not update in place.
     fn observe(&self, set: &MachineSet) -> Option<(Pool, Vec<Objects>)> {
-        let noted = |key| annotation(&set.metadata, key);
-        let (target, owner) = (noted(handshake::TARGET)?, noted(keys::NODE_POOL)?);
-        let machines = self
-            .sources
-            .machines
-            .in_namespace(&self.guest.control_plane_namespace);
-        // Membership is by the Machine's word: a Node can put any pool's name in its labels.
-        let objects: Vec<Objects> = (machines.into_iter())
-            .filter(|machine| annotation(&machine.metadata, keys::NODE_POOL) == Some(owner))
-            .filter(|machine| machine.metadata.deletion_timestamp.is_none())
-            .filter(|machine| !is_open_invitation(machine))
-            .map(|machine| {
-                (
-                    machine.clone(),
-                    machine.node_name().and_then(|n| self.nodes.get("", n)),
-                )
-            })
-            .collect();
-        let user_data = &set.spec.template.spec.bootstrap.data_secret_name;
-        let member = |(machine, node): &Objects| Member {
-            name: machine
-                .node_name()
-                .map_or_else(|| machine.name_any(), str::to_owned),
-            boots_target: machine.spec.bootstrap.data_secret_name == *user_data,
-            node: node.as_deref().map(NodeUpdate::of),
-        };
-        let budget = noted(handshake::MAX_UNAVAILABLE).and_then(|count| count.parse().ok());
-        let pool = Pool {
-            target: target.to_owned(),
-            max_unavailable: budget.unwrap_or(1).max(1),
-            replicas: set
-                .spec
-                .replicas
-                .and_then(|count| count.try_into().ok())
-                .unwrap_or(0),
-            paused: noted(PAUSED_ANNOTATION).is_some(),
-            members: objects.iter().map(member).collect(),
-        };
-        Some((pool, objects))
+        let namespace = &self.guest.control_plane_namespace;
+        let machines = self.sources.machines.in_namespace(namespace);
+        notes::observe(set, machines, |name| self.nodes.get("", name))
     }
 
     /// Whether there was user data to publish.
@@ -169,53 +127,12 @@ impl Updater {
             .map(|()| true)
     }
 
-    async fn mark_machines(
-        &self,
-        set: &MachineSet,
-        pool: &Pool,
-        plan: &Plan,
-        objects: &[Objects],
-    ) -> Result<()> {
-        let version = set
-            .spec
-            .template
-            .spec
-            .version
-            .as_deref()
-            .map(|v| v.trim_start_matches('v'));
-        for (index, (member, (machine, _))) in pool.members.iter().zip(objects).enumerate() {
-            let mut wanted = Vec::new();
-            // One that somebody else has set stays as it is.
-            if annotation(&machine.metadata, SKIP_REMEDIATION_ANNOTATION)
-                .is_none_or(|by| by == MANAGER)
-            {
-                wanted.push((
-                    SKIP_REMEDIATION_ANNOTATION,
-                    plan.shielded.contains(&index).then_some(MANAGER),
-                ));
-            }
-            if version.is_some() && member.runs(&pool.target) {
-                wanted.push((RELEASE_VERSION, version));
-            }
-            annotate(&self.sources.management, &**machine, &wanted).await?;
-        }
-        Ok(())
-    }
-
     async fn report(&self, set: &MachineSet, target: &str, outcome: &Outcome) -> Result<()> {
-        let noted = |key| annotation(&set.metadata, key);
-        let (current, in_progress, failed) = match outcome {
-            Outcome::Finished => (Some(target), None, None),
-            Outcome::InProgress(text) => (noted(handshake::CURRENT), Some(text.as_str()), None),
-            Outcome::Halted(text) => (noted(handshake::CURRENT), None, Some(text.as_str())),
-        };
-        let wanted = [
-            (handshake::CURRENT, current),
-            (handshake::IN_PROGRESS, in_progress),
-            (handshake::FAILED, failed),
-        ];
-        annotate(&self.sources.management, set, &wanted).await?;
-        if let (Some(text), None) = (failed, noted(handshake::FAILED)) {
+        let notes = notes::set_notes(set, target, outcome);
+        annotate(&self.sources.management, set, &notes).await?;
+        if let Outcome::Halted(text) = outcome
+            && annotation(&set.metadata, handshake::FAILED).is_none()
+        {
             self.sources
                 .management
                 .event(set, Severity::Warning, "InplaceUpgradeFailed", text);
@@ -228,7 +145,7 @@ impl Updater {
 async fn annotate<K: Object>(
     connection: &Connection,
     object: &K,
-    wanted: &[(&str, Option<&str>)],
+    wanted: &[Note<'_>],
 ) -> Result<()> {
     let differing = wanted
         .iter()

@@ -11,7 +11,7 @@ const NODES_NAMED: usize = 3;
 
 /// A pool that updates in place, as its MachineSet describes it.
 #[derive(Clone, Debug)]
-pub(super) struct Pool {
+pub struct Pool {
     pub target: String,
     pub max_unavailable: usize,
     pub replicas: usize,
@@ -21,7 +21,7 @@ pub(super) struct Pool {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Member {
+pub struct Member {
     /// The Node's name, or until there is one the Machine's.
     pub name: String,
     /// Whether the Machine was made with the target's user data.
@@ -48,7 +48,7 @@ impl Member {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Outcome {
+pub enum Outcome {
     Finished,
     InProgress(String),
     Halted(String),
@@ -56,7 +56,7 @@ pub(super) enum Outcome {
 
 /// Members are given by their index.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Plan {
+pub struct Plan {
     /// Those to be told the target now.
     pub tell: Vec<usize>,
     /// Those that are updating once they are told, and so may read the target's user data.
@@ -68,7 +68,7 @@ pub(super) struct Plan {
     pub review_at: Option<Timestamp>,
 }
 
-pub(super) fn plan(pool: &Pool, now: Timestamp) -> Plan {
+pub fn plan(pool: &Pool, now: Timestamp) -> Plan {
     let nodes = pool.members.iter().enumerate();
     let nodes: Vec<_> = nodes
         .filter_map(|(i, member)| Some((i, member.node.as_ref()?)))

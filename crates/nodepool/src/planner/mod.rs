@@ -30,9 +30,9 @@ use crate::tuning::{self, TuningError};
 use crate::write::Writes;
 
 /// The user's ConfigMaps, parsed. This is the costly part, so it is kept between passes.
-pub(crate) struct Inputs {
-    pub config: Result<Config, ConfigError>,
-    pub tuning: Result<Vec<ConfigCopy>, TuningError>,
+pub struct Inputs {
+    pub(crate) config: Result<Config, ConfigError>,
+    pub(crate) tuning: Result<Vec<ConfigCopy>, TuningError>,
 }
 
 impl Inputs {
@@ -43,7 +43,7 @@ impl Inputs {
         }
     }
 
-    pub fn copies(&self) -> impl Iterator<Item = &ConfigCopy> {
+    pub(crate) fn copies(&self) -> impl Iterator<Item = &ConfigCopy> {
         self.config
             .iter()
             .flat_map(|config| &config.copies)
@@ -51,7 +51,7 @@ impl Inputs {
     }
 }
 
-pub(crate) struct Observed {
+pub struct Observed {
     pub pool: Arc<NodePool>,
     pub cluster: Arc<HostedCluster>,
     pub ignition_ca: Option<String>,
@@ -62,7 +62,7 @@ pub(crate) struct Observed {
 }
 
 /// What to do, in the order of the fields.
-pub(crate) struct Plan {
+pub struct Plan {
     /// The pool's metadata. It comes first: nothing may exist before the finalizer does.
     pub metadata: ObjectMeta,
     /// Each needs the one before it to have worked.
@@ -80,11 +80,7 @@ pub(crate) fn control_plane_namespace(pool: &NodePool) -> String {
     )
 }
 
-pub(crate) fn plan(
-    observed: &Observed,
-    now: Timestamp,
-    mint: &mut dyn FnMut() -> Credential,
-) -> Plan {
+pub fn plan(observed: &Observed, now: Timestamp, mint: &mut dyn FnMut() -> Credential) -> Plan {
     let Observed {
         pool,
         cluster,

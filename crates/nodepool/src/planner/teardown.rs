@@ -12,12 +12,16 @@ use crate::owned::Owned;
 use crate::write::Writes;
 
 /// Machines go first and Secrets last, since a provider may read user data to delete a machine.
-pub(crate) fn plan(pool: &NodePool, owned: &Owned, now: Timestamp) -> Plan {
+pub fn plan(pool: &NodePool, owned: &Owned, now: Timestamp) -> Plan {
     let mut writes = Writes::default();
     // A paused object's controller would never remove its finalizer.
     fleet::set_paused(owned, &pool.name_any(), false, &mut writes);
     writes.delete(&owned.deployments);
-    writes.delete(&owned.sets);
+    // A deployment that has yet to learn of its own deletion would replace a set that it lost.
+    writes.delete(
+        (owned.sets.iter())
+            .filter(|set| owned.deployments.is_empty() || set.owner_references().is_empty()),
+    );
     writes.delete(&owned.health_checks);
     writes.delete(&owned.local_templates);
     writes.delete(&owned.aws_templates);

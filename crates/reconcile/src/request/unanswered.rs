@@ -52,3 +52,65 @@ impl Connection {
         }));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use k8s_openapi::api::core::v1::ConfigMap;
+    use kube::client::Body;
+    use serde_json::json;
+
+    use super::*;
+
+    /// A server that has `map`, answers its creation with `code`, and keeps its watches silent.
+    fn server(map: &ConfigMap, code: u16, reads: Arc<AtomicUsize>) -> Connection {
+        let map = json!(map);
+        let service = tower::service_fn(move |request: http::Request<Body>| {
+            let uri = request.uri().to_string();
+            let (code, body) = if request.method() == http::Method::POST {
+                (code, json!({"status": "Failure", "code": code}))
+            } else if uri.contains("/configmaps/") {
+                reads.fetch_add(1, Ordering::Relaxed);
+                (200, map.clone())
+            } else {
+                (
+                    200,
+                    json!({"metadata": {"resourceVersion": "1"}, "items": []}),
+                )
+            };
+            async move {
+                if uri.contains("watch=true") {
+                    std::future::pending::<()>().await;
+                }
+                let body = Body::from(body.to_string().into_bytes());
+                http::Response::builder().status(code).body(body)
+            }
+        });
+        Connection::new(kube::Client::new(service, "ns"))
+    }
+
+    #[tokio::test]
+    async fn a_write_that_may_have_happened_is_read_back_once() {
+        let map = json!({"metadata": {"namespace": "ns", "name": "a", "resourceVersion": "2"}});
+        let map: ConfigMap = serde_json::from_value(map).unwrap();
+        for (code, may_have_happened) in [(504, true), (403, false)] {
+            let reads = Arc::new(AtomicUsize::new(0));
+            let connection = server(&map, code, reads.clone());
+            let cache = connection.cache::<ConfigMap>();
+            cache.ready().await;
+            assert_eq!(connection.create(&map).await.unwrap_err().code, Some(code));
+            connection.catch_up("other").await.unwrap();
+            assert!(cache.get("ns", "a").is_none());
+
+            for _ in 0..2 {
+                connection.catch_up("ns").await.unwrap();
+                assert_eq!(cache.get("ns", "a").is_some(), may_have_happened);
+                assert_eq!(
+                    reads.load(Ordering::Relaxed),
+                    usize::from(may_have_happened)
+                );
+            }
+        }
+    }
+}

@@ -11,9 +11,7 @@ use hostel_api::{
     capacity_policy,
     capi::{DELETE_MACHINE_ANNOTATION, Machine, MachineDeployment, MachineSet},
     hosted_cluster::HostedCluster,
-    keys,
     node_pool::{NodePool, PlatformType, UpgradeType},
-    pause::Pause,
 };
 use hostel_reconcile::{
     Cache, Connection, Guest, Guests, Next, ObjectKey, Queue, Result, Severity,
@@ -21,7 +19,7 @@ use hostel_reconcile::{
 use jiff::Timestamp;
 use k8s_openapi::api::{
     apps::v1::DaemonSet,
-    core::v1::{Node, Pod, Taint},
+    core::v1::{Node, Pod},
     policy::v1::PodDisruptionBudget,
 };
 use kube::ResourceExt;
@@ -32,7 +30,7 @@ use super::{
     fleet::Fleet,
     plan::{Memory, Plan, World, plan},
     settings::Settings,
-    survey::{CLOSING_TAINT, OURS, is_closing},
+    survey::{OURS, taints_for},
 };
 use crate::{packing, pool_nodes::PoolNodes};
 
@@ -137,6 +135,12 @@ impl Autoscaler {
 
     async fn pass(&self) -> Result<Next> {
         tokio::time::sleep(GATHERING).await;
+        // A removal must not be called off when its set has in fact been shrunk.
+        (self
+            .management
+            .catch_up(&self.guest.control_plane_namespace))
+        .await?;
+        self.guest.connection.catch_up("").await?;
         let Some((world, targets)) = self.observe() else {
             // What happened meanwhile is unknown, so no node has been unneeded all along.
             self.memory.lock().unneeded.clear();
@@ -188,19 +192,13 @@ impl Autoscaler {
                 }
                 UpgradeType::InPlace => self.sets.get(namespace, &key.name).map(Fleet::InPlace),
             };
-            let described = (fleet.as_ref().zip(spec.auto_scaling))
-                .and_then(|(fleet, bounds)| fleet.describe(bounds, &spec.taints));
-            let (Some(fleet), Some(mut state)) = (fleet, described) else {
+            let state = fleet
+                .as_ref()
+                .and_then(|it| it.state(&pool, &cluster, &world));
+            let (Some(fleet), Some(mut state)) = (fleet, state) else {
                 continue;
             };
-            state.is_paused |= [&spec.paused_until, &cluster.spec.paused_until]
-                .iter()
-                .any(|until| Pause::of(until.as_deref(), world.now).is_active());
             state.predicted = self.pool_nodes.predict(&pool, None, None);
-            state.machines = (world.machines.iter())
-                .filter(|it| ObjectKey::annotated(&***it, keys::NODE_POOL).as_ref() == Some(&key))
-                .cloned()
-                .collect();
             world.pools.push(state);
             targets.insert(key.name, (pool, fleet));
         }
@@ -251,15 +249,7 @@ impl Autoscaler {
     }
 
     async fn set_closed(&self, node: &Node, closed: bool) -> Result<()> {
-        let mut taints = (node.spec.as_ref().and_then(|it| it.taints.clone())).unwrap_or_default();
-        taints.retain(|taint| !(is_closing(taint) || closed && taint.key == CLOSING_TAINT));
-        taints.extend(closed.then(|| Taint {
-            key: CLOSING_TAINT.to_owned(),
-            value: Some(OURS.to_owned()),
-            effect: "NoSchedule".to_owned(),
-            time_added: None,
-        }));
-        let patch = json!({"spec": {"taints": taints}});
+        let patch = json!({"spec": {"taints": taints_for(node, closed)}});
         self.guest.connection.patch_unchanged(node, patch).await?;
         Ok(())
     }

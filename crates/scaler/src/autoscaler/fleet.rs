@@ -5,23 +5,44 @@ use std::sync::Arc;
 use hostel_api::{
     capi::{MachineDeployment, MachineSet, PAUSED_ANNOTATION, condition::ROLLING_OUT},
     conditions,
-    keys::{MAX_SIZE, MIN_SIZE, handshake},
-    node_pool::{AutoScaling, Taint},
+    hosted_cluster::HostedCluster,
+    keys::{MAX_SIZE, MIN_SIZE, NODE_POOL, handshake},
+    node_pool::{AutoScaling, NodePool, Taint},
+    pause::Pause,
 };
-use hostel_reconcile::{Connection, Result};
+use hostel_reconcile::{Connection, ObjectKey, Result};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde_json::json;
 
-use super::plan::Pool;
+use super::plan::{Pool, World};
 
-pub(super) enum Fleet {
+pub enum Fleet {
     Replace(Arc<MachineDeployment>),
     InPlace(Arc<MachineSet>),
 }
 
 impl Fleet {
-    /// The pool as far as this object tells. `None` until the node pool controller has noted bounds on it.
-    pub fn describe(&self, bounds: AutoScaling, taints: &[Taint]) -> Option<Pool> {
+    /// All of the pool but its predicted node. `None` until the node pool controller has noted
+    /// bounds on this object.
+    pub(super) fn state(
+        &self,
+        pool: &NodePool,
+        cluster: &HostedCluster,
+        world: &World,
+    ) -> Option<Pool> {
+        let mut state = self.describe(pool.spec.auto_scaling?, &pool.spec.taints)?;
+        state.is_paused |= [&pool.spec.paused_until, &cluster.spec.paused_until]
+            .iter()
+            .any(|until| Pause::of(until.as_deref(), world.now).is_active());
+        let key = Some(ObjectKey::of(pool));
+        state.machines = (world.machines.iter())
+            .filter(|it| ObjectKey::annotated(&***it, NODE_POOL) == key)
+            .cloned()
+            .collect();
+        Some(state)
+    }
+
+    fn describe(&self, bounds: AutoScaling, taints: &[Taint]) -> Option<Pool> {
         let meta = self.metadata();
         let noted = |key: &str| meta.annotations.as_ref()?.get(key);
         let (replicas, observed, is_paused, is_rolling_out) = match self {

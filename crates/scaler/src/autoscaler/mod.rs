@@ -7,6 +7,8 @@ mod plan;
 mod pods;
 mod settings;
 mod shrink;
+#[doc(hidden)]
+pub mod simulation;
 mod survey;
 #[cfg(test)]
 mod tests;

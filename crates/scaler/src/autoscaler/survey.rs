@@ -192,6 +192,19 @@ pub(super) fn is_closing(taint: &Taint) -> bool {
     taint.key == CLOSING_TAINT && taint.value.as_deref() == Some(OURS)
 }
 
+/// The node's taints once it is closed, or open again.
+pub(super) fn taints_for(node: &Node, closed: bool) -> Vec<Taint> {
+    let mut taints = Vec::from_iter(taints(node).cloned());
+    taints.retain(|taint| !(is_closing(taint) || closed && taint.key == CLOSING_TAINT));
+    taints.extend(closed.then(|| Taint {
+        key: CLOSING_TAINT.to_owned(),
+        value: Some(OURS.to_owned()),
+        effect: "NoSchedule".to_owned(),
+        time_added: None,
+    }));
+    taints
+}
+
 pub(super) fn is_closed(node: &Node) -> bool {
     taints(node).any(is_closing)
 }

@@ -24,7 +24,7 @@ use crate::{
 /// Real local nodes have no instance type of their own, so the pool is labelled with it.
 const INSTANCE_TYPE: &str = "hostel.dev/instance-type";
 /// Leaves room in the names of Machines and Nodes for what is appended to the pool's.
-const MAX_NAME: usize = 36;
+pub(crate) const MAX_NAME: usize = 36;
 /// The template's annotations that shape its machines. The others are its state.
 const INHERITED: [&str; 4] = [
     "hypershift.openshift.io/machine-health-check-",
@@ -113,9 +113,40 @@ impl NodePools {
 /// Whether the scaler made the pool for `cluster`. A user's copy of such a pool has another name
 /// than its label, and is the user's.
 pub(crate) fn is_for(pool: &NodePool, cluster: &ObjectKey) -> bool {
-    pool.spec.cluster_name == cluster.name
-        && pool.labels().contains_key(capacity_policy::LABEL)
-        && pool.labels().get(claim::POOL) == pool.metadata.name.as_ref()
+    pool.spec.cluster_name == cluster.name && is_the_scalers(&pool.metadata)
+}
+
+fn is_the_scalers(pool: &ObjectMeta) -> bool {
+    pool.labels.as_ref().is_some_and(|labels| {
+        labels.contains_key(capacity_policy::LABEL) && labels.get(claim::POOL) == pool.name.as_ref()
+    })
+}
+
+/// Fails while one of the `malformed` pools may be the scaler's for `cluster`. Its size and its
+/// workload are in its spec, so leaving it out would free its room and revoke its siblings.
+pub(crate) fn all_readable<'a>(
+    malformed: impl IntoIterator<Item = &'a ObjectMeta>,
+    cluster: &ObjectKey,
+) -> Result<(), String> {
+    let may_be_ours = |pool: &&ObjectMeta| {
+        let mut owners = pool.owner_references.iter().flatten();
+        pool.namespace.as_ref() == Some(&cluster.namespace)
+            && is_the_scalers(pool)
+            && !owners.any(|it| it.kind == "HostedCluster" && it.name != cluster.name)
+    };
+    match malformed.into_iter().find(may_be_ours) {
+        None => Ok(()),
+        Some(pool) => Err(format!(
+            "NodePool {} cannot be read, so the cluster's nodes cannot be counted; correct it",
+            ObjectKey::from_meta(pool)
+        )),
+    }
+}
+
+/// [`all_readable`] for a cache.
+pub(crate) fn countable(pools: &Cache<NodePool>, cluster: &ObjectKey) -> Result<(), String> {
+    let malformed = pools.all_malformed();
+    all_readable(malformed.iter().map(|it| &it.metadata), cluster)
 }
 
 pub(crate) fn usable_template(
@@ -148,12 +179,16 @@ impl Backend for NodePools {
             let problem = "the management cluster cannot be watched";
             return Err(BackendError::Unavailable(problem.to_owned()));
         }
-        let mut pools = self.pools.in_namespace(&self.cluster.namespace);
-        pools.retain(|pool| is_for(pool, &self.cluster));
+        self.connection.catch_up(&self.cluster.namespace).await?;
+        let pools = self.pools.in_namespace(&self.cluster.namespace);
+        countable(&self.pools, &self.cluster).map_err(BackendError::Unavailable)?;
         let namespace = names::control_plane_namespace(&self.cluster.namespace, &self.cluster.name);
         let machines = self.machines.as_ref().map(|it| it.in_namespace(&namespace));
-        let machines = machines.unwrap_or_default();
-        Ok(pools.iter().map(|pool| read(pool, &machines)).collect())
+        Ok(read_all(
+            &pools,
+            &machines.unwrap_or_default(),
+            &self.cluster,
+        ))
     }
 
     async fn create(&self, spec: &PoolSpec) -> Result<(), BackendError> {
@@ -211,6 +246,16 @@ impl Backend for NodePools {
     }
 }
 
+/// Those of `pools` that the scaler made for `cluster`.
+pub(crate) fn read_all(
+    pools: &[Arc<NodePool>],
+    machines: &[Arc<Machine>],
+    cluster: &ObjectKey,
+) -> Vec<Pool> {
+    let ours = pools.iter().filter(|pool| is_for(pool, cluster));
+    ours.map(|pool| read(pool, machines)).collect()
+}
+
 fn read(pool: &NodePool, machines: &[Arc<Machine>]) -> Pool {
     let held = pool.status.as_ref().map_or(&[][..], |it| &it.conditions);
     let problem = ["AllMachinesReady", "Ready"].into_iter().find_map(|kind| {
@@ -255,7 +300,7 @@ fn read(pool: &NodePool, machines: &[Arc<Machine>]) -> Pool {
     }
 }
 
-fn write(from: &PoolSpec, to: &mut NodePoolSpec) {
+pub(crate) fn write(from: &PoolSpec, to: &mut NodePoolSpec) {
     to.replicas = Some(i32::try_from(from.replicas).unwrap_or(i32::MAX));
     to.auto_scaling = None;
     to.node_labels = from.labels.clone();
@@ -263,7 +308,7 @@ fn write(from: &PoolSpec, to: &mut NodePoolSpec) {
 }
 
 /// The template, with the size, type and marks of `spec`.
-fn derive(footing: &Footing, spec: &PoolSpec) -> Result<NodePool, String> {
+pub(crate) fn derive(footing: &Footing, spec: &PoolSpec) -> Result<NodePool, String> {
     let template = &*footing.template;
     let name = &spec.instance_type;
     let mut derived = template.spec.clone();
@@ -332,5 +377,29 @@ mod tests {
         assert_eq!(read(&pool, &machines).machines, 4);
         pool.metadata.deletion_timestamp = serde_json::from_value(now).unwrap();
         assert_eq!(read(&pool, &machines).machines, 3);
+    }
+
+    #[test]
+    fn nothing_is_counted_while_a_pool_that_may_be_the_clusters_is_malformed() {
+        let problem = |namespace: &str, label: &str, owners: &[&str]| {
+            let owner = |name| json!({"apiVersion": "v1", "kind": "HostedCluster", "name": name, "uid": "1"});
+            let pool: ObjectMeta = serde_json::from_value(json!({
+                "namespace": namespace,
+                "name": "a",
+                "labels": {capacity_policy::LABEL: "limits", claim::POOL: label},
+                "ownerReferences": Vec::from_iter(owners.iter().map(owner)),
+            }))
+            .unwrap();
+            all_readable([&pool], &ObjectKey::new("ns", "demo")).err()
+        };
+        assert!(
+            problem("ns", "a", &["demo"])
+                .unwrap()
+                .contains("NodePool ns/a")
+        );
+        assert!(problem("ns", "a", &[]).is_some());
+        assert_eq!(problem("ns", "a", &["other"]), None);
+        assert_eq!(problem("other", "a", &[]), None);
+        assert_eq!(problem("ns", "a users copy", &[]), None);
     }
 }

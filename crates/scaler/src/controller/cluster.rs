@@ -6,16 +6,13 @@ use std::{
 };
 
 use hostel_reconcile::{Cache, Connection, Filter, Object, ObjectKey};
-use k8s_openapi::{
-    api::{
-        apps::v1::DaemonSet,
-        batch::v1::Job,
-        core::v1::{Node, Pod, PodTemplate},
-    },
-    apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition,
+use k8s_openapi::api::{
+    apps::v1::DaemonSet,
+    batch::v1::Job,
+    core::v1::{Node, Pod, PodTemplate},
 };
 
-use super::{nodes, tolerations::Tolerations};
+use super::{definition::Definition, nodes, tolerations::Tolerations};
 use crate::{
     Claim,
     backend::Pool,
@@ -76,6 +73,10 @@ impl Cluster {
         [self.wrappers.is_known(self), self.requests.is_known(self)] == [true; 2]
             && self.templates.get().is_none_or(Cache::is_live)
             && (self.contents.get().is_none() || self.contents().is_some())
+    }
+
+    pub fn can_have_workloads(&self) -> bool {
+        self.wrappers.is_served() || self.requests.is_served()
     }
 
     /// The IDs of the holders of `pools` that are malformed, and so are not among the workloads.
@@ -143,7 +144,7 @@ fn version<K: Object>(object: &K) -> Option<String> {
 
 /// A kind whose definition may be installed, or removed, at any time.
 struct OptionalKind<K> {
-    definition: Cache<CustomResourceDefinition>,
+    definition: Cache<Definition>,
     objects: OnceLock<Cache<K>>,
 }
 
@@ -154,7 +155,7 @@ impl<K: Object> OptionalKind<K> {
             connection.cache_where(Filter::name(&name)),
             Arc::clone(wake),
         );
-        definition.on_touch(move |_: &CustomResourceDefinition| wake());
+        definition.on_touch(move |_: &Definition| wake());
         Self {
             definition,
             objects: OnceLock::new(),
@@ -163,13 +164,8 @@ impl<K: Object> OptionalKind<K> {
 
     /// AppWrapper v1beta2 has the same definition's name, and asks through Kueue instead.
     fn is_served(&self) -> bool {
-        self.definition.all().iter().any(|definition| {
-            let mut conditions =
-                (definition.status.iter()).flat_map(|it| it.conditions.iter().flatten());
-            let mut versions = definition.spec.versions.iter();
-            conditions.any(|it| it.type_ == "Established" && it.status == "True")
-                && versions.any(|it| it.served && it.name == K::version(&()))
-        })
+        let definitions = self.definition.all();
+        definitions.iter().any(|it| it.serves(&K::version(&())))
     }
 
     fn objects(&self, cluster: &Cluster) -> &Cache<K> {

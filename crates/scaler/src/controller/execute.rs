@@ -4,7 +4,7 @@ use futures::{FutureExt, StreamExt, stream};
 use hostel_reconcile::{Object, Severity};
 use jiff::Timestamp;
 use kube::ResourceExt;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{Scaler, cluster::Source};
 use crate::{
@@ -111,6 +111,7 @@ impl Scaler {
     async fn change(&self, changes: &[Change], is_buying: bool) -> Outcome {
         let mut outcome = Ok(());
         for change in changes {
+            self.changes.take(1).await;
             outcome = outcome.and(match change {
                 Change::Create(spec) => self.backend.create(spec).await,
                 Change::Delete(pool) => self.backend.delete(pool).await,
@@ -144,14 +145,9 @@ impl Scaler {
         new: Option<&Record>,
         finalizer: bool,
     ) -> Outcome<Option<K>> {
-        let mut finalizers = object.finalizers().to_vec();
-        if old == new && finalizers.iter().any(|it| it == FINALIZER) == finalizer {
+        let Some(patch) = record_patch(object.finalizers(), workload, old, new, finalizer) else {
             return Ok(None);
-        }
-        finalizers.retain(|it| it != FINALIZER);
-        finalizers.extend(finalizer.then(|| FINALIZER.to_owned()));
-        let annotations = Record::patch(new, &workload.id);
-        let patch = json!({"metadata": {"annotations": annotations, "finalizers": finalizers}});
+        };
         let written = self
             .cluster
             .connection
@@ -161,6 +157,7 @@ impl Scaler {
         if let Some(new) = new.filter(|new| Some(new.state) != was)
             && !matches!(new.state, State::InUse | State::Idle)
         {
+            self.changes.take(1).await;
             self.announce(&written, workload, new);
         }
         Ok(Some(written))
@@ -176,4 +173,22 @@ impl Scaler {
         };
         (self.cluster.connection).event(object, severity, &format!("Capacity{state:?}"), message);
     }
+}
+
+/// The merge patch that gives a workload its record and adds or removes the finalizer, if any.
+pub(crate) fn record_patch(
+    finalizers: &[String],
+    workload: &Workload,
+    old: Option<&Record>,
+    new: Option<&Record>,
+    finalizer: bool,
+) -> Option<Value> {
+    if old == new && finalizers.iter().any(|it| it == FINALIZER) == finalizer {
+        return None;
+    }
+    let mut finalizers = finalizers.to_vec();
+    finalizers.retain(|it| it != FINALIZER);
+    finalizers.extend(finalizer.then(|| FINALIZER.to_owned()));
+    let annotations = Record::patch(new, &workload.id);
+    Some(json!({"metadata": {"annotations": annotations, "finalizers": finalizers}}))
 }

@@ -1,8 +1,9 @@
 //! Serves the workloads of one cluster. One pass covers them all, because they share the cap.
 
 mod cluster;
-mod execute;
-mod nodes;
+mod definition;
+pub(crate) mod execute;
+pub(crate) mod nodes;
 mod tolerations;
 
 use std::{
@@ -12,7 +13,7 @@ use std::{
 };
 
 use hostel_api::shapes;
-use hostel_reconcile::{Connection, Next, Queue};
+use hostel_reconcile::{Connection, Next, Queue, Ration};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
@@ -29,6 +30,8 @@ use crate::{
 /// Finds pools that changed behind a back end that cannot watch.
 const RESYNC: Duration = Duration::from_secs(60);
 const UNTIL_WATCHING: Duration = Duration::from_millis(100);
+/// A second, and at once.
+const CHANGES: (u32, u32) = (20, 1000);
 
 /// What the scaler may do in a cluster now.
 pub(crate) struct Mandate {
@@ -60,6 +63,8 @@ pub(crate) struct Scaler {
     errors: Mutex<HashMap<String, String>>,
     /// The pools whose sweep has been logged.
     swept: Mutex<HashSet<String>>,
+    /// Of pools and of workloads' states, which reach the back end and the log.
+    changes: Ration,
 }
 
 impl Scaler {
@@ -81,6 +86,7 @@ impl Scaler {
             queue,
             errors: Mutex::default(),
             swept: Mutex::default(),
+            changes: Ration::new(CHANGES.0, CHANGES.1),
         }
     }
 
@@ -105,7 +111,9 @@ impl Scaler {
             return Ok(Next::After(UNTIL_WATCHING));
         };
         let unreadable = self.cluster.unreadable(&pools);
-        if mandate.terms.is_none() && workloads.is_empty() && pools.is_empty() {
+        // Pods are not watched in a cluster from which no workload can come.
+        let expects_work = mandate.terms.is_some() && self.cluster.can_have_workloads();
+        if !expects_work && workloads.is_empty() && pools.is_empty() {
             return Ok(Next::Idle);
         }
         let Some(contents) = self.cluster.contents() else {

@@ -40,7 +40,7 @@ impl Member {
     }
 }
 
-pub(super) fn count(
+pub(crate) fn count(
     pools: &[Pool],
     nodes: &[Arc<Node>],
     pods: &[Arc<Pod>],

@@ -96,7 +96,12 @@ impl<'a> Planner<'a> {
         let own = self.pools(index);
         let (mut kept, mut updates, mut creations, mut growth) = (vec![], vec![], vec![], 0);
         for (instance_type, &replicas) in need {
-            let alike = |pool: &&Pool| pool.spec.instance_type == *instance_type;
+            // Machines that were asked for and have not come may still come after a pool has
+            // shrunk, and nothing would count them. A deleted pool counts in full until it is gone.
+            let alike = |pool: &&Pool| {
+                pool.spec.instance_type == *instance_type
+                    && pool.spec.replicas <= replicas.max(self.nodes(pool).present)
+            };
             let existing = own.iter().copied().find(alike).or_else(|| {
                 (self.free_warm_pools().filter(alike)).min_by_key(|it| {
                     (

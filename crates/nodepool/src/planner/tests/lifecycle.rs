@@ -380,6 +380,20 @@ fn deletion_resumes_a_paused_pool_and_takes_secrets_after_machines() {
 }
 
 #[test]
+fn deletion_leaves_a_deployments_sets_to_the_deployment() {
+    let mut world = running();
+    world.launch("m", joined());
+    let owner = json!({"apiVersion": "v1", "kind": "MachineDeployment", "name": "p", "uid": "1"});
+    Arc::make_mut(&mut world.owned.sets[0])
+        .metadata
+        .owner_references = typed(json!([owner]));
+    world.pool.metadata.deletion_timestamp = Some(Time(world.now));
+    let delete_set = "delete MachineSet m".to_owned();
+    assert!(!world.pass().contains(&delete_set));
+    assert!(world.pass().contains(&delete_set));
+}
+
+#[test]
 fn machines_that_users_bring_update_in_place_and_a_revert_is_an_update_too() {
     let management = json!({"upgradeType": "InPlace"});
     let mut world = World::settled(
@@ -491,4 +505,21 @@ fn no_rollout_starts_towards_a_pull_secret_or_trust_bundle_that_is_missing() {
     world.sources.config_maps = vec![config_map("trust", "ca-bundle.crt", "PEM")];
     world.settle();
     assert_ne!(world.deployment().spec.template, template);
+}
+
+#[test]
+fn an_in_place_pool_keeps_its_last_template_until_no_machine_can_need_it() {
+    let mut world = World::settled(json!({"management": {"upgradeType": "InPlace"}}));
+    let mut templates_after = |platform: Value, generation: i64, ready: i32| {
+        let status =
+            json!({"observedGeneration": generation, "replicas": 2, "readyReplicas": ready});
+        Arc::make_mut(&mut world.owned.sets[0]).status = typed(status);
+        world.set(json!({"platform": platform}));
+        world.settle();
+        world.owned.local_templates.len()
+    };
+    let simulated = json!({"type": "Local", "local": {"simulated": true}});
+    assert_eq!(templates_after(simulated.clone(), 1, 2), 2);
+    assert_eq!(templates_after(simulated.clone(), 2, 1), 2);
+    assert_eq!(templates_after(simulated, 2, 2), 1);
 }

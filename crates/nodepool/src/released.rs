@@ -1,0 +1,152 @@
+//! The settled pools of a release. If a test here fails, an upgrade would disturb users' nodes.
+
+use std::sync::Arc;
+
+use hostel_api::{capi::MachineSet, hosted_cluster::HostedCluster, keys, node_pool::NodePool};
+use hostel_machine_config::UserData;
+use hostel_testkit::released::{self, Stored, hosted, management, named};
+use jiff::SignedDuration;
+use k8s_openapi::ByteString;
+use k8s_openapi::api::core::v1::{ConfigMap, Node, Secret};
+use kube::ResourceExt;
+
+use crate::config::{self, Sources};
+use crate::in_place::{notes, plan as in_place};
+use crate::owned::Owned;
+use crate::owner::{PoolRef, label};
+use crate::planner::{self, Inputs, Observed, Plan, control_plane_namespace};
+use crate::tokens::{self, Credential, Token, TokenError};
+
+/// Each pool's revision and machine template. Do not update the values.
+const GOLDEN: &[(&str, &str, Option<&str>)] = &[
+    ("batch", "f22c8c2f", Some("batch-c2c84f28")),
+    ("burst", "62ad9962", Some("burst-c2c84f28")),
+    ("fast", "b623deda", Some("fast-50131157")),
+    ("huge", "050dcdc7", Some("huge-c2c84f28")),
+    ("kept", "84180000", Some("kept-0b2fbd4b")),
+    ("plain", "62ad9962", Some("plain-c2c84f28")),
+    ("rack", "62ad9962", None),
+    (
+        "simulated-template",
+        "62ad9962",
+        Some("simulated-template-0b2fbd4b"),
+    ),
+    (
+        "train-c0301c4567",
+        "62ad9962",
+        Some("train-c0301c4567-145057ff"),
+    ),
+    ("cloud", "babcd22c", Some("cloud-597d6ca2")),
+];
+
+fn all_in<K: Stored>(namespace: &str) -> Vec<Arc<K>> {
+    let objects = management::<K>().into_iter().map(Arc::new);
+    Vec::from_iter(objects.filter(|it| it.namespace().as_deref() == Some(namespace)))
+}
+
+fn owned_by<K: Stored>(pool: &NodePool) -> Vec<Arc<K>> {
+    let mut objects = all_in::<K>(&control_plane_namespace(pool));
+    objects.retain(|it| PoolRef::owner_of(it.meta()) == Some(PoolRef::of(&pool.metadata)));
+    objects
+}
+
+fn observe(pool: NodePool) -> (Observed, Sources) {
+    let home = control_plane_namespace(&pool);
+    let cluster: HostedCluster = named(management(), &pool.spec.cluster_name);
+    let mut config_maps = all_in::<ConfigMap>(&home);
+    let taken_names = config_maps.iter().map(|it| it.name_any()).collect();
+    config_maps.retain(|it| label(&it.metadata, keys::NODE_POOL) == Some(&pool.name_any()));
+    let is_generated = |it: &&Arc<ConfigMap>| it.labels().contains_key(keys::GENERATED_LABEL);
+    let sources = Sources {
+        config_maps: all_in("clusters"),
+        secrets: all_in("clusters"),
+        generated: config_maps.iter().filter(is_generated).cloned().collect(),
+    };
+    let secrets = all_in::<Secret>(&home);
+    let ca = (secrets.iter()).find(|it| it.name_any() == keys::IGNITION_CA_SECRET);
+    let ca = ca.unwrap().data.as_ref().unwrap()["tls.crt"].0.clone();
+    let observed = Observed {
+        ignition_ca: Some(String::from_utf8(ca).unwrap()),
+        inputs: Arc::new(Inputs::read(&cluster, &pool, &sources)),
+        owned: Owned {
+            secrets: owned_by(&pool),
+            config_maps,
+            local_templates: owned_by(&pool),
+            aws_templates: owned_by(&pool),
+            deployments: owned_by(&pool),
+            sets: owned_by(&pool),
+            health_checks: owned_by(&pool),
+            machines: owned_by(&pool),
+        },
+        pool: Arc::new(pool),
+        cluster: Arc::new(cluster),
+        taken_names,
+    };
+    (observed, sources)
+}
+
+fn writes(plan: &Plan) -> Vec<String> {
+    let all = plan.ordered.0.iter().chain(&plan.independent.0);
+    all.map(ToString::to_string).collect()
+}
+
+#[test]
+fn pools_keep_their_revisions_and_need_no_write() {
+    let pools = management::<NodePool>();
+    assert_eq!(pools.len(), GOLDEN.len());
+    for (name, revision, template) in GOLDEN {
+        let (observed, sources) = observe(named(pools.clone(), name));
+        let Observed { cluster, pool, .. } = &observed;
+        let found = config::revision(cluster, pool, &sources).unwrap().id();
+        assert_eq!(found, *revision, "{name}");
+        let found = crate::capi::template(cluster, pool);
+        assert_eq!(found.as_deref(), *template, "{name}");
+
+        let plan = planner::plan(&observed, released::now(), &mut Credential::random);
+        assert_eq!(writes(&plan), [""; 0], "{name}");
+        assert_eq!(plan.metadata, pool.metadata, "{name}");
+
+        // Tokens are rotated in the Secrets that they are in.
+        let later = released::now() + SignedDuration::from_hours(24 * 365);
+        let later = writes(&planner::plan(&observed, later, &mut Credential::random));
+        let rotates = |write: &String| write.starts_with("update Secret");
+        let disturbs = |write: &&String| !write.contains(" Secret ");
+        assert!(later.iter().any(rotates), "{name}: {later:?}");
+        assert_eq!(later.iter().find(disturbs), None, "{name}");
+    }
+}
+
+#[test]
+fn no_node_is_told_to_update() {
+    let set: MachineSet = named(management(), "kept");
+    let node = |name: &str| Some(Arc::new(named(hosted::<Node>(), name)));
+    let (pool, _) = notes::observe(&set, all_in("clusters-demo"), node).unwrap();
+    assert!(pool.members.len() == 1 && pool.members[0].node.is_some());
+    let plan = in_place::plan(&pool, released::now());
+    assert_eq!(plan.outcome, in_place::Outcome::Finished);
+    assert!(plan.tell.is_empty() && plan.updating.is_empty());
+}
+
+#[test]
+fn tokens_and_user_data_open_and_a_later_token_is_refused() {
+    let secrets = management::<Secret>();
+    let is_token = |it: &&Secret| label(&it.metadata, tokens::LABEL) == Some("token");
+    let stored = Vec::from_iter(secrets.iter().filter(is_token).cloned());
+    assert!(stored.len() >= GOLDEN.len());
+    for mut secret in stored {
+        let token = Token::from_secret(&secret).unwrap();
+        assert_eq!(token.revision_inputs().unwrap().id(), token.revision);
+
+        let name = tokens::user_data_secret_name(&token.pool.name, &token.revision);
+        let stub = named(secrets.clone(), &name);
+        let stub = tokens::user_data(&stub).unwrap();
+        let user_data = UserData::from_json(stub).unwrap();
+        assert_eq!(user_data.token, token.current.bearer);
+        assert_eq!(user_data.to_json(), stub);
+
+        let data = secret.data.as_mut().unwrap();
+        data.insert("format-version".into(), ByteString("1000".into()));
+        let refusal = Token::from_secret(&secret);
+        assert!(matches!(refusal, Err(TokenError::Newer { .. })));
+    }
+}
