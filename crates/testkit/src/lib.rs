@@ -5,9 +5,11 @@
 
 pub mod aws;
 mod clients;
+mod follow;
 mod objects;
 mod pki;
 mod processes;
+pub mod proxy;
 pub mod released;
 mod server;
 
@@ -16,6 +18,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use clients::Writes;
+pub use follow::follow;
 use hostel_packages::Toolchain;
 use proptest::test_runner::{Config, RngSeed};
 pub use server::{ApiServer, Options};
