@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use futures::future::try_join_all;
+use futures::future::{BoxFuture, FutureExt, try_join_all};
 use hostel_api::keys::{MANAGED_BY, SIMULATED, SYSTEM_NAMESPACE, TUNING_NAMESPACE};
 use hostel_api::node_spec::DNS_OFFSET;
 use hostel_packages::COREDNS_IMAGE;
@@ -41,10 +41,18 @@ const COREFILE: &str = "\
 }
 ";
 
+/// Requests that run at once each take a TLS connection, which the client then keeps.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Pace {
+    AllAtOnce,
+    OneByOne,
+}
+
 pub(crate) async fn install(
     guest: &Connection,
     settings: &Settings,
     dns_image: &str,
+    pace: Pace,
 ) -> Result<()> {
     let bindings = [
         binding(
@@ -86,27 +94,30 @@ pub(crate) async fn install(
         data: Some([("Corefile".to_owned(), COREFILE.to_owned())].into()),
         ..Default::default()
     };
-    tokio::try_join!(
-        api_server::install_crds(guest, hostel_api::crds::hosted()),
-        ensure(guest, bindings),
-        ensure(guest, namespaces),
-        ensure(guest, [dns_role()]),
-        ensure(guest, [account]),
-        ensure(guest, [corefile]),
-        ensure(guest, [dns_service(settings)]),
-        ensure(guest, [dns_servers(dns_image)]),
-    )?;
-    Ok(())
+    let crds = hostel_api::crds::hosted().into_iter();
+    let crds = crds.map(|crd| api_server::install_crds(guest, vec![crd]).boxed());
+    let mut steps: Vec<_> = crds.collect();
+    steps.extend(bindings.map(|binding| ensure(guest, binding)));
+    steps.extend(namespaces.map(|namespace| ensure(guest, namespace)));
+    steps.extend([
+        ensure(guest, dns_role()),
+        ensure(guest, account),
+        ensure(guest, corefile),
+        ensure(guest, dns_service(settings)),
+        ensure(guest, dns_servers(dns_image)),
+    ]);
+    if pace == Pace::AllAtOnce {
+        return try_join_all(steps).await.map(drop);
+    }
+    let mut outcome = Ok(());
+    for step in steps {
+        outcome = outcome.and(step.await);
+    }
+    outcome
 }
 
-async fn ensure<K: Object>(guest: &Connection, objects: impl IntoIterator<Item = K>) -> Result<()> {
-    try_join_all(
-        objects
-            .into_iter()
-            .map(|object| async move { guest.ensure(&object).await }),
-    )
-    .await?;
-    Ok(())
+fn ensure<K: Object>(guest: &Connection, object: K) -> BoxFuture<'_, Result<()>> {
+    Box::pin(async move { guest.ensure(&object).await.map(drop) })
 }
 
 pub(crate) fn metadata(namespace: Option<&str>, name: &str) -> ObjectMeta {

@@ -9,7 +9,11 @@ use kube::ResourceExt;
 use tokio::time::Instant;
 
 use super::{Controller, inputs::Inputs, objects, provision::Stop};
-use crate::{Address, RuntimeError, add_ons, api_server, status, tunnel};
+use crate::{
+    Address, RuntimeError,
+    add_ons::{self, Pace},
+    api_server, status, tunnel,
+};
 
 /// How often add-ons that were edited or deleted are put back, and a load balancer's name looked up.
 const ADD_ON_INTERVAL: Duration = Duration::from_secs(60);
@@ -37,7 +41,7 @@ impl Controller {
         {
             return Ok(guest.clone());
         }
-        let connection = Connection::from_kubeconfig(kubeconfig).await?.untrusted();
+        let connection = connect(kubeconfig).await?;
         let guest = Guest {
             kubeconfig: kubeconfig.to_owned(),
             connection,
@@ -77,7 +81,13 @@ impl Controller {
             return Ok(());
         }
         let Inputs { settings, site, .. } = inputs;
-        let (connection, dns_image) = (&guest.connection, self.runtime.dns_image());
+        // A new cluster is in a hurry. Its many sockets close with a connection that is not kept.
+        let (connection, pace) = if status::is_published(cluster) {
+            (&guest.connection, Pace::OneByOne)
+        } else {
+            (&connect(&guest.kubeconfig).await?, Pace::AllAtOnce)
+        };
+        let dns_image = self.runtime.dns_image();
         let tunnel = site.tunnel.published.to_string();
         let endpoints = async {
             if site.orchestrated {
@@ -89,7 +99,7 @@ impl Controller {
         let (endpoints, announced, installed) = tokio::join!(
             endpoints,
             tunnel::announce(connection, &tunnel),
-            add_ons::install(connection, settings, &dns_image),
+            add_ons::install(connection, settings, &dns_image, pace),
         );
         endpoints?;
         announced.and(installed)?;
@@ -98,6 +108,10 @@ impl Controller {
         }
         Ok(())
     }
+}
+
+async fn connect(kubeconfig: &str) -> Result<Connection, ConnectError> {
+    Ok(Connection::from_kubeconfig(kubeconfig).await?.untrusted())
 }
 
 /// Leads the cluster's Service `kubernetes` to the address that nodes can reach.
