@@ -4,12 +4,16 @@
 #[cfg(feature = "aws")]
 mod aws;
 mod backup;
+mod bombs;
 mod cluster_api;
 mod commands;
+mod docs;
 mod failures;
+mod faults;
 mod harness;
 mod in_place;
 mod life_cycle;
+mod misbehaving;
 mod node_network;
 mod numa;
 mod own_machine;
@@ -17,6 +21,7 @@ mod plan;
 mod production;
 mod replacement;
 mod scaling;
+mod shards;
 mod simulated;
 mod standalone_scaler;
 mod tuning;
