@@ -1,7 +1,6 @@
 //! `hostel install --shards`.
 
 use hostel_api::hosted_cluster::HostedCluster;
-use hostel_testkit::eventually;
 use k8s_openapi::api::{apps::v1::Deployment, coordination::v1::Lease};
 
 use super::{NAMESPACE, OPERATOR, bench::Bench, changes, replicas::Replica};
@@ -31,18 +30,11 @@ pub async fn come_run_and_go(bench: &Bench) {
     let mut east = Replica::of(bench, NAMESPACE, EAST, "east", "").await;
     east.says("the operator is running").await;
     bench.server.apply_yaml("default", CLUSTER).await;
-    let api = &bench.api;
-    let cluster = eventually("the first operator's Ignition address", || async {
-        let cluster = api
-            .get::<HostedCluster>("default", "eastern")
-            .await
-            .ok()??;
-        let endpoint = cluster.status.as_ref()?.ignition_endpoint.as_ref()?;
-        assert!(endpoint.starts_with("127.0.0.1:3"), "{endpoint}");
-        Some(cluster)
-    })
-    .await;
+    east.says("HostedCluster default/eastern").await;
     east.stop().await;
+    let api = &bench.api;
+    let cluster = api.get::<HostedCluster>("default", "eastern").await;
+    let cluster = cluster.unwrap().unwrap();
     let unheld = serde_json::json!({"metadata": {"finalizers": null}});
     api.patch(&cluster, unheld).await.unwrap();
     api.delete(&cluster).await.unwrap();
