@@ -134,6 +134,9 @@ impl World {
             if update.ready {
                 self.set_ready(&mut node, "Unknown");
             }
+        } else if update.state == State::Working && !self.random.one_in(15) {
+            // A reboot takes longer than a controller's pass.
+            self.wake(Role::Node, name);
         } else if update.state == State::Working {
             let notes = node.annotations_mut();
             notes.insert(node_update::CURRENT.to_owned(), update.desired.unwrap());
