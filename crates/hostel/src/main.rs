@@ -1,5 +1,6 @@
 //! The command line, and the wiring of traits to their implementations.
 
+mod allocator;
 mod commands;
 mod context;
 mod local_plane;
@@ -40,6 +41,7 @@ pub struct Cli {
 }
 
 fn main() -> ExitCode {
+    allocator::configure();
     if let Some(code) = commands::node::run_before_runtime(&std::env::args_os().collect::<Vec<_>>())
     {
         return code;

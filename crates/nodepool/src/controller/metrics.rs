@@ -110,9 +110,8 @@ impl Collector for Scraper {
             return Ok(());
         };
         let mut gauges = Gauges::default();
-        let mut pools = source.pools.all();
-        pools.retain(|pool| source.shard.serves(&Tenancy::of_pool(pool)));
-        for pool in pools {
+        let pools = source.pools.one_by_one();
+        for pool in pools.filter(|pool| source.shard.serves(&Tenancy::of_pool(pool))) {
             let namespace = pool.namespace().unwrap_or_default();
             let cluster = source.clusters.get(&namespace, &pool.spec.cluster_name);
             gauges.count(&cluster.unwrap_or_default(), &pool, Timestamp::now());

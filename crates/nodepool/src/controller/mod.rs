@@ -5,10 +5,11 @@ mod events;
 mod index;
 mod metrics;
 mod observe;
+mod parsed;
 mod waker;
 
 use hostel_api::node_pool::NodePool;
-use hostel_reconcile::{Connection, Next, ObjectKey, Queue, Tenancy};
+use hostel_reconcile::{Connection, Next, ObjectKey, Tenancy};
 use jiff::Timestamp;
 
 use crate::planner::{self, teardown};
@@ -32,19 +33,15 @@ enum Error {
 /// Keeps every NodePool's tokens, Cluster API objects and status, until dropped. It talks to
 /// nothing but the management API server.
 pub async fn run(management: Connection) {
-    let pools = management.cache::<NodePool>();
-    let queue = Queue::fair_by("nodepool", move |key| {
-        pools
-            .find(key)
-            .map(|it| planner::control_plane_namespace(&it))
-    });
-    let view = View::watch(management.clone(), queue.clone()).await;
+    let view = View::watch(management.clone()).await;
     let shard = management.shard();
     let _published = metrics::publish(view.pools.clone(), view.clusters.clone(), shard.clone());
     let tenancy = |key: &ObjectKey| Some(Tenancy::of_pool(&*view.pools.find(key)?));
     let pass = |key| reconcile(&management, &view, key);
     shard
-        .run_releasing(&queue, WORKERS, tenancy, pass, |key| view.forget(key))
+        .run_releasing(&view.waker.queue, WORKERS, tenancy, pass, |key| {
+            view.forget(key)
+        })
         .await;
 }
 

@@ -1,6 +1,5 @@
 //! The controller's caches, and gathering one pool's data from them.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,19 +8,18 @@ use hostel_api::capi::{Machine, MachineDeployment, MachineHealthCheck, MachineSe
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::infra::LocalMachineTemplate;
 use hostel_api::keys;
-use hostel_api::node_pool::{LocalRef, NodePool, PlatformType};
-use hostel_reconcile::{Cache, Connection, Filter, Object, ObjectKey, Queue, Referenced};
+use hostel_api::node_pool::{NodePool, PlatformType};
+use hostel_reconcile::{Cache, Connection, Filter, Object, ObjectKey, Referenced};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::ResourceExt;
-use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use super::waker::{Waker, config_map_names, secret_names};
-use super::{Error, index::Index};
+use super::{Error, index::Index, parsed::Parsed};
 use crate::config::{CORE_LABEL, GENERATED_LABEL, Sources};
 use crate::owned::{Owned, boots_from};
 use crate::owner::label;
-use crate::planner::{Inputs, Observed, control_plane_namespace};
+use crate::planner::{Observed, control_plane_namespace};
 use crate::tokens::{self, lifecycle};
 use crate::write::Writes;
 
@@ -29,7 +27,7 @@ const LIST_TIME_LIMIT: Duration = Duration::from_secs(5);
 
 pub(super) struct View {
     management: Connection,
-    queue: Queue,
+    pub waker: Waker,
     pub pools: Cache<NodePool>,
     pub clusters: Cache<HostedCluster>,
     secrets: Index<Secret>,
@@ -45,45 +43,25 @@ pub(super) struct View {
     aws_templates: OnceCell<Index<AWSMachineTemplate>>,
     user_config_maps: Referenced<ConfigMap>,
     user_secrets: Referenced<Secret>,
-    parsed: Mutex<HashMap<ObjectKey, (Fingerprint, Arc<Inputs>)>>,
+    parsed: Parsed,
 }
 
-/// Changes whenever anything that [`Inputs::read`] looks at may have.
-#[derive(PartialEq)]
-struct Fingerprint {
-    cluster: (Option<String>, Option<i64>),
-    release: String,
-    lists: [Vec<LocalRef>; 2],
-    sources: Vec<(String, Option<String>)>,
-}
-
-async fn by_owner<K: Object>(cache: Cache<K>, queue: &Queue) -> Index<K> {
-    let queue = queue.clone();
+async fn by_owner<K: Object>(cache: Cache<K>, waker: &Waker) -> Index<K> {
+    let queue = waker.queue.clone();
     let owner = |object: &K| ObjectKey::annotated(object, keys::NODE_POOL);
-    Index::new(cache, owner, move |pool| queue.push(pool)).await
+    let index = Index::new(cache, owner, move |pool| queue.push(pool));
+    index.cache.ready().await;
+    index
 }
 
 impl View {
     /// Returns when every cache has its first list, so that a restart mistakes nothing for missing.
-    pub async fn watch(management: Connection, queue: Queue) -> Self {
-        let pools = management.cache::<NodePool>();
+    pub async fn watch(management: Connection) -> Self {
+        let all = Filter::default;
+        let pools = management.compact_cache::<NodePool>(all());
         let clusters = management.cache::<HostedCluster>();
+        let waker = Waker::new(pools.clone(), clusters.clone());
         let core_config_maps = management.cache_where(Filter::labels(format!("{CORE_LABEL}=true")));
-        let config_maps = management.cache_where(Filter::labels(keys::NODE_POOL));
-        let (user_config_maps, user_secrets) = (management.referenced(), management.referenced());
-        let (secrets, deployments, sets, health_checks, machines) = futures::join!(
-            by_owner(
-                management.cache_where(Filter::labels(tokens::SELECTOR)),
-                &queue
-            ),
-            by_owner(management.cache(), &queue),
-            by_owner(management.cache(), &queue),
-            by_owner(management.cache(), &queue),
-            by_owner(management.cache(), &queue),
-        );
-        futures::join!(clusters.ready(), core_config_maps.ready());
-
-        let waker = Waker::new(pools.clone(), clusters.clone(), queue.clone()).await;
         let labelled = |map: &ConfigMap| {
             Some(ObjectKey::new(
                 map.namespace()?,
@@ -91,14 +69,33 @@ impl View {
             ))
         };
         let wake = waker.clone();
+        let config_maps = management.cache_where(Filter::labels(keys::NODE_POOL));
         let config_maps = Index::new(config_maps, labelled, move |place| wake.place(&place));
+        let (user_config_maps, user_secrets) = (management.referenced(), management.referenced());
+        let secrets = management.compact_cache(Filter::labels(tokens::SELECTOR));
+        let (secrets, deployments, sets, health_checks, machines) = futures::join!(
+            by_owner(secrets, &waker),
+            by_owner(management.compact_cache(all()), &waker),
+            by_owner(management.compact_cache(all()), &waker),
+            by_owner(management.compact_cache(all()), &waker),
+            // Every pass reads all its pool's Machines, which may be hundreds.
+            by_owner(management.cache(), &waker),
+        );
+        futures::join!(
+            pools.ready(),
+            clusters.ready(),
+            core_config_maps.ready(),
+            config_maps.cache.ready()
+        );
+        // Their pools may have vanished while no operator ran.
+        waker.pools(secrets.groups());
         let view = Self {
-            config_maps: config_maps.await,
             management,
-            queue,
+            waker,
             pools,
             clusters,
             secrets,
+            config_maps,
             core_config_maps,
             deployments,
             sets,
@@ -108,24 +105,23 @@ impl View {
             aws_templates: OnceCell::new(),
             user_config_maps,
             user_secrets,
-            parsed: Mutex::default(),
+            parsed: Parsed::default(),
         };
-        view.wake_on_inputs(waker);
+        view.wake_on_inputs();
         view
     }
 
-    fn wake_on_inputs(&self, waker: Waker) {
-        let wake = waker.clone();
-        self.pools.on_touch(move |pool| wake.pool(pool));
-        let wake = waker.clone();
+    fn wake_on_inputs(&self) {
+        let wake = self.waker.clone();
         self.clusters.on_touch(move |cluster| wake.cluster(cluster));
-        let wake = waker.clone();
+        let wake = self.waker.clone();
         self.core_config_maps
             .on_touch(move |map| wake.control_plane(&map.namespace().unwrap_or_default()));
-        let wake = waker.clone();
+        let wake = self.waker.clone();
         self.user_config_maps
             .on_change(move |key| wake.config_map(key));
-        self.user_secrets.on_change(move |key| waker.secret(key));
+        let wake = self.waker.clone();
+        self.user_secrets.on_change(move |key| wake.secret(key));
     }
 
     /// `None` if the pool's cluster is missing or being deleted.
@@ -162,7 +158,7 @@ impl View {
         sources
             .generated
             .extend(owned.config_maps.iter().filter(generated).cloned());
-        let inputs = self.inputs(key, &cluster, pool, sources).await?;
+        let inputs = self.parsed.inputs(&cluster, pool, sources).await?;
         let taken_names = (inputs.copies().map(|copy| copy.name.clone()))
             .filter(|name| self.config_maps.cache.get(&home, name).is_some())
             .collect();
@@ -175,47 +171,6 @@ impl View {
             owned,
             taken_names,
         }))
-    }
-
-    async fn inputs(
-        &self,
-        key: ObjectKey,
-        cluster: &Arc<HostedCluster>,
-        pool: &Arc<NodePool>,
-        sources: Sources,
-    ) -> Result<Arc<Inputs>, Error> {
-        let maps = sources
-            .config_maps
-            .iter()
-            .chain(&sources.generated)
-            .map(|it| &it.metadata);
-        let fingerprint = Fingerprint {
-            cluster: (cluster.uid(), cluster.metadata.generation),
-            release: pool.spec.release.image.clone(),
-            lists: [pool.spec.config.clone(), pool.spec.tuning_config.clone()],
-            sources: (maps.chain(sources.secrets.iter().map(|it| &it.metadata)))
-                .map(|meta| {
-                    (
-                        meta.name.clone().unwrap_or_default(),
-                        meta.resource_version.clone(),
-                    )
-                })
-                .collect(),
-        };
-        if let Some((known, inputs)) = self.parsed.lock().get(&key)
-            && *known == fingerprint
-        {
-            return Ok(inputs.clone());
-        }
-        super::metrics::count_parse();
-        // Ten ConfigMaps of a megabyte each must not hold up the other pools.
-        let (cluster, pool) = (cluster.clone(), pool.clone());
-        let read = tokio::task::spawn_blocking(move || Inputs::read(&cluster, &pool, &sources));
-        let inputs = Arc::new(read.await?);
-        self.parsed
-            .lock()
-            .insert(key, (fingerprint, inputs.clone()));
-        Ok(inputs)
     }
 
     pub async fn owned(&self, pool: &NodePool) -> Result<Owned, Error> {
@@ -251,16 +206,20 @@ impl View {
         &self,
         cell: &'a OnceCell<Index<K>>,
     ) -> Result<&'a Index<K>, Error> {
-        let index = cell.get_or_init(|| by_owner(self.management.cache(), &self.queue));
-        let index = tokio::time::timeout(LIST_TIME_LIMIT, index).await;
+        let start = || async {
+            let cache = self.management.compact_cache(Filter::default());
+            // Not indexed yet: an attempt that is given up would leave its subscriber behind.
+            cache.ready().await;
+            by_owner(cache, &self.waker).await
+        };
+        let index = tokio::time::timeout(LIST_TIME_LIMIT, cell.get_or_init(start)).await;
         index.map_err(|_| Error::NoKind(K::kind(&()).into_owned()))
     }
 
     /// Revokes the Secrets of `pool` that are outside `home`: all of them, for a pool that
     /// vanished without its finalizer. Machines are left for a person to decide on.
     pub fn leftovers(&self, pool: &ObjectKey, home: Option<&str>) -> Writes {
-        let mut secrets = self.secrets.get(pool);
-        secrets.retain(|secret| secret.metadata.namespace.as_deref() != home);
+        let secrets = (self.secrets).get_where(pool, |key| Some(&*key.namespace) != home);
         let mut writes = Writes::default();
         if !secrets.is_empty() {
             let machines = self.machines.get(pool);
@@ -275,6 +234,6 @@ impl View {
 
     /// Drops what was remembered about a pool that is gone.
     pub fn forget(&self, pool: &ObjectKey) {
-        self.parsed.lock().remove(pool);
+        self.parsed.forget(pool);
     }
 }

@@ -1,10 +1,14 @@
-//! Queues the pools that a change elsewhere concerns, and no others.
+//! Queues the pools that a change elsewhere concerns, and no others. It reads no pool to do so.
+
+use std::collections::HashMap;
+use std::sync::Arc;
 
 use hostel_api::hosted_cluster::{HostedCluster, HostedClusterSpec};
 use hostel_api::names;
 use hostel_api::node_pool::NodePool;
 use hostel_reconcile::{Cache, ObjectKey, Queue};
 use kube::ResourceExt;
+use parking_lot::Mutex;
 
 use super::index::Index;
 use crate::planner::control_plane_namespace;
@@ -12,9 +16,11 @@ use crate::planner::control_plane_namespace;
 #[derive(Clone)]
 pub(super) struct Waker {
     /// By control plane namespace and name.
-    pools: Index<NodePool>,
+    by_place: Index<NodePool>,
+    by_config_map: Index<NodePool>,
     clusters: Cache<HostedCluster>,
-    queue: Queue,
+    /// Clusters take turns in it.
+    pub queue: Queue,
 }
 
 pub(super) fn config_map_names(pool: &NodePool) -> impl Iterator<Item = &str> {
@@ -25,31 +31,56 @@ pub(super) fn secret_names(cluster: &HostedClusterSpec) -> impl Iterator<Item = 
     (cluster.ssh_key_name().into_iter()).chain(cluster.pull_secret_name())
 }
 
+fn fair_queue(pools: &Cache<NodePool>) -> Queue {
+    let homes = Arc::<Mutex<HashMap<ObjectKey, String>>>::default();
+    let known = Arc::clone(&homes);
+    let queue = Queue::fair_by("nodepool", move |key| known.lock().get(key).cloned());
+    let wake = queue.clone();
+    pools.on_change(move |old, new| {
+        let Some(key) = new.or(old).map(ObjectKey::of) else {
+            return;
+        };
+        match new {
+            Some(pool) => (homes.lock()).insert(key.clone(), control_plane_namespace(pool)),
+            None => homes.lock().remove(&key),
+        };
+        wake.push(key);
+    });
+    queue
+}
+
 impl Waker {
-    pub async fn new(pools: Cache<NodePool>, clusters: Cache<HostedCluster>, queue: Queue) -> Self {
+    pub fn new(pools: Cache<NodePool>, clusters: Cache<HostedCluster>) -> Self {
         let place = |pool: &NodePool| {
-            let namespace = control_plane_namespace(pool);
-            Some(ObjectKey::new(namespace, pool.name_any()))
+            [ObjectKey::new(
+                control_plane_namespace(pool),
+                pool.name_any(),
+            )]
+        };
+        let config_maps = |pool: &NodePool| {
+            let namespace = pool.namespace().unwrap_or_default();
+            Vec::from_iter(config_map_names(pool).map(|name| ObjectKey::new(&namespace, name)))
         };
         Self {
-            pools: Index::new(pools, place, |_| ()).await,
+            by_place: Index::new(pools.clone(), place, |_| ()),
+            by_config_map: Index::new(pools.clone(), config_maps, |_| ()),
             clusters,
-            queue,
+            // Last, so that a pass never runs before its pool can be woken again.
+            queue: fair_queue(&pools),
         }
     }
 
-    pub fn pool(&self, pool: &NodePool) {
-        self.queue.push(ObjectKey::of(pool));
+    pub fn pools(&self, keys: impl IntoIterator<Item = ObjectKey>) {
+        keys.into_iter().for_each(|key| self.queue.push(key));
     }
 
     /// `place` is a control plane namespace and a pool's name.
     pub fn place(&self, place: &ObjectKey) {
-        self.pools.get(place).iter().for_each(|it| self.pool(it));
+        self.pools(self.by_place.keys(place));
     }
 
     pub fn control_plane(&self, namespace: &str) {
-        let pools = self.pools.of_groups_in(namespace);
-        pools.iter().for_each(|it| self.pool(it));
+        self.pools(self.by_place.keys_of_groups_in(namespace));
     }
 
     pub fn cluster(&self, cluster: &HostedCluster) {
@@ -58,11 +89,7 @@ impl Waker {
     }
 
     pub fn config_map(&self, key: &ObjectKey) {
-        for pool in self.pools.cache.in_namespace(&key.namespace) {
-            if config_map_names(&pool).any(|name| name == key.name) {
-                self.pool(&pool);
-            }
-        }
+        self.pools(self.by_config_map.keys(key));
         self.clusters_where(key, |spec| spec.trust_bundle_name() == Some(&key.name));
     }
 

@@ -8,6 +8,7 @@ use std::{
 use super::{
     Malformed,
     budget::{Budget, Share},
+    held::{Decoder, Held},
 };
 use crate::{
     Object, ObjectKey,
@@ -21,7 +22,7 @@ pub(super) type Change<K> = (Option<Arc<K>>, Option<Arc<K>>);
 pub(super) struct Entry<K> {
     revision: u64,
     share: Option<Share>,
-    pub object: Result<Arc<K>, Arc<Malformed>>,
+    pub held: Held<K>,
 }
 
 pub(super) struct Contents<K> {
@@ -31,6 +32,7 @@ pub(super) struct Contents<K> {
     relist: Option<Relist>,
     budget: Option<Arc<Budget>>,
     warnings: Ration,
+    decoder: Decoder<K>,
 }
 
 #[derive(Default)]
@@ -43,13 +45,28 @@ struct Relist {
 }
 
 impl<K: Object> Contents<K> {
-    pub fn new(budget: Option<Arc<Budget>>) -> Self {
+    pub fn new(budget: Option<Arc<Budget>>, keeps_text: bool) -> Self {
         Self {
             entries: BTreeMap::new(),
             watched: 0,
             relist: None,
             budget,
+            decoder: Decoder::new(keeps_text),
             warnings: Ration::new(1, 50),
+        }
+    }
+
+    pub fn read(&self, entry: &Entry<K>) -> Option<Arc<K>> {
+        self.decoder.read(&entry.held)
+    }
+
+    pub fn keep_decoded(&mut self) {
+        if std::mem::take(&mut self.decoder.keeps_text) {
+            for entry in self.entries.values_mut() {
+                if let Some(object) = self.decoder.read(&entry.held) {
+                    entry.held = Held::Decoded(object);
+                }
+            }
         }
     }
 
@@ -71,7 +88,10 @@ impl<K: Object> Contents<K> {
 
     fn put(&mut self, key: ObjectKey, raw: &Raw, share: Option<Share>) -> Change<K> {
         let object = raw.decode().map(Arc::new).map_err(|problem| {
-            let known = self.entries.get(&key).is_some_and(|it| it.object.is_err());
+            let known = self
+                .entries
+                .get(&key)
+                .is_some_and(|it| it.held.malformed().is_some());
             if !known && self.warnings.try_take().is_ok() {
                 let (kind, key) = (K::kind(&()), key.to_string());
                 tracing::warn!("{kind} {key:.600} is malformed and is left alone: {problem:.500}");
@@ -83,16 +103,15 @@ impl<K: Object> Contents<K> {
         let entry = Entry {
             revision: raw.revision(),
             share,
-            object,
+            held: object.map_or_else(Held::Malformed, |it| self.decoder.hold(&raw.json, it)),
         };
         let old = self.entries.insert(key, entry);
-        (old.and_then(|entry| entry.object.ok()), new)
+        (old.and_then(|entry| self.read(&entry)), new)
     }
 
     fn remove(&mut self, key: &ObjectKey) -> Option<Change<K>> {
-        self.entries
-            .remove(key)
-            .map(|entry| (entry.object.ok(), None))
+        let entry = self.entries.remove(key)?;
+        Some((self.read(&entry), None))
     }
 
     pub fn watched(&mut self, event: Event) -> (Vec<Change<K>>, Result<(), Full>) {
@@ -170,7 +189,7 @@ impl<K: Object> Contents<K> {
 
     pub fn deleted(&mut self, key: &ObjectKey, uid: &str) -> Option<Change<K>> {
         let entry = self.entries.get(key)?;
-        let same = entry.object.as_ref().ok()?.meta().uid.as_deref() == Some(uid);
+        let same = self.read(entry)?.meta().uid.as_deref() == Some(uid);
         // With our own write still ahead of the watch, removal would let its echo bring the object back.
         (same && entry.revision <= self.watched).then(|| self.remove(key))?
     }

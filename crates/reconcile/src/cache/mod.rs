@@ -2,6 +2,7 @@
 
 mod budget;
 mod contents;
+mod held;
 
 use std::sync::Arc;
 
@@ -81,26 +82,20 @@ impl<K: Object> Cache<K> {
     }
 
     pub fn find(&self, key: &ObjectKey) -> Option<Arc<K>> {
-        self.0.contents.read().entries.get(key)?.object.clone().ok()
+        let contents = self.0.contents.read();
+        contents.read(contents.entries.get(key)?)
     }
 
     /// An object that exists but cannot be read. It must not be taken for deleted.
     pub fn malformed(&self, key: &ObjectKey) -> Option<Arc<Malformed>> {
-        self.0
-            .contents
-            .read()
-            .entries
-            .get(key)?
-            .object
-            .clone()
-            .err()
+        self.0.contents.read().entries.get(key)?.held.malformed()
     }
 
     /// Every object that [`Cache::malformed`] would return.
     pub fn all_malformed(&self) -> Vec<Arc<Malformed>> {
         let contents = self.0.contents.read();
         (contents.entries.values())
-            .filter_map(|entry| entry.object.as_ref().err().cloned())
+            .filter_map(|entry| entry.held.malformed())
             .collect()
     }
 
@@ -110,7 +105,7 @@ impl<K: Object> Cache<K> {
         let entries = contents.entries.range(ObjectKey::new(namespace, "")..);
         let entries = entries.take_while(|(key, _)| key.namespace == namespace);
         entries
-            .filter_map(|(_, entry)| entry.object.clone().ok())
+            .filter_map(|(_, entry)| contents.read(entry))
             .collect()
     }
 
@@ -120,8 +115,14 @@ impl<K: Object> Cache<K> {
         contents
             .entries
             .values()
-            .filter_map(|entry| entry.object.clone().ok())
+            .filter_map(|entry| contents.read(entry))
             .collect()
+    }
+
+    /// Like [`Cache::all`], without holding them all decoded at once.
+    pub fn one_by_one(&self) -> impl Iterator<Item = Arc<K>> {
+        let keys = Vec::from_iter(self.0.contents.read().entries.keys().cloned());
+        keys.into_iter().filter_map(|key| self.find(&key))
     }
 
     /// Calls `notify(old, new)` for what is there now and after every change, for as long as the
@@ -129,9 +130,7 @@ impl<K: Object> Cache<K> {
     pub fn on_change(&self, notify: impl Fn(Option<&K>, Option<&K>) + Send + Sync + 'static) {
         let notify: Subscriber<K> = Arc::new(notify);
         self.0.subscribers.lock().push(Arc::clone(&notify));
-        for object in self.all() {
-            notify(None, Some(&object));
-        }
+        self.one_by_one().for_each(|it| notify(None, Some(&it)));
     }
 
     /// Like [`Cache::on_change`], with the newest state of the object, or its last if it is gone.
@@ -165,13 +164,17 @@ pub(crate) trait Sink: Send + Sync {
 }
 
 impl<K: Object> Store<K> {
-    pub fn new(filter: Filter, budget: Option<Arc<Budget>>) -> Self {
+    pub fn new(filter: Filter, budget: Option<Arc<Budget>>, keeps_text: bool) -> Self {
         Self {
             filter,
-            contents: RwLock::new(Contents::new(budget)),
+            contents: RwLock::new(Contents::new(budget, keeps_text)),
             subscribers: Mutex::default(),
             health: watch::Sender::default(),
         }
+    }
+
+    pub fn keep_decoded(&self) {
+        self.contents.write().keep_decoded();
     }
 
     fn announce(&self, changes: impl IntoIterator<Item = Change<K>>) {

@@ -13,7 +13,7 @@ fn plain(name: &str, revision: u64) -> Raw {
 }
 
 fn listed(objects: Vec<Raw>) -> Cache<ConfigMap> {
-    let cache = Cache(Arc::new(Store::new(Filter::default(), None)));
+    let cache = Cache(Arc::new(Store::new(Filter::default(), None, true)));
     relist(&cache, objects).unwrap();
     cache
 }
@@ -93,8 +93,13 @@ fn managed_fields_are_not_kept() {
 #[test]
 fn caches_over_their_budget_are_not_live_until_a_list_fits() {
     let budget = Some(Budget::new(25_000));
-    let [cache, other] = [(); 2]
-        .map(|()| Cache::<ConfigMap>(Arc::new(Store::new(Filter::default(), budget.clone()))));
+    let [cache, other] = [(); 2].map(|()| {
+        Cache::<ConfigMap>(Arc::new(Store::new(
+            Filter::default(),
+            budget.clone(),
+            false,
+        )))
+    });
     let large = |name, revision| raw(name, revision, json!({"a": "x".repeat(10_000)}));
     relist(&cache, vec![large("a", 1), large("b", 2)]).unwrap();
     cache.0.watched(Some(Event::Apply(large("b", 3)))).unwrap();
@@ -109,4 +114,21 @@ fn caches_over_their_budget_are_not_live_until_a_list_fits() {
     relist(&cache, vec![large("d", 5)]).unwrap();
     relist(&other, vec![large("c", 4)]).unwrap();
     assert!(cache.is_live() && other.is_live());
+}
+
+#[test]
+fn objects_held_as_text_read_the_same_and_can_be_kept_decoded() {
+    let name = |index: u64| format!("{index:03}");
+    let object = |index| raw(&name(index), index + 1, json!({"a": name(index)}));
+    let cache = listed((0..200).map(object).collect());
+    let first = || cache.get("n", "000").unwrap();
+    let (before, all) = (first(), cache.all());
+    assert_eq!(all, Vec::from_iter(cache.one_by_one()));
+    assert!((0..200).all(|at| all[at].data.as_ref().unwrap()["a"] == name(at as u64)));
+    assert!(before == first() && !Arc::ptr_eq(&before, &first()));
+
+    cache.0.keep_decoded();
+    let kept = first();
+    assert_eq!(cache.all(), all);
+    assert!(Arc::ptr_eq(&kept, &first()));
 }
