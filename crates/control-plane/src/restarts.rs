@@ -27,6 +27,11 @@ pub fn restarts(old: &HostedCluster, new: &HostedCluster) -> Result<Vec<Restart>
         return Ok(Vec::new());
     };
     release::check_step(running.version, running.version, wanted.version)?;
+    let others = single_changes(old, &new);
+    // Describing a cluster makes its keys, which is most of the cost of planning a fleet.
+    if others.is_empty() && running == wanted {
+        return Ok(Vec::new());
+    }
     let mut keys = Keys::default();
     // Nothing of a cluster that cannot be described is running.
     let Ok(before) = describe(old, &running, &mut keys) else {
@@ -34,10 +39,9 @@ pub fn restarts(old: &HostedCluster, new: &HostedCluster) -> Result<Vec<Restart>
     };
     let mut restarted = BTreeMap::<Role, Vec<String>>::new();
     let release = ("spec.release".to_owned(), old.clone(), &wanted);
-    let others = single_changes(old, &new).into_iter();
     for (field, changed, release) in [release]
         .into_iter()
-        .chain(others.map(|(field, it)| (field, it, &running)))
+        .chain(others.into_iter().map(|(field, it)| (field, it, &running)))
     {
         let after = describe(&changed, release, &mut keys.clone())?;
         for (role, _) in before

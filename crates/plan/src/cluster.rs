@@ -85,7 +85,9 @@ fn skew(key: &ObjectKey, cluster: &HostedCluster, proposal: &Proposal) -> Option
         let problem = hostel_control_plane::skew_problem(cluster, &Vec::from_iter(pools))?;
         Some(format!("spec.release.image: {problem}"))
     };
-    let pools = (proposal.objects.pools.iter()).filter(|(it, _)| it.namespace == key.namespace);
+    let pools = (proposal.objects.pools.iter()).filter(|(it, pool)| {
+        it.namespace == key.namespace && pool.object.spec.cluster_name == key.name
+    });
     let mut pools = Vec::from_iter(pools.map(|(_, pool)| NodePool::clone(&pool.object)));
     let today = problem(&pools)?;
     pools.iter_mut().for_each(|pool| pool.status = None);
