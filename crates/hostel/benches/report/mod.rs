@@ -9,7 +9,7 @@ pub fn report(what: &str, mut seconds: Vec<f64>) -> f64 {
         seconds[seconds.len() - 1],
     );
     println!(
-        "{what}: median {median:.3} s, {fastest:.3} to {slowest:.3} s in {} rounds",
+        "{what}: median {median:.4} s, {fastest:.4} to {slowest:.4} s in {} rounds",
         seconds.len()
     );
     median

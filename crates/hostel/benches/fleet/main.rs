@@ -1,0 +1,49 @@
+//! What a fleet costs. Arguments name the parts to run; docs/performance.md has the method.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+#[allow(
+    dead_code,
+    unused_imports,
+    reason = "the end-to-end tests use the rest"
+)]
+#[path = "../../tests/e2e/harness/mod.rs"]
+mod harness;
+mod ignition;
+mod latency;
+mod load;
+mod plan;
+mod planes;
+mod pools;
+mod process;
+mod replay;
+#[path = "../report/mod.rs"]
+mod report;
+mod server;
+mod unrelated;
+
+const PARTS: [&str; 6] = ["pools", "large", "unrelated", "planes", "ignition", "plan"];
+
+fn main() {
+    // `cargo bench` adds `--bench`.
+    let words = std::env::args().skip(1).filter(|it| !it.starts_with('-'));
+    let mut parts: Vec<String> = words.collect();
+    if parts.is_empty() {
+        parts = PARTS.map(str::to_owned).into();
+    }
+    let runtime = || {
+        let mut builder = tokio::runtime::Builder::new_current_thread();
+        builder.enable_all().build().unwrap()
+    };
+    for part in parts {
+        println!("\n== {part}");
+        match part.as_str() {
+            "pools" => runtime().block_on(pools::thousand()),
+            "large" => runtime().block_on(pools::ten_thousand()),
+            "unrelated" => unrelated::run(),
+            "planes" => planes::run(),
+            "ignition" => ignition::run(),
+            "plan" => plan::run(),
+            _ => panic!("there is no part {part}; choose from {PARTS:?}"),
+        }
+    }
+}
