@@ -7,7 +7,10 @@ use std::{io, pin::pin, time::Duration};
 
 use bytes::Bytes;
 use futures::future::{Either, select};
-use http::{HeaderValue, Method, Request, Response, StatusCode, uri::Authority};
+use http::{
+    HeaderValue, Method, Request, Response, StatusCode,
+    uri::{Authority, Port},
+};
 use http_body_util::Empty;
 use hyper::{body::Incoming, client::conn::http1, ext::ReasonPhrase, upgrade::Upgraded};
 use hyper_util::rt::TokioIo;
@@ -92,9 +95,9 @@ pub(super) fn connect_request(target: &Authority) -> Request<NoBody> {
 
 pub(super) fn target_of(request: &Request<Incoming>) -> Result<Authority, Refusal> {
     let target = request.uri().authority().filter(|target| {
-        request.method() == Method::CONNECT
-            && target.port().is_some()
-            && !target.as_str().contains('@')
+        // Otherwise the host that is routed by might not be the one that is dialled.
+        let is_all = |port: Port<&str>| **target == format!("{}:{}", target.host(), port.as_str());
+        request.method() == Method::CONNECT && target.port().is_some_and(is_all)
     });
     let refusal = || Refusal::new(StatusCode::BAD_REQUEST, "expected CONNECT host:port");
     target.cloned().ok_or_else(refusal)
