@@ -78,5 +78,7 @@ fn what_was_predicted_happens() {
         })
         .await;
         assert_eq!(predict_and_apply(&both).await, (json!("none"), 0));
+
+        crate::bombs::a_running_plane_refuses_them(host).await;
     });
 }
