@@ -16,6 +16,8 @@ mod pki;
 mod plane;
 mod pods;
 mod release;
+#[cfg(test)]
+mod released;
 mod restarts;
 mod runtime;
 mod settings;

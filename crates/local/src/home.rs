@@ -373,3 +373,14 @@ mod tests {
         assert_eq!(ports.len(), 500);
     }
 }
+
+#[cfg(test)]
+mod released {
+    use super::*;
+    use crate::released::{assert_opens, home};
+
+    #[test]
+    fn the_marker_opens() {
+        assert_opens::<Marker>(&home().path().join(MARKER), LAYOUT_VERSION);
+    }
+}

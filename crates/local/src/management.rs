@@ -187,3 +187,17 @@ pub async fn start(home: &Home, toolchain: &Toolchain) -> Result<Connection, Err
     home::write_atomic(&home.kubeconfig(), kubeconfig.as_bytes(), 0o600)?;
     Ok(connection)
 }
+
+#[cfg(test)]
+mod released {
+    use super::*;
+    use crate::released::{assert_opens, home};
+
+    #[test]
+    fn the_planes_state_opens_whole() {
+        let file = |name| home().path().join(name);
+        assert_opens::<State>(&file("planes/management/state.json"), STATE_VERSION);
+        assert_opens::<Frontage>(&file("ignition.json"), STATE_VERSION);
+        assert!(Frontage::load(&home()).unwrap().is_some());
+    }
+}

@@ -245,3 +245,16 @@ fn state_of(unit: &UnitState) -> InstanceState {
         }
     }
 }
+
+#[cfg(test)]
+mod released {
+    use super::*;
+    use crate::released::{assert_opens, home};
+
+    #[test]
+    fn a_sandboxs_owner_opens_whole() {
+        let found = Sandbox::all(&home()).unwrap().remove(0);
+        let by_owner = sandbox_of(&home(), &owner(&found).unwrap().unwrap());
+        assert_opens::<MachineId>(&owner_path(&by_owner), OWNER_VERSION);
+    }
+}

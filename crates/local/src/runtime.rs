@@ -293,3 +293,16 @@ impl Runtime for ProcessRuntime {
         }
     }
 }
+
+#[cfg(test)]
+mod released {
+    use super::*;
+    use crate::released::{assert_opens, home};
+
+    #[test]
+    fn addresses_open_whole() {
+        let plane = home().path().join(PLANES).join("clusters-demo");
+        assert_opens::<Addresses>(&plane.join(ADDRESSES_FILE), ADDRESSES_VERSION);
+        assert_eq!(listeners(&home()).unwrap().len(), 8);
+    }
+}

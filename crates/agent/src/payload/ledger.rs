@@ -175,3 +175,32 @@ fn is_copy(original: &std::path::Path, other: &std::path::Path) -> io::Result<bo
             false => fs::read(original)? == fs::read(other)?,
         })
 }
+
+#[cfg(test)]
+mod released {
+    use hostel_testkit::released::{opens_whole_until_later, path, text};
+
+    use super::*;
+    use crate::payload::{apply, tests::with_files};
+
+    #[test]
+    fn what_a_release_wrote_on_a_node_is_undone() {
+        opens_whole_until_later::<Stored>(&text(&format!("node{LEDGER_DIR}/{LEDGER_FILE}")));
+        let disk = tempfile::tempdir().unwrap();
+        let mut copy = std::process::Command::new("cp");
+        let copied = copy.arg("-R").arg(path("node")).arg(disk.path()).status();
+        assert!(copied.unwrap().success());
+        let root = disk.path().join("node");
+        let read = |name| fs::read_to_string(root.join(name)).ok();
+        assert!(read("etc/kept/greeting").is_some());
+        assert_eq!(read("etc/nsswitch.conf").unwrap(), "hosts: files dns\n");
+
+        apply(&with_files("next", &[]), &root).unwrap();
+        assert!(!root.join("etc/kept").exists());
+        assert!(
+            read("etc/nsswitch.conf")
+                .unwrap()
+                .starts_with("passwd: files")
+        );
+    }
+}

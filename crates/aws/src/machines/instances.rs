@@ -140,3 +140,24 @@ pub(super) fn report(described: &ec2::Instance) -> Instance {
         state,
     }
 }
+
+#[cfg(test)]
+mod released {
+    use hostel_testkit::released::{management, named, opens_whole, text};
+
+    use super::*;
+
+    /// An instance that is not recognised would be launched again.
+    #[test]
+    fn a_tagged_instance_is_its_machines_and_needs_no_other_tags() {
+        let frozen: Tags = opens_whole(&text("transcribed/instance-tags.json"));
+        let described = ec2::Instance::builder().instance_id("i-1");
+        let owned = Owned::of(described.set_tags(Some(tags::to_ec2(&frozen))).build()).unwrap();
+        let cluster: HostedCluster = named(management(), "cloud");
+        assert!(owned.is_held_by(&cluster));
+
+        let users = [("team".to_owned(), "vision".to_owned())].into();
+        let own = own_tags(&cluster, &owned.machine).unwrap();
+        assert_eq!(crate::machines::retag::wanted(users, own), frozen);
+    }
+}

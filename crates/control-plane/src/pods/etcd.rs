@@ -254,3 +254,27 @@ impl PodRuntime {
         Ok(None)
     }
 }
+
+#[cfg(test)]
+mod released {
+    use super::*;
+
+    /// Under other names, a formed cluster would pass for a new one, or its members for stale ones.
+    #[test]
+    fn the_marks_of_a_formed_cluster_keep_their_names() {
+        let site = crate::fixtures::site();
+        let mut membership = Membership {
+            member: site.members[0].clone(),
+            others: Vec::new(),
+            seed: None,
+            keys: Default::default(),
+        };
+        assert_eq!(formed_name(&membership), "etcd-formed-0");
+        membership.seed = Some(4711);
+        assert_eq!(formed_name(&membership), "etcd-formed-4711");
+        assert_eq!(
+            [SEED, STATE],
+            ["hostel.dev/etcd-seed", "initial-cluster-state"]
+        );
+    }
+}

@@ -259,3 +259,14 @@ async fn release_forwarding(netlink: &Netlink, bridge: &str) -> Result<(), NodeE
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod released {
+    use super::*;
+    use crate::released::{assert_opens, home};
+
+    #[test]
+    fn the_network_opens_whole() {
+        assert_opens::<Network>(&state_path(&home()), STATE_VERSION);
+    }
+}

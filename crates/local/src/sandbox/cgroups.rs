@@ -312,3 +312,15 @@ mod tests {
         check_can_delegate(top.path()).unwrap();
     }
 }
+
+#[cfg(test)]
+mod released {
+    use super::*;
+    use crate::released::{assert_opens, home};
+
+    #[test]
+    fn the_record_opens_whole() {
+        let sandbox = crate::sandbox::Sandbox::all(&home()).unwrap().remove(0);
+        assert_opens::<Record>(&sandbox.cgroup_record(), RECORD_VERSION);
+    }
+}

@@ -144,3 +144,18 @@ async fn unblocked<T: Send + 'static>(
         .await
         .map_err(|cause| failed_to("use", path)(io::Error::other(cause)))?
 }
+
+#[cfg(test)]
+mod released {
+    use super::*;
+    use crate::released::{assert_opens, home};
+
+    #[tokio::test]
+    async fn a_disk_opens_whole_where_its_machine_looks() {
+        let directory = home().path().join("simulated");
+        let [disk] = &Disk::all(&directory).await.unwrap()[..] else {
+            panic!("expected one disk")
+        };
+        assert_opens::<Stored>(&path_of(&directory, &disk.read().id), FORMAT);
+    }
+}

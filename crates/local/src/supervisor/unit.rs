@@ -126,3 +126,18 @@ impl fmt::Display for Exit {
         }
     }
 }
+
+#[cfg(test)]
+mod released {
+    use super::*;
+    use crate::released::{assert_opens, home};
+
+    #[test]
+    fn units_open_whole() {
+        let units = Unit::stored(&home());
+        assert_eq!(units.len(), 3);
+        for unit in units {
+            assert_opens::<Unit>(&file_of(&home(), &unit.unwrap().name), FORMAT);
+        }
+    }
+}

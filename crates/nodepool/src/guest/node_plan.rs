@@ -221,3 +221,30 @@ mod tests {
         );
     }
 }
+
+#[cfg(test)]
+mod released {
+    use hostel_api::{capi::Machine, node_pool::NodePool};
+    use hostel_testkit::released::{hosted, management, named, opens_whole_until_later};
+    use k8s_openapi::api::core::v1::Node;
+    use kube::ResourceExt;
+
+    use super::*;
+
+    #[test]
+    fn a_marked_node_is_left_as_it_is() {
+        let mut machines = management::<Machine>().into_iter();
+        let machine = (machines.find(|it| it.name_any().starts_with("burst-"))).unwrap();
+        let record: Record = opens_whole_until_later(&machine.annotations()[crate::guest::RECORD]);
+        let node: Node = named(hosted(), machine.node_name().unwrap());
+        let marks = NodeMarks {
+            labels: node.labels().clone(),
+            taints: node.spec.clone().unwrap().taints.unwrap(),
+        };
+        let wanted = Marks::of(&named::<NodePool>(management(), "burst"));
+        assert_eq!(
+            plan(&wanted, &node.uid().unwrap(), &marks, Some(&record)),
+            []
+        );
+    }
+}

@@ -115,3 +115,25 @@ pub(super) async fn withdraw(guest: &Connection, secret: &Secret) -> Result<()> 
     }
     guest.delete(secret).await
 }
+
+#[cfg(test)]
+mod released {
+    use hostel_testkit::released::{opens_whole, text};
+
+    use super::*;
+
+    /// Nodes keep their agent through an upgrade, so it is the writer that must not change.
+    #[test]
+    fn an_offer_is_written_as_a_released_agent_reads_it() {
+        let frozen: Secret = opens_whole(&text("update/offer.json"));
+        let data = frozen.data.as_ref().unwrap();
+        let offer = Offer {
+            pool: pool_of(&frozen).unwrap(),
+            revision: str::from_utf8(&data["revision"].0).unwrap(),
+            user_data: &data["value"].0,
+            drain_timeout_seconds: Some(600),
+            nodes: Vec::new(),
+        };
+        assert!(hostel_reconcile::is_applied(&offer.secret(), &frozen));
+    }
+}

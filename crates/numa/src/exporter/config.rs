@@ -153,3 +153,17 @@ mod tests {
         }
     }
 }
+
+#[cfg(test)]
+mod released {
+    use hostel_testkit::released::{path, text};
+
+    use super::*;
+
+    #[test]
+    fn the_configuration_opens_whole() {
+        let config = Config::read(&path("numa-exporter.yaml")).unwrap();
+        let frozen = serde_saphyr::from_str(&text("numa-exporter.yaml")).unwrap();
+        hostel_testkit::released::assert_keeps(&serde_json::json!(config), &frozen);
+    }
+}

@@ -124,3 +124,53 @@ pub(super) fn verdict(pool: &ObjectKey, judgement: &Judgement) -> Result<ConfigM
         ..config_map(pool, verdict_name(&pool.name), ROLE_VERDICT)
     })
 }
+
+#[cfg(test)]
+mod released {
+    use hostel_api::{node_pool::NodePool, tuning_status::Verdict};
+    use hostel_reconcile::is_applied;
+    use hostel_testkit::released::{later, management, named, now, opens_whole};
+
+    use super::*;
+    use crate::judge::{Case, accept, judge};
+    use crate::target::Target;
+
+    /// If this fails, an upgrade would roll tuned pools.
+    #[test]
+    fn stored_tuning_is_neither_taken_in_nor_generated_anew() {
+        for (name, config_maps) in [("kept", 0), ("huge", 1), ("fast", 3)] {
+            let mut live = management::<ConfigMap>();
+            live.retain(|map| label(&map.metadata, keys::NODE_POOL) == Some(name));
+            let stored = named(live.clone(), &verdict_name(name));
+            let record: Record = opens_whole(record_text(&stored).unwrap());
+            assert_eq!(read_record(&stored).unwrap().as_ref(), Some(&record));
+
+            let mut case = Case {
+                target: Target::of(&named::<NodePool>(management(), name)),
+                inputs: inputs(&Vec::from_iter(live.iter().cloned().map(Arc::new))),
+                ..Case::default()
+            };
+            (case.record, case.refusal) = accept(record.clone(), &case.inputs, &case.target, now());
+            let judgement = judge(&case, now());
+            assert_eq!((&judgement.record, case.refusal), (&record, None));
+            let (before, after) = (Verdict::read(&stored).unwrap(), judgement.verdict);
+            assert_eq!(
+                (before.inputs, before.generated),
+                (after.inputs, after.generated)
+            );
+
+            let wanted = generated(&ObjectKey::new("clusters-demo", name), &record.generated);
+            assert_eq!(wanted.len(), config_maps, "{name}");
+            for map in wanted {
+                assert!(is_applied(&map, &named(live.clone(), &map.name_any())));
+            }
+        }
+    }
+
+    #[test]
+    fn a_later_record_is_refused() {
+        let mut stored: ConfigMap = named(management(), &verdict_name("fast"));
+        stored.data = Some(pairs([(RECORD_KEY, &later(record_text(&stored).unwrap()))]));
+        assert!(matches!(read_record(&stored), Err(Error::NewerRecord(_))));
+    }
+}

@@ -42,3 +42,16 @@ impl Undo {
         system.store(Self::path(system), Some(&serde_json::to_string(self)?))
     }
 }
+
+#[cfg(test)]
+mod released {
+    use hostel_testkit::released::{opens_whole_until_later, text};
+
+    use super::*;
+
+    #[test]
+    fn the_undo_file_opens_whole() {
+        let undo: Undo = opens_whole_until_later(&text("node/var/lib/hostel/tuning.json"));
+        assert!(undo.originals.contains_key("/proc/sys/net/core/somaxconn"));
+    }
+}

@@ -218,3 +218,19 @@ fn name(text: &str) -> Result<String> {
     );
     Ok(text.to_owned())
 }
+
+#[cfg(test)]
+mod released {
+    use hostel_testkit::released::{assert_keeps, later, text};
+
+    use super::*;
+
+    #[test]
+    fn stored_flags_open_whole_and_later_ones_are_refused() {
+        let frozen = text("install/settings.json");
+        let written = Settings::default().over(&frozen).unwrap().stored().unwrap();
+        let [written, read] = [&written, &frozen].map(|it| serde_json::from_str(it).unwrap());
+        assert_keeps(&written, &read);
+        assert!(Settings::default().over(&later(&frozen)).is_err());
+    }
+}

@@ -69,3 +69,15 @@ async fn hand_over(user_data: &Path, identity: Option<&Path>) -> anyhow::Result<
     }
     Ok(Err(command.exec()).on("run", &agent)?)
 }
+
+#[cfg(test)]
+mod released {
+    use hostel_testkit::released::{opens_whole_until_later, text};
+
+    use super::*;
+
+    #[test]
+    fn the_list_of_programs_opens_whole() {
+        opens_whole_until_later::<Installed>(&text(&format!("node{PROGRAMS_PATH}")));
+    }
+}

@@ -216,20 +216,7 @@ impl Keeper {
                 created => created?,
             },
         };
-        let name = format!("Secret {}/{CA_SECRET}", self.namespace);
-        let entry = |key: &str| {
-            let bytes = secret.data.as_ref().and_then(|data| data.get(key));
-            let text = bytes.map(|bytes| String::from_utf8_lossy(&bytes.0).into_owned());
-            text.with_context(|| format!("{name} has no entry {key}"))
-        };
-        ensure!(
-            entry("format").ok().is_none_or(|format| format == FORMAT),
-            "{name} was written by a later release; upgrade hostel"
-        );
-        Ok(Credential {
-            certificate: entry("tls.crt")?,
-            key: entry("tls.key")?,
-        })
+        authority_in(&secret)
     }
 
     fn secret(&self) -> Secret {
@@ -251,6 +238,23 @@ impl Keeper {
             ..Secret::default()
         }
     }
+}
+
+fn authority_in(secret: &Secret) -> Result<Credential> {
+    let name = format!("Secret {}", hostel_reconcile::ObjectKey::of(secret));
+    let entry = |key: &str| {
+        let bytes = secret.data.as_ref().and_then(|data| data.get(key));
+        let text = bytes.map(|bytes| String::from_utf8_lossy(&bytes.0).into_owned());
+        text.with_context(|| format!("{name} has no entry {key}"))
+    };
+    ensure!(
+        entry("format").ok().is_none_or(|format| format == FORMAT),
+        "{name} was written by a later release; upgrade hostel"
+    );
+    Ok(Credential {
+        certificate: entry("tls.crt")?,
+        key: entry("tls.key")?,
+    })
 }
 
 #[cfg(test)]
@@ -304,5 +308,25 @@ mod tests {
         ] {
             assert_eq!(address(kind, ingress, given).as_deref(), expected);
         }
+    }
+}
+
+#[cfg(test)]
+mod released {
+    use hostel_testkit::released::{now, opens_whole, text};
+
+    use super::*;
+
+    #[test]
+    fn the_authority_still_issues_and_a_later_one_is_refused() {
+        let mut secret: Secret = opens_whole(&text("install/ignition-ca.json"));
+        let server = Identity::server("ignition", vec!["192.0.2.10".to_owned()]);
+        tls(&authority_in(&secret)
+            .unwrap()
+            .issue(&server, now())
+            .unwrap())
+        .unwrap();
+        (secret.data.as_mut().unwrap()).insert("format".into(), ByteString("1000".into()));
+        assert!(authority_in(&secret).is_err());
     }
 }

@@ -65,3 +65,40 @@ fn relabel(labels: &mut Value, old: &Keys, share: &Share) {
     next.extend((share.labels.iter()).map(|(key, value)| (key.clone(), json!(value))));
     *labels = Value::Object(next);
 }
+
+#[cfg(test)]
+mod released {
+    use hostel_testkit::released::{assert_keeps, later, text};
+
+    use super::*;
+    use crate::backend::machine_set::shares::Shares;
+
+    fn annotation(name: &str) -> String {
+        let annotations: Value =
+            serde_json::from_str(&text("transcribed/machine-set.json")).unwrap();
+        annotations[name].as_str().unwrap().to_owned()
+    }
+
+    #[test]
+    fn shares_open_whole_and_later_ones_are_refused() {
+        let frozen = annotation(crate::backend::machine_set::shares::ANNOTATION);
+        let written = Shares::decode(&frozen).unwrap().encode().unwrap();
+        let [written, read] = [&written, &frozen].map(|it| serde_json::from_str(it).unwrap());
+        assert_keeps(&written, &read);
+        assert!(Shares::decode(&later(&frozen)).is_err());
+    }
+
+    #[test]
+    fn recorded_marks_are_taken_off_and_no_others() {
+        let mut marked = json!({
+            "metadata": {
+                "annotations": {ANNOTATION: annotation(ANNOTATION)},
+                "labels": {"hostel.dev/scaler-pool": "train-0123456789", "theirs": "stays"},
+            },
+            "spec": {"taints": [{"key": "hostel.dev/workload"}, {"key": "theirs"}]},
+        });
+        node(&mut marked, &Share::default());
+        assert_eq!(marked["metadata"]["labels"], json!({"theirs": "stays"}));
+        assert_eq!(marked["spec"]["taints"], json!([{"key": "theirs"}]));
+    }
+}

@@ -1,0 +1,46 @@
+//! The keys and restore marks of a release's control planes.
+
+use hostel_testkit::released::{management, now, opens_whole, path, text};
+use k8s_openapi::{ByteString, api::core::v1::Secret};
+use kube::ResourceExt;
+
+use crate::controller::objects::{KEYS_SECRET, stored_keys};
+use crate::fixtures::{settings, site};
+use crate::store;
+
+fn secret() -> Secret {
+    let is_it = |it: &Secret| it.name_any() == KEYS_SECRET;
+    management::<Secret>().into_iter().find(is_it).unwrap()
+}
+
+/// Another authority or key would lock out every node, and every stored Secret.
+#[test]
+fn authorities_and_keys_are_kept_and_still_issue_certificates() {
+    let stored = stored_keys(&secret()).unwrap();
+    assert_eq!(stored.entries.len() + 1, secret().data.unwrap().len());
+    let completed = stored.complete(&settings(), &site(), now()).unwrap();
+    let kept = |name| !stored.text(name).is_empty() && completed.text(name) == stored.text(name);
+    let lasting = "cluster-ca.crt cluster-ca.key etcd-ca.crt etcd-ca.key front-proxy-ca.crt \
+        front-proxy-ca.key service-account.key secretbox.key admin.crt";
+    assert_eq!(lasting.split(' ').find(|name| !kept(*name)), None);
+    assert!(!kept("kube-apiserver.crt"), "its address has changed");
+}
+
+#[test]
+fn later_keys_are_refused() {
+    let mut later = secret();
+    (later.data.as_mut().unwrap()).insert("format".into(), ByteString("1000".into()));
+    assert!(stored_keys(&later).is_none());
+}
+
+/// Data that is not known as seeded is wiped.
+#[test]
+fn restored_data_is_known_as_such() {
+    let keys = stored_keys(&opens_whole(&text("transcribed/restored-keys.json"))).unwrap();
+    let restore = keys.restore().unwrap();
+    assert!(restore.loading && restore.api_address.is_some());
+    assert!(keys.unfinished_restore().is_some());
+    let data = path("transcribed/etcd");
+    assert!(store::is_seeded(&data, restore.first_revision));
+    assert!(!store::is_seeded(&data, restore.first_revision + 1));
+}
