@@ -13,6 +13,7 @@ mod faults;
 mod harness;
 mod in_place;
 mod life_cycle;
+mod misbehaving;
 mod node_network;
 mod numa;
 mod own_machine;

@@ -1,6 +1,6 @@
 //! Which request meets which fault.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 use http::Method;
@@ -86,7 +86,7 @@ pub(super) enum Occasion {
 }
 
 impl Occasion {
-    pub fn of(method: &Method) -> Self {
+    fn of(method: &Method) -> Self {
         match *method {
             Method::GET => Self::Read,
             Method::DELETE => Self::Deletion,
@@ -131,6 +131,8 @@ pub(super) struct Dealer {
     kinds: Vec<Fault>,
     /// Each with dice of its own, so that timing does not change the order of its faults.
     decks: HashMap<Occasion, (Dice, Vec<Fault>)>,
+    /// The collections in which something has been created since the faults were chosen.
+    created_in: HashSet<String>,
     pub dice: Dice,
     pub dealt: BTreeMap<Fault, usize>,
 }
@@ -141,6 +143,7 @@ impl Dealer {
             seed,
             kinds: Vec::new(),
             decks: HashMap::new(),
+            created_in: HashSet::new(),
             dice: Dice::new(seed),
             dealt: BTreeMap::new(),
         }
@@ -148,6 +151,20 @@ impl Dealer {
 
     pub fn play_with(&mut self, kinds: &[Fault]) {
         self.kinds = kinds.to_vec();
+        self.created_in.clear();
+    }
+
+    /// The first creation of each kind always loses its reply: chance alone would often spare a kind.
+    pub fn deal_request(&mut self, method: &Method, path: &str) -> Option<Fault> {
+        let occasion = Occasion::of(method);
+        if occasion == Occasion::Creation
+            && self.kinds.contains(&Fault::LostReply)
+            && self.created_in.insert(path.to_owned())
+        {
+            *self.dealt.entry(Fault::LostReply).or_default() += 1;
+            return Some(Fault::LostReply);
+        }
+        self.deal(occasion)
     }
 
     pub fn deal(&mut self, occasion: Occasion) -> Option<Fault> {

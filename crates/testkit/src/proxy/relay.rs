@@ -30,7 +30,7 @@ pub(super) async fn answer(shared: Arc<Shared>, request: Request<Incoming>) -> i
         method: head.method.clone(),
         path: head.uri.path().to_owned(),
     };
-    let fault = shared.dealer.lock().deal(Occasion::of(&call.method));
+    let fault = shared.dealer.lock().deal_request(&call.method, &call.path);
     let entry = Entry::open(&shared, &call, fault);
     match fault {
         Some(Fault::Throttled) => return Ok(refusal(429, "TooManyRequests")),
