@@ -124,6 +124,11 @@ fn the_report_follows_the_pods_of_a_pool_with_a_performance_profile() {
         );
         host.hostel("numa show").await.failed_with("--cluster");
 
+        // A kubelet that dies while starting the pod may give its CPU up for good.
+        guest
+            .kubectl("wait pod/pinned --for condition=Ready --timeout 120s")
+            .await
+            .ok();
         // No report may say that the pod's CPU is free while the kubelet finds its feet.
         let seen = std::sync::Arc::new(parking_lot::Mutex::new(Vec::new()));
         let record = std::sync::Arc::clone(&seen);
