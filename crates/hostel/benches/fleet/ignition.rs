@@ -147,6 +147,7 @@ async fn fetch(mut stream: TlsStream<TcpStream>, bearer: &str) -> io::Result<u64
     let bearer = BASE64_STANDARD.encode(bearer);
     let request = format!("GET /ignition HTTP/1.1\r\nAuthorization: Bearer {bearer}\r\n\r\n");
     stream.write_all(request.as_bytes()).await?;
+    stream.flush().await?;
     let (mut stream, mut head) = (BufReader::with_capacity(64 << 10, stream), String::new());
     while stream.read_line(&mut head).await? > "\r\n".len() {}
     let length = tokio::io::copy_buf(&mut stream, &mut tokio::io::sink()).await?;

@@ -43,6 +43,8 @@ pub fn run() {
 
         let (management, guest) = (host.management().await, host.guest("demo").await);
         let [management, guest] = [management, guest].map(|it| Bare(it.api.client().clone()));
+        let account = object("v1", "ServiceAccount", "clusters", "default", json!({}));
+        management.create(&account).await;
         for kind in ["Secret", "ConfigMap", "Pod"] {
             management.create_all(objects(kind, "clusters")).await;
         }
