@@ -365,6 +365,38 @@ fn an_outage_of_all_old_machines_does_not_hand_them_to_a_broken_revision() {
 }
 
 #[test]
+fn a_revert_takes_no_machine_while_the_set_it_returns_to_may_still_be_shrinking() {
+    let mut cluster = Cluster::new(2, &json!({"type": "RollingUpdate"}));
+    let first = cluster.deployment.spec.template.clone();
+    let pass = Event::Deployment(usize::MAX);
+    let surge = [Event::Set(1, usize::MAX), Event::Progress(2), pass.clone()];
+    for event in [Event::Template(1), pass.clone()].iter().chain(&surge) {
+        cluster.apply(event);
+    }
+    let sizes = |it: &Cluster| Vec::from_iter(it.sets.iter().map(|set| count(set.spec.replicas)));
+    assert_eq!(sizes(&cluster), [1, 1]);
+
+    // The first set's pass has read its size of 1, and has yet to delete.
+    cluster.deployment.spec.template = first;
+    for _ in 0..3 {
+        cluster.apply(&pass);
+    }
+    assert_eq!(sizes(&cluster), [2, 1]);
+}
+
+#[test]
+fn on_delete_leaves_a_place_to_the_machine_that_is_being_made_for_it() {
+    let mut cluster = Cluster::new(1, &json!({"type": "OnDelete"}));
+    let pass = Event::Deployment(usize::MAX);
+    for event in [&Event::Scale(2), &pass, &Event::Template(1), &pass] {
+        cluster.apply(event);
+    }
+    assert_eq!(cluster.sets[0].spec.replicas, Some(2));
+    cluster.settle();
+    assert_eq!((cluster.machines.len(), cluster.of_version("1")), (2, 1));
+}
+
+#[test]
 fn a_pause_or_an_invalid_budget_changes_no_set() {
     for change in [
         json!({"paused": true}),

@@ -23,11 +23,12 @@ impl Size {
         self.desired.max(self.members.len() + self.leaving)
     }
 
-    /// The available Machines that the set is going to keep.
+    /// The available Machines that the set is sure to keep. One that is unsettled may be deleting
+    /// some for an earlier, smaller size.
     fn available(&self) -> usize {
         self.members
             .iter()
-            .take(self.desired)
+            .take(if self.unsettled { 0 } else { self.desired })
             .filter(|available| **available)
             .count()
     }
@@ -104,8 +105,6 @@ pub fn resize(strategy: Strategy, replicas: usize, current: &mut Size, old: &mut
             replicas + surge
         }
         Strategy::OnDelete => {
-            old.iter_mut()
-                .for_each(|set| set.desired = set.desired.min(set.members.len()));
             let mut excess = (current.desired + desired(old)).saturating_sub(replicas);
             shrink_all(old, &mut excess, usize::MAX);
             replicas

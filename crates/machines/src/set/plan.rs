@@ -32,7 +32,8 @@ const BATCH: usize = 50;
 #[derive(Debug, Default)]
 pub struct Plan<'a> {
     pub create: Vec<Machine>,
-    /// The set with its serial number advanced; to be stored after `create` and before `delete`.
+    /// The set with its serial number advanced, or its empty places given up; to be stored after
+    /// `create` and before `delete`.
     pub set: Option<MachineSet>,
     /// Each Machine as it is and as it should be.
     pub update: Vec<(&'a Machine, Machine)>,
@@ -90,16 +91,23 @@ pub fn plan<'a>(
             .insert(SERIAL_ANNOTATION.to_owned(), serial.to_string());
     }
 
+    let members = members(set, machines);
+    let superseded = set.annotations().contains_key(SUPERSEDED_ANNOTATION);
+    // Only the set knows that it is making no Machine. If its deployment took a place that looks
+    // empty, the Machine that was on its way there would be deleted.
+    if superseded && !may_create && members.len() < desired {
+        plan.set.get_or_insert_with(|| set.clone()).spec.replicas = counter(members.len());
+    }
+
     plan.update = machines
         .iter()
         .map(|machine| (*machine, following(set, (*machine).clone())))
         .filter(|(old, new)| *old != new)
         .collect();
-    plan.delete = members(set, machines).into_iter().skip(desired).collect();
+    plan.delete = members.into_iter().skip(desired).collect();
     // A rollout replaces all of an old set, so there the order is not worth a request.
-    plan.chooses = desired > 0
-        && !set.annotations().contains_key(SUPERSEDED_ANNOTATION)
-        && !plan.delete.iter().all(|machine| is_marked(machine));
+    plan.chooses =
+        desired > 0 && !superseded && !plan.delete.iter().all(|machine| is_marked(machine));
     plan
 }
 
