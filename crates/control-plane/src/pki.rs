@@ -1,4 +1,4 @@
-//! Certificate authorities and what they issue. Keys are P-256, which takes microseconds to make.
+//! Certificate authorities and what they issue.
 
 use std::net::IpAddr;
 
@@ -85,11 +85,16 @@ fn parameters(
     Ok(parameters)
 }
 
+/// The library's default is P-384, on which etcd spends five CPU seconds whenever an API server starts.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
 fn generate(
     subject: &str,
     sign: impl FnOnce(&KeyPair) -> Result<rcgen::Certificate, rcgen::Error>,
 ) -> Result<Credential, PkiError> {
-    let made = KeyPair::generate().and_then(|key| {
+    let made = new_key().and_then(|key| {
         Ok(Credential {
             certificate: sign(&key)?.pem(),
             key: key.serialize_pem(),
@@ -167,7 +172,7 @@ impl Credential {
 }
 
 pub(crate) fn new_signing_key() -> Result<String, PkiError> {
-    let key = KeyPair::generate().map_err(|cause| PkiError {
+    let key = new_key().map_err(|cause| PkiError {
         subject: "service accounts".to_owned(),
         cause,
     })?;
@@ -178,4 +183,33 @@ pub(crate) fn new_signing_key() -> Result<String, PkiError> {
 pub(crate) fn public_key(private_key: &str) -> Option<String> {
     let key = KeyPair::from_pem(private_key).ok()?;
     (key.algorithm() != &rcgen::PKCS_ED25519).then(|| key.public_key_pem())
+}
+
+#[cfg(test)]
+mod tests {
+    use x509_parser::pem::parse_x509_pem;
+
+    use super::*;
+
+    #[test]
+    fn new_keys_are_p256_also_under_a_stored_authority_of_p384() {
+        let (identity, now) = (Identity::client("a"), Timestamp::now());
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P384_SHA384).unwrap();
+        let parameters = parameters(&identity, now, AUTHORITY_LIFE).unwrap();
+        let stored = Credential {
+            certificate: parameters.self_signed(&key).unwrap().pem(),
+            key: key.serialize_pem(),
+        };
+        let issued = stored.issue(&identity, now).unwrap();
+        let [leaf, root] =
+            [&issued, &stored].map(|it| parse_x509_pem(it.certificate.as_bytes()).unwrap().1);
+        let (leaf, root) = (leaf.parse_x509().unwrap(), root.parse_x509().unwrap());
+        leaf.verify_signature(Some(root.public_key())).unwrap();
+
+        let authority = Credential::new_authority("b", now).unwrap();
+        for key in [issued.key, authority.key, new_signing_key().unwrap()] {
+            let key = KeyPair::from_pem(&key).unwrap();
+            assert_eq!(key.algorithm(), &rcgen::PKCS_ECDSA_P256_SHA256);
+        }
+    }
 }

@@ -15,7 +15,13 @@ impl Authority {
     pub fn new() -> Self {
         let mut params = subject("test-ca", &[]);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+        Self(
+            CertifiedIssuer::self_signed(
+                params,
+                KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap(),
+            )
+            .unwrap(),
+        )
     }
 
     pub fn credentials(&self) -> Credentials {
@@ -27,7 +33,7 @@ impl Authority {
 
     /// Good for a client, and for a server on loopback.
     pub fn issue(&self, user: &str, groups: &[&str]) -> Credentials {
-        let key = KeyPair::generate().unwrap();
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
         let certificate = subject(user, groups)
             .signed_by(&key, &self.0)
             .unwrap()

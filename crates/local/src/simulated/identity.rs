@@ -30,7 +30,7 @@ pub(super) async fn sign_in(disk: &Disk, image: &Image) -> Result<(Session, Time
     let key = match stored.key {
         Some(key) => key,
         None => {
-            let key = KeyPair::generate()?.serialize_pem();
+            let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?.serialize_pem();
             let kept = key.clone();
             disk.update(|stored| stored.key = Some(kept)).await?;
             key
