@@ -22,7 +22,7 @@ use crate::{
     describe, events,
     fence::Fenced,
     referenced::Slots,
-    request::Unanswered,
+    request::{self, Unanswered},
     watch::Watch,
 };
 
@@ -86,6 +86,8 @@ pub struct Connection {
     budget: Option<Arc<Budget>>,
     pub(crate) events_under_way: Arc<Semaphore>,
     pub(crate) unanswered: Arc<Unanswered>,
+    /// A request waits for one of these before it is sent.
+    pub(crate) turns: Option<Arc<Semaphore>>,
 }
 
 impl Connection {
@@ -97,6 +99,7 @@ impl Connection {
             watches: Arc::default(),
             budget: None,
             unanswered: Arc::default(),
+            turns: Some(Arc::new(Semaphore::new(request::MAX_UNDER_WAY))),
             events_under_way: Arc::new(Semaphore::new(events::MAX_UNDER_WAY)),
         }
     }
@@ -150,6 +153,14 @@ impl Connection {
     pub fn as_manager(&self, manager: &'static str) -> Self {
         Self {
             manager,
+            ..self.clone()
+        }
+    }
+
+    /// The same connection and caches, for requests that must not wait behind others.
+    pub(crate) fn without_turns(&self) -> Self {
+        Self {
+            turns: None,
             ..self.clone()
         }
     }

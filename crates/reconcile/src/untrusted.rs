@@ -50,7 +50,7 @@ const WAITING_KEYS: usize = 50_000;
 const KEY_BYTES: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-enum Excess {
+pub(crate) enum Excess {
     #[error("no whole answer within {} s", TIME_LIMIT.as_secs())]
     Time,
     #[error("it sent more than {} KiB in one piece", .0 >> 10)]
@@ -77,7 +77,8 @@ impl Connection {
                 )
             }
         });
-        Self::new(Client::new(service, self.client().default_namespace()))
+        // The gate has turns of its own, and counts the wait for one against the time limit.
+        Self::new(Client::new(service, self.client().default_namespace())).without_turns()
     }
 }
 
@@ -180,7 +181,7 @@ impl Reader {
 
 /// Measures the pieces that are parsed at once: a reply, or each line of a watch.
 #[derive(Default)]
-struct Meter {
+pub(crate) struct Meter {
     most_bytes: usize,
     by_line: bool,
     bytes: usize,
@@ -189,14 +190,14 @@ struct Meter {
 }
 
 impl Meter {
-    fn whole(most_bytes: usize) -> Self {
+    pub fn whole(most_bytes: usize) -> Self {
         Self {
             most_bytes,
             ..Self::default()
         }
     }
 
-    fn lines(most_bytes: usize) -> Self {
+    pub fn lines(most_bytes: usize) -> Self {
         Self {
             by_line: true,
             ..Self::whole(most_bytes)
@@ -204,7 +205,7 @@ impl Meter {
     }
 
     /// Returns what the slice costs.
-    fn count(&mut self, slice: &[u8]) -> Result<u32, Excess> {
+    pub fn count(&mut self, slice: &[u8]) -> Result<u32, Excess> {
         let mut cost = slice.len() as u32;
         for &byte in slice {
             self.bytes += 1;

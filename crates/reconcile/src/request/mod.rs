@@ -1,5 +1,7 @@
 //! Single requests, each with a time limit. Their replies go straight into the caches.
 
+#[cfg(test)]
+mod tests;
 mod unanswered;
 
 use std::time::Duration;
@@ -18,6 +20,8 @@ pub(crate) use self::unanswered::Unanswered;
 use crate::{Connection, Error, Filter, Object, ObjectKey, Result, describe, metrics, object::Raw};
 
 const TIME_LIMIT: Duration = Duration::from_secs(20);
+/// Hundreds at once would make a busy server miss the time limit of all, and then get them again.
+pub(crate) const MAX_UNDER_WAY: usize = 32;
 
 /// What a request is about.
 pub(crate) struct Target {
@@ -80,6 +84,15 @@ impl Connection {
             return Err(target.error(Some(404), "no object can have that name"));
         }
         let request = request.map_err(|error| target.error(None, error))?;
+        // A Lease that is renewed late passes for that of a dead holder.
+        let _turn = match self
+            .turns
+            .as_ref()
+            .filter(|_| target.resource.kind != "Lease")
+        {
+            Some(turns) => turns.acquire().await.ok(),
+            None => None,
+        };
         metrics::count_request(target.verb, &target.resource.kind);
         match tokio::time::timeout(TIME_LIMIT, self.client().request_text(request)).await {
             Ok(Ok(text)) => Ok(text),
