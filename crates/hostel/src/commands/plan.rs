@@ -1,9 +1,9 @@
 //! `hostel plan`: what applying files would do to node pools.
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{panic::resume_unwind, path::PathBuf, process::ExitCode, thread};
 
 use anyhow::{Result, ensure};
-use hostel_api::manifest;
+use hostel_api::manifest::{self, Document};
 use hostel_plan::{Action, Baseline, Input};
 
 use crate::{
@@ -50,26 +50,20 @@ enum Threshold {
 }
 
 pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
-    let documents = manifest::read_paths(&args.files)?;
-    // A gate that is handed nothing, say by a broken pipe, must not pass.
-    ensure!(
-        !documents.is_empty(),
-        "the files given with -f hold no objects"
-    );
-
     let namespace = args.namespace.as_deref();
     let (input, baseline) = if args.from.is_empty() {
+        let documents = read_proposed(&args.files)?;
         let server = context.management(Intent::Read).await?;
         let namespace = namespace.unwrap_or(server.client().default_namespace());
         let input = Input::new(documents, namespace)?;
         let baseline = Baseline::live(&server, &input).await?;
         (input, baseline)
     } else {
-        let namespace = namespace.unwrap_or(OFFLINE_NAMESPACE);
-        let from = Input::new(manifest::read_paths(&args.from)?, namespace)?;
-        (Input::new(documents, namespace)?, Baseline::offline(from)?)
+        read_offline(&args, namespace.unwrap_or(OFFLINE_NAMESPACE))?
     };
     let plan = hostel_plan::plan(&input, &baseline, jiff::Timestamp::now())?;
+    // Freeing a fleet's objects one by one, just before the exit, would only take time.
+    std::mem::forget((input, baseline));
     args.output.print(&plan)?;
 
     let threshold = args.fail_on.map(|threshold| match threshold {
@@ -86,4 +80,29 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
     } else {
         Ok(ExitCode::SUCCESS)
     }
+}
+
+fn read_proposed(files: &[PathBuf]) -> Result<Vec<Document>> {
+    let documents = manifest::read_paths(files)?;
+    // A gate that is handed nothing, say by a broken pipe, must not pass.
+    ensure!(
+        !documents.is_empty(),
+        "the files given with -f hold no objects"
+    );
+    Ok(documents)
+}
+
+/// Reads both sides at once, unless they would compete for standard input.
+fn read_offline(args: &Args, namespace: &str) -> Result<(Input, Baseline)> {
+    let input = || anyhow::Ok(Input::new(read_proposed(&args.files)?, namespace)?);
+    let baseline = || Baseline::offline(Input::new(manifest::read_paths(&args.from)?, namespace)?);
+    if args.from.iter().any(|path| path == "-") {
+        return Ok((input()?, baseline()?));
+    }
+    thread::scope(|scope| {
+        let reading = thread::Builder::new().spawn_scoped(scope, input)?;
+        let baseline = baseline();
+        let input = reading.join().unwrap_or_else(|panic| resume_unwind(panic));
+        Ok((input?, baseline?))
+    })
 }
