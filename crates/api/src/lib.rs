@@ -1,6 +1,7 @@
 //! Resource types, CRDs and validated values.
 pub mod conditions;
 pub mod duration;
+pub mod kernel_line;
 pub mod keys;
 pub mod name_syntax;
 pub mod names;

@@ -1,17 +1,9 @@
 //! Kernel arguments.
 
-/// Splits `text` as the kernel does: at white space outside double quotes.
+/// The arguments in `text`, or why it cannot go on a command line.
 pub(crate) fn split_arguments(text: &str) -> Result<Vec<String>, &'static str> {
-    let mut quoted = false;
-    let arguments: Vec<String> = text
-        .split(|c: char| {
-            quoted ^= c == '"';
-            !quoted && c.is_ascii_whitespace()
-        })
-        .filter(|argument| !argument.is_empty())
-        .map(str::to_owned)
-        .collect();
-    if quoted {
+    let arguments = hostel_api::kernel_line::split(text, |c| c.is_ascii_whitespace());
+    if text.matches('"').count() % 2 == 1 {
         Err("a double quote is not closed")
     } else if arguments
         .iter()

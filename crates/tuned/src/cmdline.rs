@@ -181,15 +181,7 @@ pub(crate) fn unquote(text: &str) -> &str {
     inner.filter(|inner| !inner.contains('\n')).unwrap_or(text)
 }
 
-/// Splits a command line as the kernel does: at spaces outside double quotes, which are kept.
+/// The arguments of a profile's or a kernel's command line.
 pub fn split_arguments(line: &str) -> Vec<String> {
-    let mut quoted = false;
-    let words = line.split(|c: char| {
-        quoted ^= c == '"';
-        !quoted && c.is_whitespace()
-    });
-    words
-        .filter(|word| !word.is_empty())
-        .map(str::to_owned)
-        .collect()
+    hostel_api::kernel_line::split(line, char::is_whitespace)
 }
