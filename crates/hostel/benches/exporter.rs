@@ -8,6 +8,8 @@
 )]
 #[path = "../tests/e2e/harness/mod.rs"]
 mod harness;
+#[allow(dead_code, reason = "the fleet's benchmark uses the rest")]
+mod process;
 mod report;
 #[path = "../tests/e2e/numa/rig.rs"]
 mod rig;
@@ -18,6 +20,7 @@ use serde_json::json;
 
 use crate::{
     harness::Host,
+    process::usage,
     report::report,
     rig::{POOL, Rig},
 };
@@ -91,16 +94,10 @@ async fn idling(rig: &Rig<'_>) {
     );
     tokio::time::sleep(IDLE).await;
     let share = (busy_ns() - busy) / IDLE.as_nanos() as f64;
-    let status = read("status");
-    let field = |name: &str| -> f64 {
-        let (_, rest) = status.split_once(name).unwrap();
-        rest.split_whitespace().next().unwrap().parse().unwrap()
-    };
-    let [resident, peak, private] =
-        ["VmRSS:", "VmHWM:", "RssAnon:"].map(|name| field(name) / 1024.0);
+    let used = usage(exporter);
     println!(
-        "VmRSS {resident:.1} MiB (target: 20 MiB), VmHWM {peak:.1} MiB, RssAnon {private:.1} MiB, threads: {}",
-        field("Threads:")
+        "{:.1} MiB resident (target: 20 MiB), peak {:.1} MiB, {:.1} MiB anonymous",
+        used.resident_mib, used.peak_mib, used.anonymous_mib
     );
     println!(
         "idle for {} s: {} writes (target: 0), {:.2} % of a CPU",

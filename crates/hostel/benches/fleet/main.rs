@@ -14,6 +14,7 @@ mod load;
 mod plan;
 mod planes;
 mod pools;
+#[path = "../process/mod.rs"]
 mod process;
 mod replay;
 #[path = "../report/mod.rs"]
