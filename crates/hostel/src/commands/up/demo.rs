@@ -35,6 +35,8 @@ use crate::{commands::create::manifests, output};
 
 const NAMESPACE: &str = "clusters";
 const NAME: &str = "demo";
+/// Not the operator's, whose applies would take these fields away.
+const MANAGER: &str = "hostel-up";
 const DEFAULT_NODES: i32 = 2;
 const POD_LABEL: &str = "hostel.dev/hello";
 const POLL: Duration = Duration::from_millis(50);
@@ -155,7 +157,13 @@ impl Demo<'_> {
                 )
             }
             Some(live) => Ok(live),
-            None => Ok(self.management.create(&desired).await?),
+            // An API server holds up a create for 2 s while the CRD is new, but not an apply.
+            None => Ok((self
+                .management
+                .as_manager(MANAGER)
+                .apply(&desired, None)
+                .await?)
+                .unwrap_or(desired)),
         }
     }
 
