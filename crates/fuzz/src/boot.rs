@@ -103,3 +103,12 @@ pub fn token_secret(input: &[u8]) -> Option<()> {
     );
     Some(())
 }
+
+/// The identity can be stored and read again, and names its instance.
+pub fn ec2_identity(input: &[u8]) -> Option<()> {
+    let identity = json::<hostel_agent::ec2::Document>(input)?.into_identity(false);
+    assert!(identity.provider_id.ends_with(&identity.node_name));
+    let stored = serde_json::to_vec(&identity).unwrap();
+    assert_eq!(json(&stored), Some(identity));
+    Some(())
+}

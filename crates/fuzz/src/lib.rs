@@ -6,6 +6,7 @@ mod archives;
 #[cfg(feature = "aws")]
 mod aws;
 mod boot;
+mod commands;
 mod input;
 mod manifests;
 mod mutation;
@@ -39,6 +40,7 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("user-data", boot::user_data),
     ("invitation", boot::invitation),
     ("token-secret", boot::token_secret),
+    ("ec2-identity", boot::ec2_identity),
     ("tuned", tuning::tuned),
     ("tuning", tuning::tuning),
     ("node-tuning", tuning::node_tuning),
@@ -48,12 +50,17 @@ pub const TARGETS: &[(&str, Target)] = &[
     ("ignition-request", protocols::ignition_request),
     ("certificate-request", protocols::certificate_request),
     ("supervisor", protocols::supervisor),
+    ("guest-reply", protocols::guest_reply),
     ("app-wrapper", scaler::app_wrapper),
     ("provisioning-request", scaler::provisioning_request),
     ("kubelet-settings", scaler::kubelet_settings),
     ("ocm", scaler::ocm),
     ("machine-set-record", scaler::machine_set_record),
     ("pool-claim", scaler::pool_claim),
+    ("autoscaling", scaler::autoscaling),
+    ("flags", commands::flags),
+    ("instascale", commands::instascale),
+    ("backup-objects", commands::backup_objects),
     ("backup-file", archives::backup_file),
     ("backup-members", archives::backup_members),
     ("image", archives::image),

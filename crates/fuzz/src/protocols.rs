@@ -154,3 +154,19 @@ pub fn supervisor(input: &[u8]) -> Option<()> {
         Some(())
     })
 }
+
+/// However a hosted cluster's reply is cut up, it costs the same, and no long piece gets through.
+pub fn guest_reply(input: &[u8]) -> Option<()> {
+    const MOST_BYTES: usize = 200;
+    let cost = |size: usize, is_watch| {
+        hostel_reconcile::fuzzing::cost(input.chunks(size), MOST_BYTES, is_watch)
+    };
+    for is_watch in [false, true] {
+        assert_eq!(cost(usize::MAX, is_watch), cost(1, is_watch));
+    }
+    assert_eq!(cost(7, false).is_some(), input.len() <= MOST_BYTES);
+    assert!(cost(7, true)? as usize >= input.len());
+    let mut lines = input.split(|byte| *byte == b'\n');
+    assert!(lines.all(|line| line.len() <= MOST_BYTES));
+    Some(())
+}

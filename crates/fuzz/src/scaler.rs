@@ -90,3 +90,9 @@ pub fn pool_claim(input: &[u8]) -> Option<()> {
     assert_eq!(Claim::from_labels(&claim.to_labels("pool")), Some(claim));
     Some(())
 }
+
+pub fn autoscaling(input: &[u8]) -> Option<()> {
+    let (cap, provision_time) = fuzzing::autoscaling(&json(input)?);
+    assert!(cap != Some(0) && provision_time.is_positive());
+    Some(())
+}

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{PodTemplate, Secret};
 use reqwest::StatusCode;
 use serde_json::Value;
 
 use crate::{
+    autoscaler::settings::Settings,
     backend::{
         Pool,
         machine_set::shares::{Present, Shares},
@@ -73,4 +74,10 @@ pub fn machine_set_record(text: &str) -> Option<String> {
 
 pub fn stored_settings(secret: &Secret) -> Option<NodeSettings> {
     pool_nodes::stored_settings(secret)
+}
+
+/// The cap and the time limit for a node in `spec.autoscaling`.
+pub fn autoscaling(fields: &Value) -> (Option<u32>, SignedDuration) {
+    let settings = Settings::read(fields);
+    (settings.max_nodes_total, settings.provision_time)
 }

@@ -5,6 +5,7 @@ mod completions;
 mod create;
 mod destroy;
 mod down;
+pub mod fuzzing;
 mod install;
 mod load;
 pub mod node;

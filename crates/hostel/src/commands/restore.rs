@@ -2,7 +2,7 @@
 
 mod data;
 mod machines;
-mod objects;
+pub(super) mod objects;
 
 use std::{fmt, fs::File, path::PathBuf, process::ExitCode, time::Duration};
 

@@ -5,7 +5,7 @@ mod fleet;
 mod grow;
 mod plan;
 mod pods;
-mod settings;
+pub(crate) mod settings;
 mod shrink;
 #[doc(hidden)]
 pub mod simulation;

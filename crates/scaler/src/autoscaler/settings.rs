@@ -6,7 +6,7 @@ use serde_json::Value;
 
 /// The CRD has validated the fields. The defaults are Cluster Autoscaler's.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Settings {
+pub(crate) struct Settings {
     pub max_nodes_total: Option<u32>,
     pub provision_time: SignedDuration,
     /// Pods below it get no nodes and keep none.

@@ -106,7 +106,7 @@ pub(super) async fn resume_deployments(plane: &Plane<'_>) -> Result<()> {
 
 /// The object as it is to be created. `None` if its controller is not in the backup, as when that
 /// was being deleted.
-fn renewed(item: &Item, new_uids: &HashMap<String, String>) -> Option<DynamicObject> {
+pub fn renewed(item: &Item, new_uids: &HashMap<String, String>) -> Option<DynamicObject> {
     let mut object = item.object.clone();
     let old = std::mem::take(&mut object.metadata);
     let is_machinery =
@@ -153,7 +153,7 @@ fn renewed(item: &Item, new_uids: &HashMap<String, String>) -> Option<DynamicObj
     Some(object)
 }
 
-fn make_runnable(object: &mut DynamicObject, old: &HostedCluster, warnings: &mut Vec<String>) {
+pub fn make_runnable(object: &mut DynamicObject, old: &HostedCluster, warnings: &mut Vec<String>) {
     let spec = &mut object.data["spec"];
     if let Some(until) = spec.as_object_mut().and_then(|it| it.remove("pausedUntil")) {
         warnings.push(format!(

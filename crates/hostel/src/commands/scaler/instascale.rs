@@ -27,7 +27,7 @@ impl Config {
         Self::parse(&map).with_context(|| format!("ConfigMap {namespace}/{CONFIG_MAP}"))
     }
 
-    fn parse(map: &ConfigMap) -> Result<Self> {
+    pub fn parse(map: &ConfigMap) -> Result<Self> {
         let value = |key| Some(map.data.as_ref()?.get(key)?.trim());
         let max_nodes = match value("maxScaleoutAllowed") {
             None => DEFAULT_MAX_NODES,
@@ -66,7 +66,7 @@ pub async fn ocm_credentials(cluster: &Connection, namespace: &str) -> Result<Op
     parsed.transpose()
 }
 
-fn credentials(secret: &Secret) -> Option<Credentials> {
+pub fn credentials(secret: &Secret) -> Option<Credentials> {
     let value = |key| {
         let text = str::from_utf8(&secret.data.as_ref()?.get(key)?.0)
             .ok()?

@@ -1,6 +1,6 @@
 //! `hostel scaler`: chooses a back end once, and serves one cluster's workloads from it.
 
-mod instascale;
+pub(super) mod instascale;
 
 use std::{net::SocketAddr, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 
