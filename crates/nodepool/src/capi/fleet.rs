@@ -1,6 +1,7 @@
 //! The object that keeps a pool's Machines: a MachineDeployment, or for InPlace a MachineSet.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use hostel_api::capi::condition::SCALING_UP;
 use hostel_api::capi::{
@@ -119,8 +120,13 @@ pub(crate) fn set_paused(owned: &Owned, pool: &str, paused: bool, writes: &mut W
 /// Deletes the templates that are not `wanted` and that no MachineSet refers to.
 pub(crate) fn prune_templates(scope: Scope, wanted: &ObjectRef, writes: &mut Writes) {
     let owned = scope.owned;
-    // With no set in sight, the one for an earlier template may be just about to appear.
-    if owned.sets.is_empty() {
+    // Until the deployment has acted on `wanted`, a set for an earlier template may yet appear.
+    let is_behind = |it: &Arc<MachineDeployment>| {
+        it.spec.template.spec.infrastructure_ref != *wanted
+            || it.status.as_ref().and_then(|it| it.observed_generation) < it.metadata.generation
+    };
+    if owned.sets.is_empty() || named(&owned.deployments, &scope.owner.name).is_some_and(is_behind)
+    {
         return;
     }
     if named(&owned.sets, &scope.owner.name).is_some_and(|set| !needs_only(set, wanted)) {

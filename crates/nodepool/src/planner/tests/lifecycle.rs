@@ -9,22 +9,15 @@ use serde_json::{Value, json};
 use super::world::{World, config_map, file, typed};
 use crate::capi::handshake;
 use crate::condition::*;
-use crate::tokens;
 
 fn condition(kind: &str, status: &str, reason: &str, message: &str) -> Value {
     let time = "2030-01-01T00:00:00Z";
     json!({"type": kind, "status": status, "reason": reason, "message": message, "lastTransitionTime": time})
 }
 
-fn joined() -> Value {
+pub(super) fn joined() -> Value {
     let conditions = ["Ready", "NodeHealthy"].map(|kind| condition(kind, "True", kind, ""));
     json!({"nodeRef": {"name": "node"}, "conditions": conditions})
-}
-
-fn brought() -> Arc<hostel_api::capi::Machine> {
-    let mut spec = hostel_api::capi::MachineSpec::default();
-    spec.infrastructure_ref.kind = "UserMachine".to_owned();
-    typed(json!({"metadata": {"name": "mine"}, "spec": spec, "status": joined()}))
 }
 
 fn running() -> World {
@@ -334,25 +327,6 @@ fn what_has_no_effect_is_named() {
 }
 
 #[test]
-fn a_pool_on_platform_none_offers_user_data_and_counts_the_machines_that_join() {
-    let mut world = World::new(json!({"platform": {"type": "None"}, "replicas": 1}));
-    assert_eq!(world.settle().len(), 4);
-    assert!(world.message(READY).contains("hostel node invite"));
-    world.owned.machines.push(brought());
-    world.settle();
-    assert_eq!(
-        (
-            world.pool.status.as_ref().unwrap().replicas,
-            world.verdict(READY)
-        ),
-        (1, "True/AsExpected".into())
-    );
-
-    world.pool.metadata.deletion_timestamp = Some(Time(world.now));
-    assert_eq!(world.pass(), ["delete Machine mine", "status"]);
-}
-
-#[test]
 fn deletion_resumes_a_paused_pool_and_takes_secrets_after_machines() {
     let mut world = running();
     world.launch("m", joined());
@@ -391,92 +365,6 @@ fn deletion_leaves_a_deployments_sets_to_the_deployment() {
     let delete_set = "delete MachineSet m".to_owned();
     assert!(!world.pass().contains(&delete_set));
     assert!(world.pass().contains(&delete_set));
-}
-
-#[test]
-fn machines_that_users_bring_update_in_place_and_a_revert_is_an_update_too() {
-    let management = json!({"upgradeType": "InPlace"});
-    let mut world = World::settled(
-        json!({"platform": {"type": "None"}, "replicas": 1, "management": management}),
-    );
-    assert!(world.owned.sets.is_empty());
-    world.owned.machines.push(brought());
-    world.settle();
-    assert_eq!(
-        (world.owned.sets[0].spec.replicas, world.verdict(READY)),
-        (Some(0), "True/AsExpected".into())
-    );
-
-    world.configure(file("a", "b"));
-    world.settle();
-    assert_eq!(
-        world.owned.sets[0].annotations()[handshake::TARGET],
-        world.tokens()[1].revision
-    );
-    assert_eq!(world.verdict(UPDATING_CONFIG), "True/AsExpected");
-
-    let updater = Arc::make_mut(&mut world.owned.sets[0]).annotations_mut();
-    updater.insert(handshake::IN_PROGRESS.to_owned(), "0 of 1".to_owned());
-    world.set(json!({"config": []}));
-    world.settle();
-    assert!(world.message(UPDATING_CONFIG).ends_with("; 0 of 1"));
-    Arc::make_mut(&mut world.owned.sets[0])
-        .annotations_mut()
-        .remove(handshake::IN_PROGRESS);
-    world.settle();
-    assert_eq!(world.verdict(UPDATING_CONFIG), "False/AsExpected");
-}
-
-#[test]
-fn a_rollout_to_brought_machines_is_not_finished_until_their_user_has_replaced_them() {
-    let mut world =
-        World::settled(json!({"platform": {"type": "None"}, "release": {"image": "1.34.1"}}));
-    let invite = |world: &World| {
-        let revision = tokens::target(&world.tokens()).unwrap().revision.clone();
-        let mut machine = brought();
-        Arc::make_mut(&mut machine).spec.bootstrap.data_secret_name =
-            Some(tokens::user_data_secret_name("p", &revision));
-        machine
-    };
-    let version = |world: &World| world.pool.status.clone().unwrap().version.unwrap();
-    let mut never_joined = invite(&world);
-    Arc::make_mut(&mut never_joined).status = None;
-    world.owned.machines = vec![invite(&world)];
-    world.settle();
-
-    world.configure(file("a", "b"));
-    world.set(json!({"release": {"image": "1.34.3"}}));
-    world.settle();
-    assert_eq!(version(&world), "1.34.1");
-    for kind in [UPDATING_CONFIG, UPDATING_VERSION] {
-        assert_eq!(world.verdict(kind), "True/AsExpected");
-        assert!(
-            world
-                .message(kind)
-                .ends_with("invite them again: Machine mine")
-        );
-    }
-
-    world.owned.machines = vec![invite(&world), never_joined];
-    world.settle();
-    assert_eq!(version(&world), "1.34.3");
-    assert_eq!(world.verdict(UPDATING_CONFIG), "False/AsExpected");
-}
-
-#[test]
-fn what_a_brought_machine_cannot_apply_is_named() {
-    let mut world = World::new(json!({"platform": {"type": "None"}}));
-    let mut config = file("a", "b");
-    config["spec"]["kernelArguments"] = json!(["nosmt"]);
-    config["spec"]["config"]["passwd"] =
-        json!({"users": [{"name": "core", "sshAuthorizedKeys": ["ssh-ed25519 AAAA"]}]});
-    world.configure(config);
-    world.settle();
-    let message = world.message(UNSUPPORTED_FIELDS);
-    assert!(
-        message.contains("user core") && message.contains("kernel arguments nosmt"),
-        "{message}"
-    );
 }
 
 #[test]
@@ -522,4 +410,18 @@ fn an_in_place_pool_keeps_its_last_template_until_no_machine_can_need_it() {
     assert_eq!(templates_after(simulated.clone(), 1, 2), 2);
     assert_eq!(templates_after(simulated.clone(), 2, 1), 2);
     assert_eq!(templates_after(simulated, 2, 2), 1);
+}
+
+#[test]
+fn a_template_stays_while_the_deployment_may_still_make_a_set_for_it() {
+    let mut world = running();
+    world.launch("first", joined());
+    for size in ["m5.large", "m5.xlarge"] {
+        let local = json!({"simulated": true, "instanceType": size});
+        world.set(json!({"platform": {"type": "Local", "local": local}}));
+        world.settle();
+    }
+    assert_eq!(world.owned.local_templates.len(), 3);
+    world.finish();
+    assert_eq!(world.owned.local_templates.len(), 2);
 }

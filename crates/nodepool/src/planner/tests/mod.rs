@@ -1,3 +1,4 @@
+mod brought;
 mod lifecycle;
 mod properties;
 mod revisions;
