@@ -160,4 +160,13 @@ mod released {
         let own = own_tags(&cluster, &owned.machine).unwrap();
         assert_eq!(crate::machines::retag::wanted(users, own), frozen);
     }
+
+    #[test]
+    fn an_aws_machine_keeps_its_instance() {
+        use hostel_api::aws_machine::{AWSMachine, provider_id};
+
+        let stored: AWSMachine = opens_whole(&text("transcribed/aws-machine.json"));
+        let reported = provider_id("eu-west-1a", "i-0123456789abcdef0");
+        assert_eq!(stored.spec.provider_id, Some(reported));
+    }
 }
