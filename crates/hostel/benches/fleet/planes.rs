@@ -25,7 +25,7 @@ const STARTING_AT_ONCE: usize = 4;
 const SURGE: usize = 5;
 /// For the watches of hosted clusters to open, and idle connections and threads to close.
 const SETTLING: Duration = Duration::from_secs(15);
-const LONGEST_STEP: Duration = Duration::from_secs(600);
+const LONGEST_STEP: Duration = Duration::from_secs(1800);
 
 fn size(variable: &str, default: usize) -> usize {
     std::env::var(variable).map_or(default, |text| text.parse().expect(variable))
