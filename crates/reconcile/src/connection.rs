@@ -22,7 +22,7 @@ use crate::{
     describe, events,
     fence::Fenced,
     referenced::Slots,
-    request::{self, Unanswered},
+    request::{Turns, Unanswered},
     watch::Watch,
 };
 
@@ -86,8 +86,7 @@ pub struct Connection {
     budget: Option<Arc<Budget>>,
     pub(crate) events_under_way: Arc<Semaphore>,
     pub(crate) unanswered: Arc<Unanswered>,
-    /// A request waits for one of these before it is sent.
-    pub(crate) turns: Option<Arc<Semaphore>>,
+    pub(crate) turns: Option<Arc<Turns>>,
 }
 
 impl Connection {
@@ -99,7 +98,7 @@ impl Connection {
             watches: Arc::default(),
             budget: None,
             unanswered: Arc::default(),
-            turns: Some(Arc::new(Semaphore::new(request::MAX_UNDER_WAY))),
+            turns: Some(Arc::new(Turns::new())),
             events_under_way: Arc::new(Semaphore::new(events::MAX_UNDER_WAY)),
         }
     }

@@ -1,8 +1,8 @@
-//! A time limit for the requests that commands make with kube's own client.
+//! A time limit for the requests that are made with kube's own client.
 
 use std::time::Duration;
 
-use crate::describe;
+use crate::{Connection, describe};
 
 const TIME_LIMIT: Duration = Duration::from_secs(30);
 
@@ -13,6 +13,18 @@ pub struct Refusal {
     /// The HTTP status, or 0 without an answer.
     pub code: u16,
     pub message: String,
+}
+
+impl Connection {
+    /// [`within_limit`], once it is the turn of a request in `namespace`.
+    pub async fn in_turn<T>(
+        &self,
+        namespace: &str,
+        request: impl Future<Output = kube::Result<T>>,
+    ) -> Result<T, Refusal> {
+        let _turn = self.turn(namespace).await;
+        within_limit(request).await
+    }
 }
 
 pub async fn within_limit<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, Refusal> {

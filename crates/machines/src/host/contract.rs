@@ -2,7 +2,7 @@
 //! Machine's infrastructure object, and the host follows that object.
 
 use hostel_api::capi::{Machine, condition};
-use hostel_reconcile::{Connection, within_limit};
+use hostel_reconcile::Connection;
 use kube::api::{ApiResource, DynamicObject, ListParams, Patch, PatchParams};
 use kube::{Api, ResourceExt};
 use serde_json::json;
@@ -92,7 +92,8 @@ impl Hosts<'_> {
 /// Lets go of objects whose Machine has gone without them. Their hosts have just been swept.
 pub(super) async fn release_orphans(world: &World, kind: &ApiResource) -> Result<(), Problem> {
     let api = Api::<DynamicObject>::all_with(world.management.client().clone(), kind);
-    for object in within_limit(api.list(&ListParams::default())).await? {
+    let all = ListParams::default();
+    for object in world.management.in_turn("", api.list(&all)).await? {
         let is_its_machine = |machine: &std::sync::Arc<Machine>| {
             let reference = &machine.spec.infrastructure_ref;
             reference.kind == kind.kind && Some(&reference.name) == object.metadata.name.as_ref()
@@ -124,6 +125,8 @@ async fn set_finalizer(
     let patch = json!({"metadata": {"resourceVersion": version, "finalizers": finalizers}});
     let namespace = object.namespace().unwrap_or_default();
     let api = Api::namespaced_with(management.client().clone(), &namespace, kind);
-    let params = PatchParams::default();
-    Ok(within_limit(api.patch(&object.name_any(), &params, &Patch::Merge(patch))).await?)
+    let (name, params) = (object.name_any(), PatchParams::default());
+    let patch = Patch::Merge(patch);
+    let request = api.patch(&name, &params, &patch);
+    Ok(management.in_turn(&namespace, request).await?)
 }

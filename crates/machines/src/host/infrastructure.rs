@@ -2,7 +2,7 @@
 
 use hostel_api::capi::{CLUSTER_NAME_LABEL, Machine, condition};
 use hostel_api::conditions::{Condition, Conditions};
-use hostel_reconcile::{Connection, Refusal, merge_patch, within_limit};
+use hostel_reconcile::{Connection, Refusal, merge_patch};
 use jiff::Timestamp;
 use kube::api::{
     ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams,
@@ -43,6 +43,11 @@ impl<'a> Infrastructure<'a> {
         Api::namespaced_with(self.management.client().clone(), &namespace, resource)
     }
 
+    async fn send<T>(&self, request: impl Future<Output = kube::Result<T>>) -> Result<T, Refusal> {
+        let namespace = self.machine.namespace().unwrap_or_default();
+        self.management.in_turn(&namespace, request).await
+    }
+
     async fn get(
         &self,
         resource: &ApiResource,
@@ -53,7 +58,7 @@ impl<'a> Infrastructure<'a> {
         if !name.starts_with(|c: char| c.is_ascii_alphanumeric()) || !name.chars().all(plain) {
             return Ok(None);
         }
-        Ok(within_limit(self.api(resource).get_opt(name)).await?)
+        Ok(self.send(self.api(resource).get_opt(name)).await?)
     }
 
     pub async fn find(&self) -> Result<Option<DynamicObject>, Problem> {
@@ -97,7 +102,9 @@ impl<'a> Infrastructure<'a> {
             self.machine.spec.cluster_name.clone(),
         );
         let api = self.api(self.resource);
-        Ok(within_limit(api.create(&PostParams::default(), &object)).await?)
+        Ok(self
+            .send(api.create(&PostParams::default(), &object))
+            .await?)
     }
 
     /// Writes the fields that Cluster API's contract asks of a provider.
@@ -105,7 +112,8 @@ impl<'a> Infrastructure<'a> {
         let (api, params) = (self.api(self.resource), PatchParams::default());
         if object.data.pointer("/spec/providerID").is_none() {
             let patch = json!({"spec": {"providerID": instance.provider_id}});
-            within_limit(api.patch(self.name, &params, &Patch::Merge(patch))).await?;
+            self.send(api.patch(self.name, &params, &Patch::Merge(patch)))
+                .await?;
         }
         if instance.state != InstanceState::Running {
             return Ok(());
@@ -117,7 +125,8 @@ impl<'a> Infrastructure<'a> {
             json!({"addresses": instance.all_addresses(), "initialization": {"provisioned": true}});
         if let Some(status) = merge_patch(&old, &new) {
             let patch = Patch::Merge(json!({"status": status}));
-            within_limit(api.patch_status(self.name, &params, &patch)).await?;
+            self.send(api.patch_status(self.name, &params, &patch))
+                .await?;
         }
         Ok(())
     }
@@ -138,7 +147,8 @@ impl<'a> Infrastructure<'a> {
         if new != old {
             let patch = Patch::Merge(json!({"status": {"conditions": new}}));
             let api = self.api(self.resource);
-            within_limit(api.patch_status(self.name, &PatchParams::default(), &patch)).await?;
+            self.send(api.patch_status(self.name, &PatchParams::default(), &patch))
+                .await?;
         }
         Ok(())
     }
@@ -148,7 +158,10 @@ impl<'a> Infrastructure<'a> {
             return Ok(());
         }
         let api = self.api(self.resource);
-        match within_limit(api.delete(self.name, &DeleteParams::background())).await {
+        match self
+            .send(api.delete(self.name, &DeleteParams::background()))
+            .await
+        {
             Err(Refusal { code: 404, .. }) => Ok(()),
             other => Ok(other.map(drop)?),
         }

@@ -2,6 +2,7 @@
 
 #[cfg(test)]
 mod tests;
+mod turns;
 mod unanswered;
 
 use std::time::Duration;
@@ -16,12 +17,10 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-pub(crate) use self::unanswered::Unanswered;
+pub(crate) use self::{turns::Turns, unanswered::Unanswered};
 use crate::{Connection, Error, Filter, Object, ObjectKey, Result, describe, metrics, object::Raw};
 
 const TIME_LIMIT: Duration = Duration::from_secs(20);
-/// Hundreds at once would make a busy server miss the time limit of all, and then get them again.
-pub(crate) const MAX_UNDER_WAY: usize = 32;
 
 /// What a request is about.
 pub(crate) struct Target {
@@ -79,19 +78,20 @@ impl Target {
 type Built = std::result::Result<http::Request<Vec<u8>>, request::Error>;
 
 impl Connection {
+    pub(crate) async fn turn(&self, line: &str) -> Option<impl Sized + use<'_>> {
+        Some(self.turns.as_ref()?.take(line).await)
+    }
+
     async fn send(&self, target: &Target, request: Built) -> Result<String> {
         if !target.is_addressable() {
             return Err(target.error(Some(404), "no object can have that name"));
         }
         let request = request.map_err(|error| target.error(None, error))?;
-        // A Lease that is renewed late passes for that of a dead holder.
-        let _turn = match self
-            .turns
-            .as_ref()
-            .filter(|_| target.resource.kind != "Lease")
-        {
-            Some(turns) => turns.acquire().await.ok(),
-            None => None,
+        let _turn = match target.resource.kind.as_str() {
+            // One that is renewed late passes for that of a dead holder.
+            "Lease" => None,
+            "Event" => self.turn(turns::EVENTS).await,
+            _ => self.turn(&target.key.namespace).await,
         };
         metrics::count_request(target.verb, &target.resource.kind);
         match tokio::time::timeout(TIME_LIMIT, self.client().request_text(request)).await {
