@@ -227,6 +227,10 @@ impl Cluster {
             .count()
     }
 
+    fn sizes(&self) -> Vec<usize> {
+        Vec::from_iter(self.sets.iter().map(|set| count(set.spec.replicas)))
+    }
+
     fn of_version(&self, version: &str) -> usize {
         self.machines
             .iter()
@@ -373,15 +377,36 @@ fn a_revert_takes_no_machine_while_the_set_it_returns_to_may_still_be_shrinking(
     for event in [Event::Template(1), pass.clone()].iter().chain(&surge) {
         cluster.apply(event);
     }
-    let sizes = |it: &Cluster| Vec::from_iter(it.sets.iter().map(|set| count(set.spec.replicas)));
-    assert_eq!(sizes(&cluster), [1, 1]);
+    assert_eq!(cluster.sizes(), [1, 1]);
 
     // The first set's pass has read its size of 1, and has yet to delete.
     cluster.deployment.spec.template = first;
     for _ in 0..3 {
         cluster.apply(&pass);
     }
-    assert_eq!(sizes(&cluster), [2, 1]);
+    assert_eq!(cluster.sizes(), [2, 1]);
+}
+
+#[test]
+fn a_scale_down_in_a_rollout_keeps_the_new_machine_that_is_booting() {
+    let mut cluster = Cluster::new(10, &json!({"type": "RollingUpdate"}));
+    let pass = Event::Deployment(usize::MAX);
+    let (old_set, new_set) = (Event::Set(0, usize::MAX), Event::Set(1, usize::MAX));
+    let first = [&Event::Template(1), &pass, &new_set, &Event::Progress(10)];
+    for event in first.into_iter().chain([&pass, &old_set]) {
+        cluster.apply(event);
+    }
+    cluster.machines.retain(|machine| !is_deleting(machine));
+    for event in [&pass, &new_set, &Event::Scale(8), &pass] {
+        cluster.apply(event);
+    }
+    assert_eq!(cluster.sizes(), [7, 2]);
+
+    // The old set has yet to act on its size of 7.
+    for event in [&Event::Scale(5), &pass, &old_set, &pass] {
+        cluster.apply(event);
+    }
+    assert_eq!(cluster.sizes(), [4, 2]);
 }
 
 #[test]

@@ -124,6 +124,10 @@ fn roll(floor: usize, ceiling: usize, current: &mut Size, old: &mut [Size]) {
     let available = current.available() + old.iter().map(Size::available).sum::<usize>();
     shrink_all(old, &mut removable, available.saturating_sub(floor));
 
+    // An unsettled set keeps the old ones larger for a moment, which must cost no new Machine.
+    if current.unsettled || old.iter().any(|set| set.unsettled) {
+        return;
+    }
     // After a scale-down, new Machines that never came up can be all that exceeds the ceiling.
     let mut excess = (current.desired + desired(old)).saturating_sub(ceiling);
     current.shrink(&mut excess, &mut 0);
