@@ -120,20 +120,22 @@ pub(crate) fn set_paused(owned: &Owned, pool: &str, paused: bool, writes: &mut W
 /// Deletes the templates that are not `wanted` and that no MachineSet refers to.
 pub(crate) fn prune_templates(scope: Scope, wanted: &ObjectRef, writes: &mut Writes) {
     let owned = scope.owned;
-    // Until the deployment has acted on `wanted`, a set for an earlier template may yet appear.
+    let referred = (owned.sets.iter()).map(|set| &set.spec.template.spec.infrastructure_ref);
+    // Until the deployment has acted on `wanted`, and its set is in sight, one for an earlier
+    // template may yet appear.
     let is_behind = |it: &Arc<MachineDeployment>| {
         it.spec.template.spec.infrastructure_ref != *wanted
             || it.status.as_ref().and_then(|it| it.observed_generation) < it.metadata.generation
     };
-    if owned.sets.is_empty() || named(&owned.deployments, &scope.owner.name).is_some_and(is_behind)
+    if !referred.clone().any(|it| it == wanted)
+        || named(&owned.deployments, &scope.owner.name).is_some_and(is_behind)
     {
         return;
     }
     if named(&owned.sets, &scope.owner.name).is_some_and(|set| !needs_only(set, wanted)) {
         return;
     }
-    let referred = (owned.sets.iter()).map(|set| &set.spec.template.spec.infrastructure_ref);
-    let used: BTreeSet<&String> = referred.chain([wanted]).map(|it| &it.name).collect();
+    let used: BTreeSet<&String> = referred.map(|it| &it.name).collect();
     writes.delete(
         owned
             .local_templates

@@ -423,5 +423,8 @@ fn a_template_stays_while_the_deployment_may_still_make_a_set_for_it() {
     }
     assert_eq!(world.owned.local_templates.len(), 3);
     world.finish();
+    assert_eq!(world.owned.local_templates.len(), 3, "its sets are late");
+    world.launch("last", joined());
+    world.settle();
     assert_eq!(world.owned.local_templates.len(), 2);
 }
