@@ -1,6 +1,11 @@
 //! What a fleet costs. Arguments name the parts to run; docs/performance.md has the method.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+#[path = "../../tests/e2e/misbehaving/clusters.rs"]
+mod clusters;
+#[allow(dead_code, reason = "the end-to-end tests use the rest")]
+#[path = "../../tests/e2e/misbehaving/fake.rs"]
+mod fake;
 #[allow(
     dead_code,
     unused_imports,
@@ -11,6 +16,7 @@ mod harness;
 mod ignition;
 mod latency;
 mod load;
+mod misbehaving;
 mod plan;
 mod planes;
 mod pools;
@@ -22,7 +28,15 @@ mod report;
 mod server;
 mod unrelated;
 
-const PARTS: [&str; 6] = ["pools", "large", "unrelated", "planes", "ignition", "plan"];
+const PARTS: [&str; 7] = [
+    "pools",
+    "large",
+    "unrelated",
+    "misbehaving",
+    "planes",
+    "ignition",
+    "plan",
+];
 
 fn main() {
     // `cargo bench` adds `--bench`.
@@ -41,6 +55,7 @@ fn main() {
             "pools" => runtime().block_on(pools::thousand()),
             "large" => runtime().block_on(pools::ten_thousand()),
             "unrelated" => unrelated::run(),
+            "misbehaving" => misbehaving::run(),
             "planes" => planes::run(),
             "ignition" => ignition::run(),
             "plan" => plan::run(),

@@ -8,7 +8,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use hostel_api::{capi::Machine, conditions, hosted_cluster::HostedCluster, node_pool::NodePool};
+use hostel_api::{
+    capi::{Machine, condition},
+    conditions,
+    hosted_cluster::HostedCluster,
+    node_pool::NodePool,
+};
 use hostel_packages::DEFAULT_VERSION;
 use hostel_reconcile::{Cache, Connection, Object};
 use kube::ResourceExt;
@@ -138,9 +143,7 @@ impl Fleet {
     /// Waits until there are exactly `count` Machines, all Ready, and none with a UID in `old`.
     async fn ready(&self, count: usize, old: &HashSet<String>) {
         let is_done = |machine: &Machine| {
-            let mut status = machine.status.iter();
-            status.any(|it| conditions::is_true(&it.conditions, "Ready"))
-                && machine.uid().is_some_and(|uid| !old.contains(&uid))
+            machine.is(condition::READY) && machine.uid().is_some_and(|uid| !old.contains(&uid))
         };
         until(&self.machines, || {
             let machines = self.machines.all();
@@ -170,7 +173,7 @@ impl Fleet {
     }
 }
 
-async fn until<K: Object>(cache: &Cache<K>, done: impl Fn() -> bool) {
+pub async fn until<K: Object>(cache: &Cache<K>, done: impl Fn() -> bool) {
     let mut changes = cache.changes();
     let wait = async {
         cache.ready().await;

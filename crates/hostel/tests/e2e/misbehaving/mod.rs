@@ -1,5 +1,6 @@
 //! Hosted clusters that hang, flood and send nonsense, beside a healthy one.
 
+mod clusters;
 mod fake;
 
 use std::{
@@ -10,71 +11,15 @@ use std::{
     time::Instant,
 };
 
-use hostel_api::{
-    capi::{Machine, condition},
-    hosted_cluster::HostedCluster,
-};
-use hostel_packages::DEFAULT_VERSION;
-use hostel_reconcile::{Connection, Filter, Object};
+use hostel_api::capi::{Machine, condition};
+use hostel_reconcile::Filter;
 use hostel_testkit::eventually;
-use k8s_openapi::api::core::v1::{Namespace, Secret};
-use serde_json::{Value, json};
 
-use self::fake::{Fake, Fault, HANGING_NODES, node_name};
+use self::fake::{Fake, HANGING_NODES, node_name};
 use crate::harness::Host;
 
 /// What the kernel takes of an answer that nobody reads.
 const SOCKET_BUFFERS: usize = 40 << 20;
-
-async fn create<K: Object>(management: &Connection, object: Value, status: Option<Value>) {
-    let object: K = serde_json::from_value(object).unwrap();
-    let object = management.create(&object).await.unwrap();
-    if let Some(status) = status {
-        let patch = json!({"status": status});
-        (management.patch_subresource(&object, "status", patch).await).unwrap();
-    }
-}
-
-/// A cluster that is named after its fault. It is paused, so no control plane is started for it.
-async fn cluster_with(management: &Connection, fault: Fault, machines: usize) -> Fake {
-    let (fake, name) = (
-        Fake::start(fault).await,
-        format!("{fault:?}").to_lowercase(),
-    );
-    let plane = format!("clusters-{name}");
-    create::<Namespace>(management, json!({"metadata": {"name": plane}}), None).await;
-    for name in (0..machines).map(node_name) {
-        let machine = json!({
-            "metadata": {"namespace": plane, "name": name},
-            "spec": {
-                "clusterName": "fake", "bootstrap": {"dataSecretName": "none"}, "providerID": name,
-                "infrastructureRef": {"apiGroup": "example.com", "kind": "Host", "name": name},
-            },
-        });
-        create::<Machine>(
-            management,
-            machine,
-            Some(json!({"nodeRef": {"name": name}})),
-        )
-        .await;
-    }
-    let kubeconfig = json!({
-        "current-context": "c", "contexts": [{"name": "c", "context": {"cluster": "c"}}],
-        "clusters": [{"name": "c", "cluster": {"server": fake.url}}],
-    });
-    let mut metadata = json!({"namespace": "clusters", "name": name});
-    let secret =
-        json!({"metadata": metadata, "stringData": {"kubeconfig": kubeconfig.to_string()}});
-    create::<Secret>(management, secret, None).await;
-    metadata["annotations"] = json!({"hostel.dev/watch-limit-mib": "1"});
-    let spec = json!({"release": {"image": DEFAULT_VERSION}, "platform": {"type": "Local"}, "pausedUntil": "true"});
-    let (cluster, status) = (
-        json!({"metadata": metadata, "spec": spec}),
-        json!({"kubeconfig": {"name": name}}),
-    );
-    create::<HostedCluster>(management, cluster, Some(status)).await;
-    fake
-}
 
 async fn cut_off_at(fake: &Fake) -> usize {
     let sent = || async { Some(fake.counts.cut_off_at.load(Relaxed)).filter(|sent| *sent > 0) };
@@ -93,14 +38,8 @@ fn clusters_that_hang_flood_and_garble_keep_no_other_from_scaling() {
         flapping.on_touch(move |_| {
             counter.fetch_add(1, Relaxed);
         });
-        let (hangs, floods, _flaps, endless_list, endless_event, _garbles) = tokio::join!(
-            cluster_with(api, Fault::Hangs, HANGING_NODES),
-            cluster_with(api, Fault::Floods, 0),
-            cluster_with(api, Fault::Flaps, 1),
-            cluster_with(api, Fault::EndlessList, 0),
-            cluster_with(api, Fault::EndlessEvent, 0),
-            cluster_with(api, Fault::Garbles, 2),
-        );
+        let [hangs, floods, _flaps, endless_list, endless_event, _garbles] =
+            clusters::one_of_each_fault(api).await;
 
         // With workers in common, some Machines would wait for one, and every other cluster with them.
         let all_hang =
