@@ -7,6 +7,7 @@ mod local_plane;
 mod metrics;
 mod output;
 mod overview;
+mod program_pages;
 mod service;
 mod simulation;
 
