@@ -9,7 +9,7 @@ pub(crate) mod settings;
 mod shrink;
 #[doc(hidden)]
 pub mod simulation;
-mod survey;
+pub(crate) mod survey;
 #[cfg(test)]
 mod tests;
 

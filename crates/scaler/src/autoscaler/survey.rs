@@ -26,7 +26,7 @@ const START_UP_TAINTS: [&str; 5] = [
     "startup-taint.cluster-autoscaler.kubernetes.io/",
     "ignore-taint.cluster-autoscaler.kubernetes.io/",
 ];
-const NOT_READY_TAINT: &str = "node.kubernetes.io/not-ready";
+pub(crate) const NOT_READY_TAINT: &str = "node.kubernetes.io/not-ready";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stage {

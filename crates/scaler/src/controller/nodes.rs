@@ -6,10 +6,14 @@ use hostel_api::{keys::INITIALIZING_TAINT, reported::pod_has_ended, tuning_statu
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 
-use crate::{backend::Pool, claim, demand::pods, packing, planner::Nodes};
+use crate::{
+    autoscaler::survey::NOT_READY_TAINT, backend::Pool, claim, demand::pods, packing,
+    planner::Nodes,
+};
 
-/// A node with one of these is Ready, but has yet to get its labels or its tuning.
-const STARTING: [&str; 2] = [INITIALIZING_TAINT, STARTUP_TAINT];
+/// A node with one of these is Ready, but has yet to get its labels or its tuning, or to be opened by
+/// the node controller. A job that started now could put its pods on the wrong nodes.
+const STARTING: [&str; 3] = [INITIALIZING_TAINT, STARTUP_TAINT, NOT_READY_TAINT];
 
 /// What matters of a Node of one of the scaler's pools.
 #[derive(PartialEq)]
@@ -69,4 +73,27 @@ pub(crate) fn count(
         }
     }
     counts
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_ready_node_is_usable_only_once_it_takes_pods() {
+        let usable = |key: &str| {
+            let node = json!({
+                "metadata": {"labels": {claim::POOL: "p"}},
+                "spec": {"taints": [{"key": key, "effect": "NoSchedule"}]},
+                "status": {"conditions": [{"type": "Ready", "status": "True"}]},
+            });
+            Member::of(&serde_json::from_value(node).unwrap())
+                .unwrap()
+                .usable
+        };
+        assert!(usable("example.com/other"));
+        assert!(!usable("node.kubernetes.io/not-ready"));
+    }
 }
