@@ -20,6 +20,7 @@ use std::time::{Duration, Instant};
 pub use clients::Writes;
 pub use follow::follow;
 use hostel_packages::Toolchain;
+pub use pki::signing_request;
 use proptest::test_runner::{Config, RngSeed};
 pub use server::{ApiServer, Options};
 

@@ -1,8 +1,11 @@
-//! One throwaway CA for everything that a test server needs.
+//! Throwaway keys: one CA for everything that a test server needs, and signing requests.
 
+use k8s_openapi::ByteString;
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, IsCa, KeyPair,
 };
+
+const LOOPBACK: &[&str] = &["127.0.0.1", "localhost"];
 
 pub(crate) struct Authority(CertifiedIssuer<'static, KeyPair>);
 
@@ -13,7 +16,7 @@ pub(crate) struct Credentials {
 
 impl Authority {
     pub fn new() -> Self {
-        let mut params = subject("test-ca", &[]);
+        let mut params = subject("test-ca", &[], LOOPBACK);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         Self(
             CertifiedIssuer::self_signed(
@@ -34,7 +37,7 @@ impl Authority {
     /// Good for a client, and for a server on loopback.
     pub fn issue(&self, user: &str, groups: &[&str]) -> Credentials {
         let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
-        let certificate = subject(user, groups)
+        let certificate = subject(user, groups, LOOPBACK)
             .signed_by(&key, &self.0)
             .unwrap()
             .pem();
@@ -45,9 +48,16 @@ impl Authority {
     }
 }
 
-fn subject(user: &str, groups: &[&str]) -> CertificateParams {
-    let mut params =
-        CertificateParams::new(["127.0.0.1".to_owned(), "localhost".to_owned()]).unwrap();
+/// What a CertificateSigningRequest holds in `spec.request`, for a key that is thrown away.
+pub fn signing_request(user: &str, group: &str, alt_names: &[&str]) -> ByteString {
+    let request =
+        subject(user, &[group], alt_names).serialize_request(&KeyPair::generate().unwrap());
+    ByteString(request.unwrap().pem().unwrap().into_bytes())
+}
+
+fn subject(user: &str, groups: &[&str], alt_names: &[&str]) -> CertificateParams {
+    let alt_names = Vec::from_iter(alt_names.iter().map(ToString::to_string));
+    let mut params = CertificateParams::new(alt_names).unwrap();
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, user);
     // rcgen keeps one value for each type, so a second group needs another name for the same type.

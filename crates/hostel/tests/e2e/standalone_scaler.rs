@@ -242,7 +242,7 @@ async fn serves_through_ocm(bench: &Bench) {
         let status = json!({"conditions": [{"type": "Ready", "status": "True"}]});
         bench.apply(json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": pool["labels"]}, "status": status})).await;
         // No controller manager is there to lift the taint that a new Node gets.
-        let node: k8s_openapi::api::core::v1::Node = cluster.get("", name).await.unwrap().unwrap();
+        let node: Node = cluster.get("", name).await.unwrap().unwrap();
         let untainted = json!({"spec": {"taints": null}});
         cluster.patch(&node, untainted).await.unwrap();
     }

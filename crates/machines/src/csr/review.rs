@@ -179,38 +179,23 @@ fn alt_name(name: &GeneralName) -> Option<AltName> {
 #[cfg(test)]
 mod tests {
     use k8s_openapi::ByteString;
-    use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
 
     use super::*;
     use crate::fixtures::{joined, provisioned};
 
     fn request(signer: &str, node: &str, organization: &str, alt_names: &[&str]) -> Spec {
-        let mut params = CertificateParams::new(
-            alt_names
-                .iter()
-                .map(ToString::to_string)
-                .collect::<Vec<_>>(),
-        )
-        .unwrap();
-        params.distinguished_name = DistinguishedName::new();
-        params
-            .distinguished_name
-            .push(DnType::OrganizationName, organization);
-        params
-            .distinguished_name
-            .push(DnType::CommonName, format!("system:node:{node}"));
-        let pem = params
-            .serialize_request(&KeyPair::generate().unwrap())
-            .unwrap()
-            .pem()
-            .unwrap();
+        let pem = hostel_testkit::signing_request(
+            &format!("system:node:{node}"),
+            organization,
+            alt_names,
+        );
         let purpose = if signer == SERVING_SIGNER {
             "server auth"
         } else {
             "client auth"
         };
         Spec {
-            request: ByteString(pem.into_bytes()),
+            request: pem,
             signer_name: signer.to_owned(),
             usages: Some(vec!["digital signature".to_owned(), purpose.to_owned()]),
             ..Spec::default()

@@ -96,7 +96,6 @@ impl Strategy {
 
 /// Sets `desired` of the current set and of the old ones, which come oldest first.
 pub fn resize(strategy: Strategy, replicas: usize, current: &mut Size, old: &mut [Size]) {
-    let unsettled = old.iter().any(|set| set.unsettled);
     let before: Vec<_> = old.iter().map(|set| set.desired).collect();
     current.desired = current.desired.min(replicas);
     let ceiling = match strategy {
@@ -111,7 +110,7 @@ pub fn resize(strategy: Strategy, replicas: usize, current: &mut Size, old: &mut
         }
     };
     // Room that an old set gives up is free only once that set has seen its new size.
-    if !unsettled && old.iter().map(|set| set.desired).eq(before) {
+    if are_settled(old) && old.iter().map(|set| set.desired).eq(before) {
         let room = ceiling.saturating_sub(old.iter().map(Size::footprint).sum());
         current.desired = current.desired.max(room.min(replicas));
     }
@@ -125,7 +124,7 @@ fn roll(floor: usize, ceiling: usize, current: &mut Size, old: &mut [Size]) {
     shrink_all(old, &mut removable, available.saturating_sub(floor));
 
     // An unsettled set keeps the old ones larger for a moment, which must cost no new Machine.
-    if current.unsettled || old.iter().any(|set| set.unsettled) {
+    if current.unsettled || !are_settled(old) {
         return;
     }
     // After a scale-down, new Machines that never came up can be all that exceeds the ceiling.
@@ -137,6 +136,10 @@ fn roll(floor: usize, ceiling: usize, current: &mut Size, old: &mut [Size]) {
 fn shrink_all(sets: &mut [Size], most: &mut usize, mut spare: usize) {
     sets.iter_mut().for_each(|set| set.shrink(most, &mut 0));
     sets.iter_mut().for_each(|set| set.shrink(most, &mut spare));
+}
+
+fn are_settled(sets: &[Size]) -> bool {
+    !sets.iter().any(|set| set.unsettled)
 }
 
 fn desired(sets: &[Size]) -> usize {

@@ -2,11 +2,9 @@ use hostel_api::capi::{Machine, condition};
 use hostel_api::names::bootstrap_group;
 use hostel_reconcile::{Connection, Filter};
 use hostel_testkit::eventually;
-use k8s_openapi::ByteString;
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest as Request;
 use k8s_openapi::api::core::v1::Event;
 use kube::ResourceExt;
-use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
 use serde_json::json;
 
 use crate::fake::ADDRESS;
@@ -14,32 +12,15 @@ use crate::rig::{POOL, Rig, secret};
 
 /// Asks for a serving certificate if there are `alt_names`, and else for a client certificate.
 async fn ask(requester: &Connection, node: &str, alt_names: &[&str]) -> String {
-    let mut params = CertificateParams::new(
-        alt_names
-            .iter()
-            .map(ToString::to_string)
-            .collect::<Vec<_>>(),
-    )
-    .unwrap();
-    params.distinguished_name = DistinguishedName::new();
-    params
-        .distinguished_name
-        .push(DnType::OrganizationName, "system:nodes");
-    params
-        .distinguished_name
-        .push(DnType::CommonName, format!("system:node:{node}"));
-    let pem = params
-        .serialize_request(&KeyPair::generate().unwrap())
-        .unwrap()
-        .pem()
-        .unwrap();
+    let pem =
+        hostel_testkit::signing_request(&format!("system:node:{node}"), "system:nodes", alt_names);
     let (signer, usage) = match alt_names {
         [] => ("kubernetes.io/kube-apiserver-client-kubelet", "client auth"),
         _ => ("kubernetes.io/kubelet-serving", "server auth"),
     };
     let request = json!({
         "metadata": {"generateName": "csr-"},
-        "spec": {"request": ByteString(pem.into_bytes()), "signerName": signer, "usages": ["digital signature", usage]},
+        "spec": {"request": pem, "signerName": signer, "usages": ["digital signature", usage]},
     });
     requester
         .create::<Request>(&serde_json::from_value(request).unwrap())

@@ -9,7 +9,7 @@ pub(crate) mod settings;
 mod shrink;
 #[doc(hidden)]
 pub mod simulation;
-pub(crate) mod survey;
+mod survey;
 #[cfg(test)]
 mod tests;
 

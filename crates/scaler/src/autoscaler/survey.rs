@@ -12,7 +12,7 @@ use k8s_openapi::api::core::v1::{Node, Pod, Taint};
 use kube::ResourceExt;
 
 use super::plan::{Memory, Pool, World, later};
-use crate::packing::{GPU, NodeShape, free_room, is_ready, occupants};
+use crate::packing::{GPU, NOT_READY_TAINT, NodeShape, free_room, is_ready, occupants};
 
 /// The value of our taints and of our marks on Machines, which tells them from others'.
 pub(super) const OURS: &str = "hostel";
@@ -26,7 +26,6 @@ const START_UP_TAINTS: [&str; 5] = [
     "startup-taint.cluster-autoscaler.kubernetes.io/",
     "ignore-taint.cluster-autoscaler.kubernetes.io/",
 ];
-pub(crate) const NOT_READY_TAINT: &str = "node.kubernetes.io/not-ready";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stage {

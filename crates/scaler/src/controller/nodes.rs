@@ -7,7 +7,10 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 
 use crate::{
-    autoscaler::survey::NOT_READY_TAINT, backend::Pool, claim, demand::pods, packing,
+    backend::Pool,
+    claim,
+    demand::pods,
+    packing::{self, NOT_READY_TAINT},
     planner::Nodes,
 };
 

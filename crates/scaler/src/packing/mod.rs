@@ -15,7 +15,7 @@ mod tests;
 pub(crate) use constraints::selects;
 pub use kubelet::NodeSettings;
 pub use node::{Misfit, NodeShape, fill, free_room};
-pub(crate) use node::{is_ready, occupants};
+pub(crate) use node::{NOT_READY_TAINT, is_ready, occupants};
 pub use pack::{Packing, Unfit, lower_bound, pack, pack_within};
 pub use pod::{PodGroup, PodShape, daemons};
 pub use resources::{BadQuantity, Resources};

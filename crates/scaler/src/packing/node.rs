@@ -252,6 +252,9 @@ pub fn free_room<'a>(
     nodes.into_iter().filter(is_open).map(room).collect()
 }
 
+/// The node controller lifts it a moment after a node is Ready.
+pub(crate) const NOT_READY_TAINT: &str = "node.kubernetes.io/not-ready";
+
 pub(crate) fn is_ready(node: &Node) -> bool {
     node.metadata.deletion_timestamp.is_none() && node_is_ready(node)
 }
