@@ -31,6 +31,11 @@ pub fn hosted<K: Stored>() -> Vec<K> {
     objects("hosted")
 }
 
+/// The objects of one kind in the namespace of a control plane that runs as pods.
+pub fn pods<K: Stored>() -> Vec<K> {
+    objects("pods")
+}
+
 pub fn named<K: Stored>(objects: Vec<K>, name: &str) -> K {
     let found = objects.into_iter().find(|it| it.name_any() == name);
     found.unwrap_or_else(|| panic!("no fixture of {} {name}", K::kind(&())))

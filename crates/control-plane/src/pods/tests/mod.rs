@@ -1,7 +1,9 @@
 //! The pod runtime against a real API server. No pod runs there, so the tests report for them.
 
+mod bench;
 mod conditions;
 mod objects;
+mod released;
 mod unmanaged;
 
 use hostel_api::hosted_cluster::HostedCluster;
