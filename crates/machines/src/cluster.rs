@@ -7,15 +7,16 @@ use hostel_api::capi::{
 };
 use hostel_api::conditions::{self, Conditions};
 use hostel_api::hosted_cluster::{HostedCluster, HostedClusterStatus};
+use hostel_api::keys;
 use hostel_api::node_pool::NodePool;
-use hostel_api::{keys, names};
 use hostel_reconcile::{
-    Cache, Filter, Guests, Next, Object, ObjectKey, Queue, Referenced, Result, Tenancy,
+    Cache, Filter, Guests, Next, Object, ObjectKey, OfCluster, Queue, Referenced, Result, Tenancy,
+    plane_of,
 };
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
+use kube::Resource;
 use kube::api::ObjectMeta;
-use kube::{Resource, ResourceExt};
 
 use crate::objects::is_deleting;
 use crate::world::{FEW_WORKERS, World, queue_changes};
@@ -46,17 +47,14 @@ pub async fn run(world: &World) {
     let on_pool = queue.clone();
     controller.pools.on_change(move |old, new| {
         if let Some(pool) = new.or(old).filter(|_| new.is_none_or(is_deleting)) {
-            let namespace = pool.namespace().unwrap_or_default();
-            on_pool.push(ObjectKey::new(namespace, &pool.spec.cluster_name));
+            on_pool.push(pool.cluster());
         }
     });
     let (on_secret, hosted) = (queue.clone(), world.clusters.clone());
     controller.secrets.on_change(move |secret| {
-        if secret.name.ends_with("kubeconfig") {
-            let keys = hosted.all().into_iter().map(|it| ObjectKey::of(&*it));
-            keys.filter(|key| [&key.namespace, &plane_of(key)].contains(&&secret.namespace))
-                .for_each(|key| on_secret.push(key));
-        }
+        let copies = hosted.by_place().keys_of_groups_in(&secret.namespace);
+        let originals = hosted.by_kubeconfig().keys(secret);
+        (copies.into_iter().chain(originals)).for_each(|key| on_secret.push(key));
     });
     tokio::join!(
         controller.pools.ready(),
@@ -77,10 +75,6 @@ fn queue_owner<K: Object>(cache: &Cache<K>, queue: &Queue) {
     });
 }
 
-fn plane_of(key: &ObjectKey) -> String {
-    names::control_plane_namespace(&key.namespace, &key.name)
-}
-
 impl Controller<'_> {
     async fn reconcile(&self, key: ObjectKey) -> Result<Next> {
         if let Some(hosted) = self.world.clusters.find(&key) {
@@ -96,9 +90,7 @@ impl Controller<'_> {
     /// Cluster API drains no node of a Cluster that is being deleted. The rest goes with the namespace.
     async fn withdraw(&self, key: &ObjectKey) -> Result<()> {
         // A pool that is staying would make its MachineDeployment anew, which without a Cluster never goes.
-        let pools = self.pools.in_namespace(&key.namespace);
-        let mut pools = pools.iter().filter(|it| it.spec.cluster_name == key.name);
-        if pools.all(|pool| is_deleting(&**pool)) {
+        if (self.pools.of_cluster(key).iter()).all(|pool| is_deleting(&**pool)) {
             for cluster in self.clusters.in_namespace(&plane_of(key)) {
                 if ObjectKey::annotated(&*cluster, keys::CLUSTER).as_ref() == Some(key) {
                     self.world.management.delete(&*cluster).await?;

@@ -49,7 +49,7 @@ pub struct MachineRequest {
     pub id: MachineId,
     /// The `spec` of the Machine's infrastructure object.
     pub spec: serde_json::Value,
-    /// What the host boots from. Empty when its Secret has been removed since the host was made.
+    /// What the host boots from. Empty once it is `provisioned`.
     pub user_data: Vec<u8>,
     /// Whether an earlier call reported this host. If it has vanished since, the answer is
     /// [`InstanceState::Failed`], not a new host.

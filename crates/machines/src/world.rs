@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use hostel_api::capi::{Machine, MachineDeployment, MachineSet};
 use hostel_api::hosted_cluster::HostedCluster;
-use hostel_api::names;
 use hostel_reconcile::{
     Cache, Connection, Guests, Object, ObjectKey, Queue, Result, Shard, Tenancy, merge_patch,
 };
@@ -101,20 +100,11 @@ impl World {
 
     /// Whether `namespace` is the control plane namespace of a HostedCluster.
     pub fn is_hosted(&self, namespace: &str) -> bool {
-        self.clusters.all().iter().any(|cluster| {
-            let key = ObjectKey::of(&**cluster);
-            names::control_plane_namespace(&key.namespace, &key.name) == namespace
-        })
+        !self.clusters.of_plane(namespace).is_empty()
     }
 
     /// Whether the HostedCluster that `namespace` belongs to is gone or being deleted.
     pub fn cluster_is_going(&self, namespace: &str) -> bool {
-        let owns = |key: &ObjectKey| {
-            names::control_plane_namespace(&key.namespace, &key.name) == namespace
-        };
-        let staying = |cluster: &Arc<HostedCluster>| {
-            !is_deleting(&**cluster) && owns(&ObjectKey::of(&**cluster))
-        };
         // A HostedCluster that cannot be read is found only by its key.
         let unreadable = namespace.match_indices('-').any(|(dash, _)| {
             let key = ObjectKey::new(&namespace[..dash], &namespace[dash + 1..]);
@@ -122,7 +112,7 @@ impl World {
                 .malformed(&key)
                 .is_some_and(|cluster| cluster.metadata.deletion_timestamp.is_none())
         });
-        !unreadable && !self.clusters.all().iter().any(staying)
+        !unreadable && (self.clusters.of_plane(namespace).iter()).all(|it| is_deleting(&**it))
     }
 
     /// Calls `notify` with a control plane namespace and the name of a Node that changed there, or

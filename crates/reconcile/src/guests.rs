@@ -11,14 +11,14 @@ use futures::FutureExt;
 use hostel_api::{hosted_cluster::HostedCluster, names};
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
-use parking_lot::Mutex;
 use tokio::{
     sync::{Semaphore, SemaphorePermit, watch},
     task::JoinSet,
 };
 
 use crate::{
-    Cache, Connection, Next, ObjectKey, Queue, Ration, Referenced, Result, Shard, Tenancy, ration,
+    Cache, Connection, Next, ObjectKey, Queue, Ration, Referenced, Result, Shard, Tenancy,
+    plane_of, ration,
 };
 
 const PAUSE_AFTER_PANIC: Duration = Duration::from_secs(5);
@@ -54,7 +54,7 @@ struct Allowance {
 impl Guest {
     fn new(key: ObjectKey, connection: Connection, digest: String) -> Self {
         Self {
-            control_plane_namespace: names::control_plane_namespace(&key.namespace, &key.name),
+            control_plane_namespace: plane_of(&key),
             key,
             connection,
             digest,
@@ -77,7 +77,12 @@ impl Guest {
     }
 }
 
-type Connected = BTreeMap<ObjectKey, Guest>;
+/// By control plane namespace and HostedCluster.
+type Connected = BTreeMap<(String, ObjectKey), Guest>;
+
+fn place(cluster: &ObjectKey) -> (String, ObjectKey) {
+    (plane_of(cluster), cluster.clone())
+}
 
 /// Cheap to clone. It follows the HostedClusters until the last clone is dropped.
 #[derive(Clone)]
@@ -106,7 +111,6 @@ impl Guests {
             shard: management.shard().clone(),
             clusters: management.cache(),
             secrets: management.referenced(),
-            readers: Arc::default(),
             connected,
         };
         let mut task = JoinSet::new();
@@ -119,15 +123,14 @@ impl Guests {
 
     /// `None` also just after start-up, and in another shard: only the HostedCluster's absence shows that a cluster is gone.
     pub fn get(&self, cluster: &ObjectKey) -> Option<Guest> {
-        self.connected.borrow().get(cluster).cloned()
+        self.connected.borrow().get(&place(cluster)).cloned()
     }
 
     pub fn in_namespace(&self, control_plane_namespace: &str) -> Option<Guest> {
         let connected = self.connected.borrow();
-        connected
-            .values()
-            .find(|guest| guest.control_plane_namespace == control_plane_namespace)
-            .cloned()
+        let first = (control_plane_namespace.to_owned(), ObjectKey::default());
+        let (_, guest) = connected.range(first..).next()?;
+        (guest.control_plane_namespace == control_plane_namespace).then(|| guest.clone())
     }
 
     /// Runs `serve` for every guest, each in a task of its own and within its share of
@@ -138,23 +141,27 @@ impl Guests {
     {
         let mut connected = self.connected.clone();
         let (mut tasks, mut pauses) = (JoinSet::new(), JoinSet::new());
-        let mut serving = HashMap::<(ObjectKey, String), tokio::task::AbortHandle>::new();
+        // With the digest of the connection that each task has.
+        let mut serving = HashMap::<_, (String, tokio::task::AbortHandle)>::new();
         loop {
-            let guests = connected.borrow_and_update().clone();
-            serving.retain(|(key, digest), task| {
-                let current = guests.get(key).is_some_and(|guest| guest.digest == *digest);
-                if !current {
-                    task.abort();
-                }
-                current
-            });
-            for (key, guest) in guests {
-                serving
-                    .entry((key, guest.digest.clone()))
-                    .or_insert_with(|| {
-                        let cpu = Arc::clone(&guest.allowance.cpu);
-                        tasks.spawn(ration::within(cpu, serve(guest).boxed()))
-                    });
+            // Collected first, since `serve` may look guests up.
+            let unserved: Vec<Guest> = {
+                let guests = connected.borrow_and_update();
+                serving.retain(|place, (digest, task)| {
+                    let current = guests.get(place).is_some_and(|it| it.digest == *digest);
+                    if !current {
+                        task.abort();
+                    }
+                    current
+                });
+                let unserved = guests.iter().filter(|it| !serving.contains_key(it.0));
+                unserved.map(|(_, guest)| guest.clone()).collect()
+            };
+            for guest in unserved {
+                let (place, digest) = (place(&guest.key), guest.digest.clone());
+                let cpu = Arc::clone(&guest.allowance.cpu);
+                let task = tasks.spawn(ration::within(cpu, serve(guest).boxed()));
+                serving.insert(place, (digest, task));
             }
             tokio::select! {
                 changed = connected.changed() => if changed.is_err() {
@@ -162,11 +169,11 @@ impl Guests {
                 },
                 Some(ended) = tasks.join_next() => if let Err(error) = ended && error.is_panic() {
                     // Its place is held by a pause, after which it is served anew.
-                    for (_, task) in serving.iter_mut().filter(|(_, task)| task.id() == error.id()) {
+                    for (_, task) in serving.values_mut().filter(|(_, task)| task.id() == error.id()) {
                         *task = pauses.spawn(tokio::time::sleep(PAUSE_AFTER_PANIC));
                     }
                 },
-                Some(Ok((id, ()))) = pauses.join_next_with_id() => serving.retain(|_, task| task.id() != id),
+                Some(Ok((id, ()))) = pauses.join_next_with_id() => serving.retain(|_, (_, task)| task.id() != id),
             }
         }
     }
@@ -176,8 +183,6 @@ struct Tracker {
     shard: Shard,
     clusters: Cache<HostedCluster>,
     secrets: Referenced<Secret>,
-    /// The name of each cluster's kubeconfig Secret.
-    readers: Arc<Mutex<HashMap<ObjectKey, String>>>,
     connected: watch::Sender<Connected>,
 }
 
@@ -187,20 +192,13 @@ impl Tracker {
         let on_cluster = queue.clone();
         self.clusters
             .on_touch(move |cluster| on_cluster.push(ObjectKey::of(cluster)));
-        let (on_secret, readers) = (queue.clone(), Arc::clone(&self.readers));
+        let (on_secret, readers) = (queue.clone(), self.clusters.by_kubeconfig());
         self.secrets.on_change(move |secret| {
-            for (cluster, name) in readers.lock().iter() {
-                if cluster.namespace == secret.namespace && *name == secret.name {
-                    on_secret.push(cluster.clone());
-                }
-            }
+            (readers.keys(secret).into_iter()).for_each(|cluster| on_secret.push(cluster));
         });
         let tenancy = |key: &ObjectKey| Some(Tenancy::of_cluster(&*self.clusters.find(key)?));
         let connect = |key| self.connect(key);
-        let disconnect = |key: &ObjectKey| {
-            self.readers.lock().remove(key);
-            self.replace(key, None);
-        };
+        let disconnect = |key: &ObjectKey| self.replace(key, None);
         (self
             .shard
             .run_releasing(&queue, 4, tenancy, connect, disconnect))
@@ -212,10 +210,8 @@ impl Tracker {
         let Some(name) = cluster
             .and_then(|cluster| Some(cluster.status.as_ref()?.kubeconfig.as_ref()?.name.clone()))
         else {
-            self.readers.lock().remove(key);
             return Ok(None);
         };
-        self.readers.lock().insert(key.clone(), name.clone());
         let secret = self.secrets.get(&key.namespace, &name).await?;
         Ok(secret.and_then(|secret| Guests::kubeconfig_in(&secret)))
     }
@@ -227,7 +223,13 @@ impl Tracker {
         let digest = kubeconfig
             .as_ref()
             .map(|kubeconfig| format!("{} {limit:?}", names::digest(kubeconfig, 32)));
-        if self.connected.borrow().get(&key).map(|guest| &guest.digest) == digest.as_ref() {
+        if self
+            .connected
+            .borrow()
+            .get(&place(&key))
+            .map(|guest| &guest.digest)
+            == digest.as_ref()
+        {
             return Ok(Next::Idle);
         }
         let mut guest = None;
@@ -250,9 +252,9 @@ impl Tracker {
     fn replace(&self, key: &ObjectKey, guest: Option<Guest>) {
         let mut replaced = None;
         self.connected.send_if_modified(|connected| {
-            replaced = connected.remove(key);
+            replaced = connected.remove(&place(key));
             let changed = replaced.is_some() || guest.is_some();
-            connected.extend(guest.map(|guest| (key.clone(), guest)));
+            connected.extend(guest.map(|guest| (place(key), guest)));
             changed
         });
         if let Some(old) = replaced {
@@ -287,7 +289,7 @@ mod tests {
             "clusters": [{"name": "c", "cluster": {"server": "http://127.0.0.1:1"}}]}"#;
         let connection = Connection::from_kubeconfig(kubeconfig).await.unwrap();
         let guest = Guest::new(ObjectKey::new("n", "c"), connection, String::new());
-        let (_sender, connected) = watch::channel(Connected::from([(guest.key.clone(), guest)]));
+        let (_sender, connected) = watch::channel(Connected::from([(place(&guest.key), guest)]));
         let guests = Guests {
             connected,
             _task: Arc::default(),

@@ -29,7 +29,7 @@ mod watch;
 mod within_limit;
 
 pub use apply::{is_applied, merge_patch};
-pub use cache::{Cache, Changes, Malformed};
+pub use cache::{Cache, Changes, Index, Malformed, OfCluster, plane_of};
 pub use connection::{ConnectError, Connection};
 pub use error::{Error, Result, describe};
 pub use events::Severity;

@@ -11,7 +11,9 @@ use hostel_api::{
     node_pool::NodePool,
     shapes::Shape,
 };
-use hostel_reconcile::{Cache, Connection, Guest, Guests, Next, ObjectKey, Queue, Result, Tenancy};
+use hostel_reconcile::{
+    Cache, Connection, Guest, Guests, Next, ObjectKey, OfCluster, Queue, Result, Tenancy,
+};
 use jiff::Timestamp;
 use kube::ResourceExt;
 
@@ -57,15 +59,14 @@ struct Management {
 impl Management {
     /// Under whichever policy they were made, so that replacing a policy does not reset the count.
     fn pools_of(&self, cluster: &ObjectKey) -> Vec<Arc<NodePool>> {
-        let mut pools = self.pools.in_namespace(&cluster.namespace);
+        let mut pools = self.pools.of_cluster(cluster);
         pools.retain(|pool| is_for(pool, cluster));
         pools
     }
 
     /// Oldest first, which is the one in force.
     fn policies_of(&self, cluster: &ObjectKey) -> Vec<Arc<CapacityPolicy>> {
-        let mut policies = self.policies.in_namespace(&cluster.namespace);
-        policies.retain(|policy| policy.spec.cluster_name == cluster.name);
+        let mut policies = self.policies.of_cluster(cluster);
         policies.sort_by_key(|policy| policy.creation_timestamp());
         policies
     }
@@ -102,10 +103,10 @@ impl Management {
 
     async fn serve(self, guest: Guest) {
         let mut changes = [
-            self.policies.changes(),
-            self.pools.changes(),
-            self.clusters.changes(),
-            self.machines.changes(),
+            self.policies.changes_of(&guest.key),
+            self.pools.changes_of(&guest.key),
+            self.clusters.changes_of(&guest.key),
+            self.machines.changes_in(&guest.control_plane_namespace),
         ];
         let (management, cluster) = (self.clone(), guest.key.clone());
         let footing = move || management.footing(&cluster);
@@ -118,7 +119,7 @@ impl Management {
             let [policies, pools, clusters, machines] = &mut changes;
             let mut seen = None;
             loop {
-                // Other clusters' changes end here.
+                // Most changes of Machines and of the users' own pools end here.
                 let count = self
                     .machines
                     .in_namespace(&guest.control_plane_namespace)
@@ -157,16 +158,10 @@ impl Management {
     /// What needs no connection to the cluster: policies' status, and the pools of clusters that are gone.
     async fn keep_house(&self) {
         let queue = Queue::new("capacity-policy");
-        let push = {
-            let queue = queue.clone();
-            move |namespace: Option<String>, cluster: &str| {
-                queue.push(ObjectKey::new(namespace.unwrap_or_default(), cluster));
-            }
-        };
-        let (on_policy, on_pool, on_cluster) = (push.clone(), push.clone(), push);
-        (self.policies).on_touch(move |it| on_policy(it.namespace(), &it.spec.cluster_name));
-        (self.pools).on_touch(move |it| on_pool(it.namespace(), &it.spec.cluster_name));
-        (self.clusters).on_touch(move |it| on_cluster(it.namespace(), &it.name_any()));
+        let (on_policy, on_pool, on_cluster) = (queue.clone(), queue.clone(), queue.clone());
+        (self.policies).on_touch(move |it| on_policy.push(it.cluster()));
+        (self.pools).on_touch(move |it| on_pool.push(it.cluster()));
+        (self.clusters).on_touch(move |it| on_cluster.push(it.cluster()));
         let tenancy = |cluster: &ObjectKey| {
             let has_work =
                 !self.policies_of(cluster).is_empty() || !self.pools_of(cluster).is_empty();

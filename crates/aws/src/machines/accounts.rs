@@ -11,7 +11,6 @@ use aws_credential_types::provider::error::CredentialsError;
 use aws_credential_types::provider::{ProvideCredentials, future};
 use hostel_api::common::PlatformType;
 use hostel_api::hosted_cluster::{AwsCluster, AwsServiceEndpoint, HostedCluster};
-use hostel_api::names;
 use hostel_api::pause::Pause;
 use hostel_reconcile::{Cache, Connection, Guests, ObjectKey, describe};
 use jiff::Timestamp;
@@ -175,8 +174,7 @@ pub(super) fn vpc(cluster: &HostedCluster) -> Result<&str> {
 }
 
 pub(super) fn plane_namespace(cluster: &HostedCluster) -> String {
-    let ObjectKey { namespace, name } = ObjectKey::of(cluster);
-    names::control_plane_namespace(&namespace, &name)
+    hostel_reconcile::plane_of(&ObjectKey::of(cluster))
 }
 
 pub(super) fn is_paused(cluster: &HostedCluster) -> bool {

@@ -84,10 +84,9 @@ pub(super) async fn run(accounts: &Accounts) {
         if let Some(cluster) = new.filter(|new| {
             accounts::options(new).is_some() && old.map(relevant) != Some(relevant(new))
         }) {
-            let neighbours = pools.in_namespace(&cluster.namespace().unwrap_or_default());
-            neighbours
-                .iter()
-                .for_each(|pool| on_cluster.push(ObjectKey::of(&**pool)));
+            for pool in pools.of_cluster(&ObjectKey::of(cluster)) {
+                on_cluster.push(ObjectKey::of(&*pool));
+            }
         }
     });
     let tenancy = |key: &ObjectKey| Some(Tenancy::of_pool(&*controller.pools.find(key)?));

@@ -90,8 +90,10 @@ impl Ec2 {
     }
 
     async fn tenant_of(&self, machine: &MachineId) -> Result<Tenant> {
-        let mut clusters = self.clusters().await;
-        clusters.retain(|it| accounts::plane_namespace(it) == machine.namespace);
+        let clusters = self.accounts.clusters();
+        clusters.ready().await;
+        let mut clusters = clusters.of_plane(&machine.namespace);
+        clusters.retain(|it| accounts::options(it).is_some());
         // Two names can map to one namespace, and then only one cluster has a control plane.
         let cluster = clusters
             .into_iter()

@@ -16,8 +16,8 @@ use hostel_api::{
     node_pool::NodePool,
 };
 use hostel_reconcile::{
-    Cache, Connection, Filter, Next, Object, ObjectKey, Pace, Queue, Referenced, Result, Severity,
-    Tenancy,
+    Cache, Connection, Filter, Next, Object, ObjectKey, OfCluster, Pace, Queue, Referenced, Result,
+    Severity, Tenancy,
 };
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret};
@@ -119,10 +119,7 @@ impl Controller {
         let on_pool = queue.clone();
         self.pools.on_change(move |old, new| {
             if let (Some(pool), None) | (None, Some(pool)) = (old, new) {
-                on_pool.push(ObjectKey::new(
-                    pool.namespace().unwrap_or_default(),
-                    &pool.spec.cluster_name,
-                ));
+                on_pool.push(pool.cluster());
             }
         });
         wake_owner(&self.namespaces, queue);

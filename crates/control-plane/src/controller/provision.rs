@@ -56,7 +56,7 @@ impl Controller {
     fn release(&self, cluster: &HostedCluster) -> Result<Release, String> {
         let release = release::wanted(cluster)?;
         (self.runtime.supports(release.version)).map_err(|error| error.to_string())?;
-        let pools = (self.pools).in_namespace(&cluster.namespace().unwrap_or_default());
+        let pools = self.pools.of_cluster(&ObjectKey::of(cluster));
         let pools: Vec<_> = pools.iter().map(AsRef::as_ref).collect();
         release::skew_problem(cluster, &pools).map_or(Ok(release), Err)
     }

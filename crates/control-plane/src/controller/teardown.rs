@@ -49,9 +49,7 @@ impl Controller {
     async fn delete_pools(&self, cluster: &HostedCluster) -> Vec<String> {
         let key = ObjectKey::of(cluster);
         let mut left = Vec::new();
-        let mut pools = self.pools.in_namespace(&key.namespace);
-        pools.retain(|pool| pool.spec.cluster_name == key.name);
-        for pool in pools {
+        for pool in self.pools.of_cluster(&key) {
             left.push(match self.management.delete(pool.as_ref()).await {
                 Ok(()) => format!("NodePool {}", pool.name_any()),
                 Err(error) => format!("NodePool {} ({error})", pool.name_any()),

@@ -204,12 +204,15 @@ impl<'a> Hosts<'a> {
         object: &DynamicObject,
     ) -> Result<HostReport, Problem> {
         let provisioned = self.had_host(machine);
-
-        let user_data = match self.user_data(machine).await? {
-            Ok(data) => data,
-            Err(_) if provisioned || !registered.managed => Vec::new(),
-            Err(why) => return Ok(HostReport::NoUserData(why)),
-        };
+        // Every host is polled for as long as it lives, and only a new one needs the Secret.
+        let mut user_data = Vec::new();
+        if !provisioned {
+            match self.user_data(machine).await? {
+                Ok(data) => user_data = data,
+                Err(why) if registered.managed => return Ok(HostReport::NoUserData(why)),
+                Err(_) => {}
+            }
+        }
         let spec = object.data.get("spec").cloned().unwrap_or_default();
         let request = MachineRequest {
             id: id_of(machine),

@@ -2,7 +2,6 @@
 
 mod apply;
 mod events;
-mod index;
 mod metrics;
 mod observe;
 mod parsed;

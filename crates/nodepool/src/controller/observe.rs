@@ -9,13 +9,13 @@ use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::infra::LocalMachineTemplate;
 use hostel_api::keys;
 use hostel_api::node_pool::{NodePool, PlatformType};
-use hostel_reconcile::{Cache, Connection, Filter, Object, ObjectKey, Referenced};
+use hostel_reconcile::{Cache, Connection, Filter, Index, Object, ObjectKey, Referenced};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::ResourceExt;
 use tokio::sync::OnceCell;
 
 use super::waker::{Waker, config_map_names, secret_names};
-use super::{Error, index::Index, parsed::Parsed};
+use super::{Error, parsed::Parsed};
 use crate::config::{CORE_LABEL, GENERATED_LABEL, Sources};
 use crate::owned::{Owned, boots_from};
 use crate::owner::label;
@@ -48,8 +48,9 @@ pub(super) struct View {
 
 async fn by_owner<K: Object>(cache: Cache<K>, waker: &Waker) -> Index<K> {
     let queue = waker.queue.clone();
-    let owner = |object: &K| ObjectKey::annotated(object, keys::NODE_POOL);
-    let index = Index::new(cache, owner, move |pool| queue.push(pool));
+    let owner = |object: &K| Vec::from_iter(ObjectKey::annotated(object, keys::NODE_POOL));
+    let index = cache.index("pool", owner);
+    index.on_change(move |pool| queue.push(pool));
     index.cache.ready().await;
     index
 }
@@ -63,14 +64,13 @@ impl View {
         let waker = Waker::new(pools.clone(), clusters.clone());
         let core_config_maps = management.cache_where(Filter::labels(format!("{CORE_LABEL}=true")));
         let labelled = |map: &ConfigMap| {
-            Some(ObjectKey::new(
-                map.namespace()?,
-                label(&map.metadata, keys::NODE_POOL)?,
-            ))
+            let place = map.namespace().zip(label(&map.metadata, keys::NODE_POOL));
+            Vec::from_iter(place.map(|(plane, pool)| ObjectKey::new(plane, pool)))
         };
         let wake = waker.clone();
         let config_maps = management.cache_where(Filter::labels(keys::NODE_POOL));
-        let config_maps = Index::new(config_maps, labelled, move |place| wake.place(&place));
+        let config_maps = config_maps.index("pool label", labelled);
+        config_maps.on_change(move |place| wake.place(&place));
         let (user_config_maps, user_secrets) = (management.referenced(), management.referenced());
         let secrets = management.compact_cache(Filter::labels(tokens::SELECTOR));
         let (secrets, deployments, sets, health_checks, machines) = futures::join!(

@@ -4,13 +4,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use hostel_api::hosted_cluster::{HostedCluster, HostedClusterSpec};
-use hostel_api::names;
 use hostel_api::node_pool::NodePool;
-use hostel_reconcile::{Cache, ObjectKey, Queue};
+use hostel_reconcile::{Cache, Index, ObjectKey, Queue, plane_of};
 use kube::ResourceExt;
 use parking_lot::Mutex;
 
-use super::index::Index;
 use crate::planner::control_plane_namespace;
 
 #[derive(Clone)]
@@ -51,19 +49,13 @@ fn fair_queue(pools: &Cache<NodePool>) -> Queue {
 
 impl Waker {
     pub fn new(pools: Cache<NodePool>, clusters: Cache<HostedCluster>) -> Self {
-        let place = |pool: &NodePool| {
-            [ObjectKey::new(
-                control_plane_namespace(pool),
-                pool.name_any(),
-            )]
-        };
         let config_maps = |pool: &NodePool| {
             let namespace = pool.namespace().unwrap_or_default();
             Vec::from_iter(config_map_names(pool).map(|name| ObjectKey::new(&namespace, name)))
         };
         Self {
-            by_place: Index::new(pools.clone(), place, |_| ()),
-            by_config_map: Index::new(pools.clone(), config_maps, |_| ()),
+            by_place: pools.by_place(),
+            by_config_map: pools.index("config map", config_maps),
             clusters,
             // Last, so that a pass never runs before its pool can be woken again.
             queue: fair_queue(&pools),
@@ -84,8 +76,7 @@ impl Waker {
     }
 
     pub fn cluster(&self, cluster: &HostedCluster) {
-        let ObjectKey { namespace, name } = ObjectKey::of(cluster);
-        self.control_plane(&names::control_plane_namespace(&namespace, &name));
+        self.control_plane(&plane_of(&ObjectKey::of(cluster)));
     }
 
     pub fn config_map(&self, key: &ObjectKey) {

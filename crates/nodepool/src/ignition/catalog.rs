@@ -1,7 +1,7 @@
 //! What the server holds in memory: the tokens that it honours, and their payloads.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{BTreeMap, HashMap, VecDeque},
     sync::Arc,
     time::Duration,
 };
@@ -27,7 +27,7 @@ pub(super) struct Catalog(RwLock<Index>);
 
 #[derive(Default)]
 struct Index {
-    by_secret: HashMap<ObjectKey, Entry>,
+    by_secret: BTreeMap<ObjectKey, Entry>,
     /// By digest, so that the time a look-up takes says nothing about any token.
     by_bearer: HashMap<String, ObjectKey>,
 }
@@ -110,14 +110,31 @@ impl Catalog {
         Some((entry.clone(), credential.clone()))
     }
 
-    pub fn keys_where(&self, wanted: impl Fn(&Token) -> bool) -> Vec<ObjectKey> {
+    /// The token Secrets of one control plane namespace that are `wanted`.
+    pub fn keys_in(&self, namespace: &str, wanted: impl Fn(&Token) -> bool) -> Vec<ObjectKey> {
         let index = self.0.read();
-        index
-            .by_secret
-            .iter()
+        (index.by_secret.range(ObjectKey::new(namespace, "")..))
+            .take_while(|(key, _)| key.namespace == namespace)
             .filter(|(_, entry)| wanted(&entry.token))
             .map(|(key, _)| key.clone())
             .collect()
+    }
+
+    /// Those whose payload may be made from the Secret or ConfigMap `input`.
+    pub fn keys_reading(&self, input: &ObjectKey) -> Vec<ObjectKey> {
+        // A revision is unpacked before anything that it names is read.
+        let names_it = |entry: &Entry| {
+            entry.state.lock().revision.as_ref().is_some_and(|it| {
+                [it.config.pull_secret_name(), it.config.trust_bundle_name()]
+                    .contains(&Some(input.name.as_str()))
+            })
+        };
+        let index = self.0.read();
+        let readers = index.by_secret.iter().filter(|(key, entry)| {
+            key.namespace == input.namespace
+                || entry.token.pool.namespace == input.namespace && names_it(entry)
+        });
+        readers.map(|(key, _)| key.clone()).collect()
     }
 }
 

@@ -18,10 +18,12 @@ mod seats;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use hostel_api::{hosted_cluster::HostedCluster, names, node_pool::NodePool};
+use hostel_api::{hosted_cluster::HostedCluster, node_pool::NodePool};
 use hostel_machine_config::PROGRAMS_URL_PATH;
 use hostel_packages::Toolchain;
-use hostel_reconcile::{Cache, Connection, Filter, ObjectKey, Queue, Referenced, Severity};
+use hostel_reconcile::{
+    Cache, Connection, Filter, ObjectKey, OfCluster, Queue, Referenced, Severity, plane_of,
+};
 use http::{HeaderMap, Response, request::Parts};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
@@ -107,31 +109,21 @@ impl Server {
             queue.push(key);
         });
 
-        let (catalog, queue) = (Arc::clone(&self.catalog), self.queue.clone());
-        let wake = move |affected: &dyn Fn(&Token) -> bool| {
-            catalog
-                .keys_where(affected)
-                .into_iter()
-                .for_each(|key| queue.push(key));
-        };
-        let on_pool = wake.clone();
+        let queue = self.queue.clone();
+        let wake = move |keys: Vec<ObjectKey>| keys.into_iter().for_each(|key| queue.push(key));
+        let (catalog, on_pool) = (Arc::clone(&self.catalog), wake.clone());
         self.pools.on_change(move |old, new| {
             if let (None, Some(pool)) = (old, new) {
-                let pool = PoolRef::of(&pool.metadata);
-                on_pool(&|token| token.pool == pool);
+                let (plane, pool) = (plane_of(&pool.cluster()), PoolRef::of(&pool.metadata));
+                on_pool(catalog.keys_in(&plane, |token| token.pool == pool));
             }
         });
-        let on_cluster = wake.clone();
+        let (catalog, on_cluster) = (Arc::clone(&self.catalog), wake.clone());
         self.clusters.on_touch(move |cluster| {
-            let ObjectKey { namespace, name } = ObjectKey::of(cluster);
-            let namespace = names::control_plane_namespace(&namespace, &name);
-            on_cluster(&|token| token.namespace == namespace);
+            on_cluster(catalog.keys_in(&plane_of(&cluster.cluster()), |_| true));
         });
-        let on_input = move |key: &ObjectKey| {
-            wake(&|token| {
-                token.namespace == key.namespace || token.pool.namespace == key.namespace
-            });
-        };
+        let catalog = Arc::clone(&self.catalog);
+        let on_input = move |input: &ObjectKey| wake(catalog.keys_reading(input));
         self.secrets.on_change(on_input.clone());
         self.config_maps.on_change(on_input);
     }
@@ -148,7 +140,7 @@ impl Server {
     /// A pool, and the control plane namespace that holds its tokens.
     fn pool_and_namespace(&self, pool: &PoolRef) -> Option<(Arc<NodePool>, String)> {
         let found = self.pools.get(&pool.namespace, &pool.name)?;
-        let namespace = names::control_plane_namespace(&pool.namespace, &found.spec.cluster_name);
+        let namespace = plane_of(&found.cluster());
         Some((found, namespace))
     }
 

@@ -9,11 +9,10 @@ use async_trait::async_trait;
 use hostel_api::{
     keys::{KUBELET_CONFIG, NODE_POOL},
     manifest,
-    names::control_plane_namespace,
     node_pool::NodePool,
     numa::NodeGroup,
 };
-use hostel_reconcile::{Cache, Connection, Filter};
+use hostel_reconcile::{Cache, Connection, Filter, OfCluster, plane_of};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 use parking_lot::Mutex;
@@ -54,7 +53,7 @@ impl Fleet {
         let on_pool = wake.clone();
         fleet.pools.on_change(move |old, new| {
             if let (Some(pool), None) | (None, Some(pool)) = (old, new) {
-                on_pool(&namespace_of(pool));
+                on_pool(&plane_of(&pool.cluster()));
             }
         });
         fleet.config_maps.on_change(move |old, new| {
@@ -77,13 +76,6 @@ impl Fleet {
     }
 }
 
-fn namespace_of(pool: &NodePool) -> String {
-    control_plane_namespace(
-        &pool.namespace().unwrap_or_default(),
-        &pool.spec.cluster_name,
-    )
-}
-
 struct Managed {
     fleet: Fleet,
     namespace: String,
@@ -102,8 +94,7 @@ impl Platform for Managed {
 
     fn resolve(&self, groups: &[NodeGroup], _: &BTreeSet<String>) -> Result<Vec<Pool>, Fault> {
         let pools = by_label(NODE_POOL, groups)?;
-        let existing: BTreeSet<String> = (self.fleet.pools.all().iter())
-            .filter(|pool| namespace_of(pool) == self.namespace)
+        let existing: BTreeSet<String> = (self.fleet.pools.of_plane(&self.namespace).iter())
             .map(|pool| pool.name_any())
             .collect();
         if let Some(pool) = pools.iter().find(|pool| !existing.contains(&pool.name)) {

@@ -1,14 +1,16 @@
 //! Merges what a watch delivers with the replies to our own writes, in whichever order they come.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     sync::Arc,
 };
 
 use super::{
     Malformed,
     budget::{Budget, Share},
+    followers::Followers,
     held::{Decoder, Held},
+    index::Groups,
 };
 use crate::{
     Object, ObjectKey,
@@ -27,6 +29,9 @@ pub(super) struct Entry<K> {
 
 pub(super) struct Contents<K> {
     pub entries: BTreeMap<ObjectKey, Entry<K>>,
+    pub malformed: BTreeSet<ObjectKey>,
+    pub indexes: BTreeMap<&'static str, Groups<K>>,
+    pub followers: Followers,
     /// The newest revision that the watch has delivered.
     watched: u64,
     relist: Option<Relist>,
@@ -48,6 +53,9 @@ impl<K: Object> Contents<K> {
     pub fn new(budget: Option<Arc<Budget>>, keeps_text: bool) -> Self {
         Self {
             entries: BTreeMap::new(),
+            malformed: BTreeSet::new(),
+            indexes: BTreeMap::new(),
+            followers: Followers::default(),
             watched: 0,
             relist: None,
             budget,
@@ -70,6 +78,50 @@ impl<K: Object> Contents<K> {
         }
     }
 
+    /// Unless there is one of that name.
+    pub fn add_index(
+        &mut self,
+        name: &'static str,
+        groups_of: fn(&K) -> Vec<ObjectKey>,
+    ) -> &mut Groups<K> {
+        self.indexes.entry(name).or_insert_with(|| {
+            let mut groups = Groups::new(groups_of);
+            for (key, entry) in &self.entries {
+                groups.changed(key, None, self.decoder.read(&entry.held).as_deref());
+            }
+            groups
+        })
+    }
+
+    pub fn wake_all(&self) {
+        self.followers.wake_all();
+        (self.indexes.values()).for_each(|groups| groups.followers.wake_all());
+    }
+
+    /// Brings all that is derived from the entries up to date, after the one of `key` replaced `old`.
+    fn changed(
+        &mut self,
+        key: &ObjectKey,
+        old: Option<Entry<K>>,
+        new: Option<Arc<K>>,
+    ) -> Change<K> {
+        let old = old.and_then(|entry| self.read(&entry));
+        for groups in self.indexes.values_mut() {
+            groups.changed(key, old.as_deref(), new.as_deref());
+        }
+        self.followers.wake(&key.namespace);
+        let is_news = if new.is_none() && self.entries.contains_key(key) {
+            self.malformed.insert(key.clone())
+        } else {
+            self.malformed.remove(key)
+        };
+        // It cannot be told whose a malformed object is.
+        if is_news {
+            self.wake_all();
+        }
+        (old, new)
+    }
+
     fn revision(&self, key: &ObjectKey) -> Option<u64> {
         self.entries.get(key).map(|entry| entry.revision)
     }
@@ -88,11 +140,7 @@ impl<K: Object> Contents<K> {
 
     fn put(&mut self, key: ObjectKey, raw: &Raw, share: Option<Share>) -> Change<K> {
         let object = raw.decode().map(Arc::new).map_err(|problem| {
-            let known = self
-                .entries
-                .get(&key)
-                .is_some_and(|it| it.held.malformed().is_some());
-            if !known && self.warnings.try_take().is_ok() {
+            if !self.malformed.contains(&key) && self.warnings.try_take().is_ok() {
                 let (kind, key) = (K::kind(&()), key.to_string());
                 tracing::warn!("{kind} {key:.600} is malformed and is left alone: {problem:.500}");
             }
@@ -105,13 +153,13 @@ impl<K: Object> Contents<K> {
             share,
             held: object.map_or_else(Held::Malformed, |it| self.decoder.hold(&raw.json, it)),
         };
-        let old = self.entries.insert(key, entry);
-        (old.and_then(|entry| self.read(&entry)), new)
+        let old = self.entries.insert(key.clone(), entry);
+        self.changed(&key, old, new)
     }
 
     fn remove(&mut self, key: &ObjectKey) -> Option<Change<K>> {
         let entry = self.entries.remove(key)?;
-        Some((self.read(&entry), None))
+        Some(self.changed(key, Some(entry), None))
     }
 
     pub fn watched(&mut self, event: Event) -> (Vec<Change<K>>, Result<(), Full>) {

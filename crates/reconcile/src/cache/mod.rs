@@ -2,7 +2,10 @@
 
 mod budget;
 mod contents;
+mod followers;
 mod held;
+mod index;
+mod of_cluster;
 
 use std::sync::Arc;
 
@@ -13,6 +16,10 @@ use tokio::sync::watch;
 
 pub(crate) use self::budget::Budget;
 use self::contents::{Change, Contents};
+pub use self::{
+    index::Index,
+    of_cluster::{OfCluster, plane_of},
+};
 use crate::{
     Filter, Object, ObjectKey,
     object::Raw,
@@ -39,6 +46,7 @@ pub(crate) struct Store<K> {
     contents: RwLock<Contents<K>>,
     subscribers: Mutex<Vec<Subscriber<K>>>,
     health: watch::Sender<Health>,
+    changed: watch::Sender<()>,
 }
 
 /// Cheap to clone. Reads never wait; call [`Cache::ready`] before trusting an absence.
@@ -94,8 +102,8 @@ impl<K: Object> Cache<K> {
     /// Every object that [`Cache::malformed`] would return.
     pub fn all_malformed(&self) -> Vec<Arc<Malformed>> {
         let contents = self.0.contents.read();
-        (contents.entries.values())
-            .filter_map(|entry| entry.held.malformed())
+        (contents.malformed.iter())
+            .filter_map(|key| contents.entries.get(key)?.held.malformed())
             .collect()
     }
 
@@ -128,9 +136,17 @@ impl<K: Object> Cache<K> {
     /// Calls `notify(old, new)` for what is there now and after every change, for as long as the
     /// connection lasts. It may read caches, and must not block.
     pub fn on_change(&self, notify: impl Fn(Option<&K>, Option<&K>) + Send + Sync + 'static) {
+        let notify = self.subscribe(notify);
+        self.one_by_one().for_each(|it| notify(None, Some(&it)));
+    }
+
+    fn subscribe(
+        &self,
+        notify: impl Fn(Option<&K>, Option<&K>) + Send + Sync + 'static,
+    ) -> Subscriber<K> {
         let notify: Subscriber<K> = Arc::new(notify);
         self.0.subscribers.lock().push(Arc::clone(&notify));
-        self.one_by_one().for_each(|it| notify(None, Some(&it)));
+        notify
     }
 
     /// Like [`Cache::on_change`], with the newest state of the object, or its last if it is gone.
@@ -140,12 +156,18 @@ impl<K: Object> Cache<K> {
 
     /// For simple loops. Also wakes when the watch breaks or recovers.
     pub fn changes(&self) -> Changes {
-        Changes(self.0.health.subscribe())
+        Changes(self.0.changed.subscribe())
+    }
+
+    /// [`Cache::changes`] for one namespace, so that a loop for each cluster costs the others nothing.
+    /// Also wakes when an object of any namespace becomes malformed, or ceases to be.
+    pub fn changes_in(&self, namespace: &str) -> Changes {
+        self.0.contents.write().followers.follow(namespace)
     }
 }
 
 /// Wakes for any change since it was made or last awaited.
-pub struct Changes(watch::Receiver<Health>);
+pub struct Changes(watch::Receiver<()>);
 
 impl Changes {
     pub async fn next(&mut self) {
@@ -170,6 +192,7 @@ impl<K: Object> Store<K> {
             contents: RwLock::new(Contents::new(budget, keeps_text)),
             subscribers: Mutex::default(),
             health: watch::Sender::default(),
+            changed: watch::Sender::default(),
         }
     }
 
@@ -186,16 +209,22 @@ impl<K: Object> Store<K> {
             for notify in subscribers {
                 notify(old.as_deref(), new.as_deref());
             }
-            self.health.send_modify(|_| ());
+            self.changed.send_replace(());
         }
+    }
+
+    fn announce_health(&self) {
+        self.changed.send_replace(());
+        self.contents.read().wake_all();
     }
 }
 
 impl<K: Object> Sink for Store<K> {
     fn watched(&self, event: Option<Event>) -> Result<(), Full> {
         let Some(event) = event else {
-            self.health
-                .send_if_modified(|health| health.live_since.take().is_some());
+            if (self.health).send_if_modified(|health| health.live_since.take().is_some()) {
+                self.announce_health();
+            }
             return Ok(());
         };
         let listed = matches!(event, Event::InitDone(_));
@@ -207,6 +236,7 @@ impl<K: Object> Sink for Store<K> {
                 health.listed = true;
                 health.live_since.get_or_insert_with(Timestamp::now);
             });
+            self.announce_health();
         }
         self.announce(changes);
         outcome

@@ -1,4 +1,7 @@
+use futures::FutureExt;
+use hostel_api::node_pool::NodePool;
 use k8s_openapi::api::core::v1::ConfigMap;
+use kube::ResourceExt;
 use serde_json::json;
 
 use super::*;
@@ -131,4 +134,80 @@ fn objects_held_as_text_read_the_same_and_can_be_kept_decoded() {
     let kept = first();
     assert_eq!(cache.all(), all);
     assert!(Arc::ptr_eq(&kept, &first()));
+}
+
+fn pool(name: &str, revision: u64, cluster: serde_json::Value) -> Raw {
+    let metadata = json!({"namespace": "n", "name": name, "resourceVersion": revision.to_string()});
+    let spec = json!({
+        "clusterName": cluster, "release": {"image": "1.34.3"},
+        "management": {"upgradeType": "Replace"}, "platform": {"type": "Local"},
+    });
+    serde_json::from_str(&json!({"metadata": metadata, "spec": spec}).to_string()).unwrap()
+}
+
+fn pools() -> (Cache<NodePool>, impl Fn(Event)) {
+    let cache = Cache(Arc::new(Store::new(Filter::default(), None, true)));
+    let store = Arc::clone(&cache.0);
+    (cache, move |event| store.watched(Some(event)).unwrap())
+}
+
+#[test]
+fn a_cluster_has_exactly_its_own_objects() {
+    let (cache, watched) = pools();
+    let of = |cluster: &str| {
+        let pools = cache.of_cluster(&ObjectKey::new("n", cluster));
+        Vec::from_iter(pools.iter().map(|it| it.name_any())).join(" ")
+    };
+    watched(Event::Apply(pool("older", 1, json!("a-b"))));
+    assert_eq!(of("a-b"), "older");
+    watched(Event::Apply(pool("newer", 2, json!("a-b"))));
+    watched(Event::Apply(pool("dotted", 3, json!("a.b"))));
+    cache.0.written(&pool("ours", 9, json!("a")));
+    assert_eq!(
+        [of("a-b"), of("a.b"), of("a")],
+        ["newer older", "dotted", "ours"]
+    );
+    assert_eq!(cache.of_plane("n-a-b").len(), 3);
+
+    watched(Event::Apply(pool("older", 4, json!("a"))));
+    watched(Event::Apply(pool("newer", 5, json!(7))));
+    watched(Event::Delete(pool("dotted", 6, json!("a.b"))));
+    assert_eq!(of("a"), "older ours");
+    assert_eq!(cache.by_place().keys_of_groups_in("n-a-b"), []);
+    assert_eq!(cache.all_malformed().len(), 1);
+
+    watched(Event::Init);
+    watched(Event::InitDone(10));
+    assert!(cache.by_place().groups().is_empty() && cache.0.contents.read().malformed.is_empty());
+}
+
+#[test]
+fn a_follower_is_woken_only_by_what_may_concern_it() {
+    let (cache, watched) = pools();
+    let mut followers = [
+        cache.changes_of(&ObjectKey::new("n", "a")),
+        cache.changes_of(&ObjectKey::new("n", "b")),
+        cache.changes_in("n"),
+        cache.changes_in("other"),
+    ];
+    let mut woken = || {
+        followers
+            .each_mut()
+            .map(|it| it.next().now_or_never().is_some())
+    };
+    watched(Event::InitDone(0));
+    assert_eq!(woken(), [true; 4]);
+    watched(Event::Apply(pool("p", 1, json!("a"))));
+    assert_eq!(woken(), [true, false, true, false]);
+    watched(Event::Apply(pool("p", 2, json!("b"))));
+    assert_eq!(woken(), [true, true, true, false]);
+    watched(Event::Delete(pool("p", 3, json!("b"))));
+    assert_eq!(woken(), [false, true, true, false]);
+
+    watched(Event::Apply(pool("unreadable", 4, json!(7))));
+    assert_eq!(woken(), [true; 4]);
+    watched(Event::Delete(pool("unreadable", 5, json!(7))));
+    assert_eq!(woken(), [true; 4]);
+    cache.0.watched(None).unwrap();
+    assert_eq!(woken(), [true; 4]);
 }

@@ -14,9 +14,9 @@ use kube::{Resource, ResourceExt};
 use parking_lot::Mutex;
 use tokio::{sync::watch, task::JoinSet, time::Instant};
 
-use self::roster::{Roster, plane_of};
+use self::roster::Roster;
 pub use self::selector::{LabelSelector, SelectorError};
-use crate::{Cache, Connection, Next, ObjectKey, Queue};
+use crate::{Cache, Connection, Next, ObjectKey, OfCluster, Queue, plane_of};
 
 /// When to ask again whether a cluster that the cache lacks is really gone.
 const RECHECK: Duration = Duration::from_secs(5);
@@ -37,8 +37,7 @@ impl Tenancy {
     }
 
     pub fn of_pool(pool: &NodePool) -> Self {
-        let namespace = pool.namespace().unwrap_or_default();
-        Self::Cluster(ObjectKey::new(namespace, &pool.spec.cluster_name))
+        Self::Cluster(pool.cluster())
     }
 
     /// Of an object in a control plane namespace.

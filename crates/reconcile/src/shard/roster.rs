@@ -2,12 +2,12 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use hostel_api::{hosted_cluster::HostedCluster, names};
+use hostel_api::hosted_cluster::HostedCluster;
 use jiff::Timestamp;
 use tokio::time::Instant;
 
 use super::LabelSelector;
-use crate::ObjectKey;
+use crate::{ObjectKey, plane_of};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Standing {
@@ -28,10 +28,6 @@ struct Seat {
 /// By control plane namespace.
 #[derive(Default)]
 pub(super) struct Roster(HashMap<String, Vec<Seat>>);
-
-pub(super) fn plane_of(cluster: &ObjectKey) -> String {
-    names::control_plane_namespace(&cluster.namespace, &cluster.name)
-}
 
 impl Roster {
     /// `None` for a cluster that is not known.

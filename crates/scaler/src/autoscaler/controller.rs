@@ -47,7 +47,7 @@ pub async fn run(management: Connection, guests: Guests) {
 async fn serve(management: Connection, guest: Guest) {
     // A cluster's pods are not watched until it has a pool to scale.
     let pools = management.cache::<NodePool>();
-    let mut changes = pools.changes();
+    let mut changes = pools.changes_of(&guest.key);
     while autoscaled(&pools, &guest).is_empty() {
         changes.next().await;
     }
@@ -55,10 +55,9 @@ async fn serve(management: Connection, guest: Guest) {
 }
 
 fn autoscaled(pools: &Cache<NodePool>, guest: &Guest) -> Vec<Arc<NodePool>> {
-    let mut pools = pools.in_namespace(&guest.key.namespace);
+    let mut pools = pools.of_cluster(&guest.key);
     pools.retain(|pool| {
-        pool.spec.cluster_name == guest.key.name
-            && pool.spec.auto_scaling.is_some()
+        pool.spec.auto_scaling.is_some()
             && pool.spec.platform.type_ != PlatformType::None
             && pool.metadata.deletion_timestamp.is_none()
             && !pool.labels().contains_key(capacity_policy::LABEL)
@@ -108,12 +107,13 @@ impl Autoscaler {
     }
 
     async fn run(&self) {
+        let (cluster, plane) = (&self.guest.key, &self.guest.control_plane_namespace);
         let mut changes = [
-            self.clusters.changes(),
-            self.pools.changes(),
-            self.deployments.changes(),
-            self.sets.changes(),
-            self.machines.changes(),
+            self.clusters.changes_of(cluster),
+            self.pools.changes_of(cluster),
+            self.deployments.changes_in(plane),
+            self.sets.changes_in(plane),
+            self.machines.changes_in(plane),
             self.nodes.changes(),
             self.pods.changes(),
             self.daemon_sets.changes(),

@@ -180,7 +180,7 @@ impl Backend for NodePools {
             return Err(BackendError::Unavailable(problem.to_owned()));
         }
         self.connection.catch_up(&self.cluster.namespace).await?;
-        let pools = self.pools.in_namespace(&self.cluster.namespace);
+        let pools = self.pools.of_cluster(&self.cluster);
         countable(&self.pools, &self.cluster).map_err(BackendError::Unavailable)?;
         let namespace = names::control_plane_namespace(&self.cluster.namespace, &self.cluster.name);
         let machines = self.machines.as_ref().map(|it| it.in_namespace(&namespace));

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use hostel_api::capi::Machine;
 use hostel_api::node_pool::NodePool;
 use hostel_api::tuning_status::VALID_TUNING_CONFIG;
-use hostel_api::{conditions, keys, names};
-use hostel_reconcile::{Cache, Connection, Filter, ObjectKey, Tenancy};
+use hostel_api::{conditions, keys};
+use hostel_reconcile::{Cache, Connection, Filter, ObjectKey, OfCluster, Tenancy, plane_of};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 
@@ -41,19 +41,12 @@ impl Management {
     }
 
     pub fn pool(&self, key: &ObjectKey) -> Option<Arc<NodePool>> {
-        self.pools
-            .all()
-            .into_iter()
-            .find(|pool| pool.metadata.name.as_ref() == Some(&key.name) && key_of(pool) == *key)
+        self.pools.by_place().get(key).into_iter().next()
     }
 
     pub fn pools_of(&self, namespace: &str) -> Vec<ObjectKey> {
-        self.pools
-            .all()
-            .iter()
-            .map(|pool| key_of(pool))
-            .filter(|key| key.namespace == namespace)
-            .collect()
+        let pools = self.pools.of_plane(namespace);
+        pools.iter().map(|pool| key_of(pool)).collect()
     }
 
     pub fn config_maps(&self, pool: &ObjectKey) -> Vec<Arc<ConfigMap>> {
@@ -106,11 +99,7 @@ pub(super) fn expects_verdict(pool: &NodePool) -> bool {
 }
 
 fn key_of(pool: &NodePool) -> ObjectKey {
-    let namespace = names::control_plane_namespace(
-        &pool.namespace().unwrap_or_default(),
-        &pool.spec.cluster_name,
-    );
-    ObjectKey::new(namespace, pool.name_any())
+    ObjectKey::new(plane_of(&pool.cluster()), pool.name_any())
 }
 
 fn pool_of(machine: &Machine) -> Option<ObjectKey> {
