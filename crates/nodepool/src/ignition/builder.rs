@@ -64,6 +64,16 @@ impl Server {
                 ("ClusterNotReady", message)
             }
             Err(Failure::Obstacle(Obstacle::InvalidConfig(message))) => ("InvalidConfig", message),
+            // Or a restart would write every token and every pool twice.
+            Err(Failure::Obstacle(Obstacle::FetchingPrograms(_)))
+                if entry.token.report.is_some() =>
+            {
+                return Ok(next);
+            }
+            Err(Failure::Obstacle(Obstacle::FetchingPrograms(version))) => (
+                "ClusterNotReady",
+                format!("fetching the node programs of Kubernetes {version}"),
+            ),
             Err(Failure::Request(error)) => return Err(error),
         };
         match self

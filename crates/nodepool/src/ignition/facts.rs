@@ -8,6 +8,7 @@ use hostel_api::{
     node_pool::NodePool,
     node_spec::{DNS_OFFSET, NodeSpec, Registration, V1},
     tuning_status::{STARTUP_TAINT, TUNING_SERVED},
+    version::KubeVersion,
 };
 use ipnet::IpNet;
 
@@ -21,6 +22,8 @@ use crate::{
 pub(super) enum Obstacle {
     ClusterNotReady(String),
     InvalidConfig(String),
+    /// Also at every start of the server.
+    FetchingPrograms(KubeVersion),
 }
 
 pub(super) fn node_spec(

@@ -79,9 +79,7 @@ impl Shelf {
                 return Err(obstacle);
             }
             Some(Supply::Missing(obstacle, _)) => obstacle,
-            None => Obstacle::ClusterNotReady(format!(
-                "fetching the node programs of Kubernetes {version}"
-            )),
+            None => Obstacle::FetchingPrograms(version),
         };
         stock
             .versions

@@ -9,7 +9,7 @@ use hostel_testkit::{
     aws::{Account, FakeAws, Resource},
     eventually,
 };
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, Secret};
 use kube::ResourceExt;
 use serde_json::json;
 
@@ -92,6 +92,16 @@ async fn life_of_a_cluster(host: &Host, aws: &FakeAws) {
     );
     guest.kubectl("delete pod first").await.ok();
 
+    // A restarted server reads the programs anew, which is no news for the pool.
+    let token_version = async || {
+        let tokens = Filter::labels(hostel_nodepool::tokens::TOKEN_SELECTOR);
+        let tokens = management.api.list::<Secret>(tokens).await.unwrap();
+        assert_eq!(tokens.len(), 1);
+        tokens[0].resource_version()
+    };
+    let before_restart = token_version().await;
+    host.kill("operator").await;
+
     // The pool keeps the image that it began with.
     let newer = aws
         .account()
@@ -125,6 +135,7 @@ async fn life_of_a_cluster(host: &Host, aws: &FakeAws) {
     .await;
     serves_as(&second, "second").await;
     assert_eq!(aws.account().all("instance").count(), 2);
+    assert_eq!(token_version().await, before_restart);
 
     hostel("destroy cluster aws --name demo").await.ok();
     aws.account().remove("image", &newer);
