@@ -3,6 +3,7 @@
 
 #[path = "../../tests/e2e/misbehaving/clusters.rs"]
 mod clusters;
+mod empty;
 #[allow(dead_code, reason = "the end-to-end tests use the rest")]
 #[path = "../../tests/e2e/misbehaving/fake.rs"]
 mod fake;
@@ -28,9 +29,10 @@ mod report;
 mod server;
 mod unrelated;
 
-const PARTS: [&str; 7] = [
+const PARTS: [&str; 8] = [
     "pools",
     "large",
+    "together",
     "unrelated",
     "misbehaving",
     "planes",
@@ -54,6 +56,7 @@ fn main() {
         match part.as_str() {
             "pools" => runtime().block_on(pools::thousand()),
             "large" => runtime().block_on(pools::ten_thousand()),
+            "together" => runtime().block_on(pools::together()),
             "unrelated" => unrelated::run(),
             "misbehaving" => misbehaving::run(),
             "planes" => planes::run(),

@@ -1,36 +1,47 @@
-//! `hostel operator --controllers nodepool` over a fleet that exists before it starts.
+//! `hostel operator` over a fleet that exists before it starts.
 
-use std::{fs::File, time::Duration};
+use std::{
+    fs::File,
+    time::{Duration, Instant},
+};
 
+use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
 };
+use serde_json::json;
 use tokio::{
     process::{Child, Command},
     time::sleep,
 };
 
 use crate::{
+    empty,
     harness::program_under_test,
     latency,
-    load::POOLS_A_CLUSTER,
+    load::{self, POOLS_A_CLUSTER},
     process::{Usage, usage},
     replay::Recording,
-    server::{Audit, Server},
+    server::{AT_ONCE, Audit, Server},
 };
 
 const SAMPLE: Duration = Duration::from_millis(500);
 const IDLE_SAMPLES: u32 = 8;
+const ALONE: &str = "nodepool";
+/// The other two would start a control plane for each cluster, and ask AWS for machines.
+const TOGETHER: &str = "nodepool,ignition,tuning,numa,scaler";
+const EDITS: usize = 100;
 
 struct Operator(Child);
 
 impl Operator {
-    fn start(server: &Server) -> Self {
+    fn start(server: &Server, controllers: &str) -> Self {
         let mut command = Command::new(program_under_test());
         command
-            .args("operator --controllers nodepool --lease default/hostel --kubeconfig".split(' '))
+            .args(["operator", "--controllers", controllers])
+            .args(["--lease", "default/hostel", "--kubeconfig"])
             .arg(server.file("kubeconfig"))
             .env("HOSTEL_HOME", server.file("home"))
             .env("HOSTEL_LOG_FORMAT", "json")
@@ -81,12 +92,12 @@ fn memory(used: Usage, pools: usize) -> String {
 }
 
 /// Also returns the seconds to the last MachineDeployment, and what the server saw.
-async fn from_cold(server: &mut Server, pools: usize) -> (Operator, f64, Audit) {
+async fn from_cold(server: &mut Server, controllers: &str, pools: usize) -> (Operator, f64, Audit) {
     let cpu = |server: &Server| {
         ["kube-apiserver", "etcd"].map(|name| usage(server.api.pid(name)).cpu_seconds)
     };
     let (before, began) = (cpu(server), Timestamp::now());
-    let mut operator = Operator::start(server);
+    let mut operator = Operator::start(server, controllers);
     let audit = operator.idle(server).await;
     assert_eq!(audit.deployments, pools);
     let (after, used) = (cpu(server), operator.usage());
@@ -111,9 +122,14 @@ async fn from_cold(server: &mut Server, pools: usize) -> (Operator, f64, Audit) 
     (operator, seconds, audit)
 }
 
-async fn restart(operator: Operator, server: &mut Server, pools: usize) -> Operator {
+async fn restart(
+    operator: Operator,
+    server: &mut Server,
+    controllers: &str,
+    pools: usize,
+) -> Operator {
     operator.stop().await;
-    let operator = Operator::start(server);
+    let operator = Operator::start(server, controllers);
     sleep(Duration::from_secs(60)).await;
     let (mut audit, used) = (Audit::default(), operator.usage());
     server.read_audit(&mut audit);
@@ -130,9 +146,9 @@ pub async fn thousand() {
     let count = clusters(100);
     let pools = count * POOLS_A_CLUSTER;
     let mut server = Server::with_clusters(count).await;
-    let (operator, seconds, audit) = from_cold(&mut server, pools).await;
+    let (operator, seconds, audit) = from_cold(&mut server, ALONE, pools).await;
     let recording = Recording::of(&server.admin).await;
-    let mut operator = restart(operator, &mut server, pools).await;
+    let mut operator = restart(operator, &mut server, ALONE, pools).await;
 
     latency::quiet(&server, count).await;
     latency::prepare_flood(&server).await;
@@ -153,10 +169,62 @@ pub async fn ten_thousand() {
     let count = clusters(1000);
     let pools = count * POOLS_A_CLUSTER;
     let mut server = Server::with_clusters(count).await;
-    let (operator, ..) = from_cold(&mut server, pools).await;
-    let operator = restart(operator, &mut server, pools).await;
+    let (operator, ..) = from_cold(&mut server, ALONE, pools).await;
+    let operator = restart(operator, &mut server, ALONE, pools).await;
     let [api_server, etcd] =
         ["kube-apiserver", "etcd"].map(|it| usage(server.api.pid(it)).peak_mib);
     println!("peaks of the API server and etcd: {api_server:.0} and {etcd:.0} MiB");
     operator.stop().await;
+}
+
+/// Makes each cluster one that the controllers connect to, and render payloads for.
+async fn publish_clusters(server: &Server, count: usize) {
+    let (admin, kubeconfig) = (&server.admin, empty::start().await);
+    let publish = async |name: String| {
+        let (secret, plane) = (
+            format!("{name}-admin"),
+            format!("{}-{name}", load::NAMESPACE),
+        );
+        let secret = load::object("v1", "Secret", load::NAMESPACE, &secret, json!({}));
+        let entry = json!({"stringData": {"kubeconfig": kubeconfig}});
+        admin.patch(&secret, "", &entry).await;
+        let authority = json!({"data": {"ca.crt": server.api.ca_pem()}});
+        let map = hostel_api::keys::CLUSTER_CA_CONFIG_MAP;
+        (admin.create(&load::object("v1", "ConfigMap", &plane, map, authority))).await;
+        let endpoint = json!({"host": "api.fleet.invalid", "port": 6443});
+        let status = json!({"status": {"controlPlaneEndpoint": endpoint}});
+        admin.patch(&load::cluster(&name), "/status", &status).await;
+    };
+    let names = stream::iter((0..count).map(load::cluster_name));
+    names.for_each_concurrent(AT_ONCE, publish).await;
+}
+
+/// Work that grows faster than the fleet shows as a difference between the two sizes.
+pub async fn together() {
+    let largest = clusters(1000);
+    for count in [largest / 10, largest] {
+        let pools = count * POOLS_A_CLUSTER;
+        let mut server = Server::with_clusters(count).await;
+        publish_clusters(&server, count).await;
+        let (operator, ..) = from_cold(&mut server, TOGETHER, pools).await;
+        let mut operator = restart(operator, &mut server, TOGETHER, pools).await;
+
+        let (began, before) = (Instant::now(), operator.usage().cpu_seconds);
+        for edit in 0..EDITS {
+            let pool = load::pool(&load::cluster_name(edit % count), 0);
+            let patch = json!({"spec": {"replicas": 3 + edit}});
+            server.admin.patch(&pool, "", &patch).await;
+            sleep(SAMPLE / 10).await;
+        }
+        operator.idle(&mut server).await;
+        let (length, after) = (began.elapsed(), operator.usage().cpu_seconds);
+        sleep(length).await;
+        let at_rest = operator.usage().cpu_seconds - after;
+        println!(
+            "an edit of one pool's replicas: {:.1} ms of CPU; at rest: {:.1} ms a second",
+            (after - before - at_rest) * 1000.0 / EDITS as f64,
+            at_rest * 1000.0 / length.as_secs_f64()
+        );
+        operator.stop().await;
+    }
 }
