@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 
 use hostel_api::{
     hosted_cluster::{AvailabilityPolicy, HostedCluster, HostedClusterSpec},
-    names,
     quantity::Quantity,
     version::Release,
 };
-use hostel_reconcile::ObjectKey;
+use hostel_reconcile::{ObjectKey, plane_of};
 use k8s_openapi::{api::core::v1::Toleration, apimachinery::pkg::util::intstr::IntOrString};
 use kube::ResourceExt;
 use serde::de::DeserializeOwned;
@@ -83,7 +82,7 @@ impl Plane {
         let (spec, key) = (&cluster.spec, ObjectKey::of(cluster));
         let allowed = spec.api_server_networking();
         Ok(Self {
-            name: names::control_plane_namespace(&key.namespace, &key.name),
+            name: plane_of(&key),
             restart_date: cluster.annotations().get(RESTART_DATE).cloned(),
             earlier_port: None,
             cluster: key,

@@ -4,11 +4,11 @@ use std::{fs, io::Read, sync::LazyLock};
 
 use flate2::read::GzDecoder;
 use hostel_api::{
-    keys, names,
+    keys,
     node_pool::{NodePool, PlatformType},
     shapes::{self, Shape},
 };
-use hostel_reconcile::{Cache, Connection, Filter, ObjectKey};
+use hostel_reconcile::{Cache, Changes, Connection, Filter, ObjectKey, OfCluster, plane_of};
 use k8s_openapi::api::core::v1::{Secret, Taint};
 use kube::ResourceExt;
 use serde::Deserialize;
@@ -40,6 +40,11 @@ impl PoolNodes {
         self.secrets.ready().await;
     }
 
+    /// Wakes when a prediction for the pools of a control plane namespace may have changed.
+    pub(crate) fn changes_in(&self, plane: &str) -> Changes {
+        self.secrets.changes_in(plane)
+    }
+
     /// An empty node of `pool`, or of a copy of it with another instance type, whose hardware may
     /// be given as `shape`. `None` if the hardware is unknown.
     pub fn predict(
@@ -54,8 +59,7 @@ impl PoolNodes {
     /// Without a Secret of hostel's, as beside HyperShift's own controller, the kubelet's defaults.
     fn settings(&self, pool: &NodePool) -> NodeSettings {
         let key = ObjectKey::of(pool);
-        let namespace = names::control_plane_namespace(&key.namespace, &pool.spec.cluster_name);
-        let secrets = self.secrets.in_namespace(&namespace);
+        let secrets = self.secrets.in_namespace(&plane_of(&pool.cluster()));
         let current = secrets.iter().filter(|secret| {
             ObjectKey::annotated(&***secret, keys::NODE_POOL).as_ref() == Some(&key)
                 && !secret.annotations().contains_key(keys::SUPERSEDED)

@@ -221,12 +221,7 @@ impl Controller<'_> {
         if !cluster.finalizers().iter().any(|it| it == CLOUD_FINALIZER) {
             return Ok(Next::Idle);
         }
-        if self
-            .pools
-            .in_namespace(&key.namespace)
-            .iter()
-            .any(|pool| pool.spec.cluster_name == key.name)
-        {
+        if !self.pools.of_cluster(&key).is_empty() {
             return Ok(Next::After(Duration::from_secs(1)));
         }
         let began = *self

@@ -40,11 +40,15 @@ async fn kept_here(accounts: &Accounts, cluster: &HostedCluster) -> Result<Optio
             ObjectKey::of(it),
         )
     };
-    let rivals = accounts.clusters().all();
+    let rivals = (accounts.clusters())
+        .index("issuer", |it| {
+            vec![ObjectKey::new("", it.spec.issuer_url())]
+        })
+        .get(&ObjectKey::new("", issuer.url()));
     let mut rivals = rivals
         .iter()
         .filter(|it| options(it).is_some() && ObjectKey::of(&***it) != ObjectKey::of(cluster));
-    if rivals.any(|it| it.spec.issuer_url() == issuer.url() && rank(it) < rank(cluster)) {
+    if rivals.any(|it| rank(it) < rank(cluster)) {
         return Err(Error::invalid(
             "an older HostedCluster has the same spec.issuerURL; give each cluster its own infraID",
         ));

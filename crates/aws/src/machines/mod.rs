@@ -14,6 +14,10 @@ mod retag;
 mod security_group;
 mod templates;
 
+use std::sync::Arc;
+
+use tokio::sync::Notify;
+
 pub use accounts::Accounts;
 pub use provider::Ec2;
 
@@ -23,15 +27,14 @@ use crate::error::{Class, Error};
 /// cluster on AWS, until dropped.
 pub async fn run(accounts: Accounts) {
     // A management cluster without such clusters pays for no watch, and needs none of the kinds.
-    let clusters = accounts.clusters();
-    let mut changes = clusters.changes();
-    while !clusters
-        .all()
-        .iter()
-        .any(|cluster| accounts::options(cluster).is_some())
-    {
-        changes.next().await;
-    }
+    let found = Arc::new(Notify::new());
+    let on_cluster = Arc::clone(&found);
+    accounts.clusters().on_touch(move |cluster| {
+        if accounts::options(cluster).is_some() {
+            on_cluster.notify_one();
+        }
+    });
+    found.notified().await;
     tokio::join!(
         cluster::run(&accounts),
         pools::run(&accounts),

@@ -67,10 +67,7 @@ pub(super) async fn run(accounts: &Accounts) {
     let on_policy = queue.clone();
     controller.policies.on_change(move |old, new| {
         if let Some(policy) = new.filter(|new| old.is_none_or(|old| old.spec != new.spec)) {
-            on_policy.push(ObjectKey::new(
-                policy.namespace().unwrap_or_default(),
-                &policy.spec.template,
-            ));
+            on_policy.push(template_of(policy));
         }
     });
     let (on_cluster, pools) = (queue.clone(), controller.pools.clone());
@@ -92,6 +89,13 @@ pub(super) async fn run(accounts: &Accounts) {
     let tenancy = |key: &ObjectKey| Some(Tenancy::of_pool(&*controller.pools.find(key)?));
     let pass = |key| controller.reconcile(key);
     management.shard().run(&queue, WORKERS, tenancy, pass).await;
+}
+
+fn template_of(policy: &CapacityPolicy) -> ObjectKey {
+    ObjectKey::new(
+        policy.namespace().unwrap_or_default(),
+        &policy.spec.template,
+    )
 }
 
 impl Controller<'_> {
@@ -146,18 +150,14 @@ impl Controller<'_> {
         let Some(options) = &pool.spec.platform.aws else {
             return Ok(());
         };
-        let policies = self
-            .policies
-            .in_namespace(&pool.namespace().unwrap_or_default());
-        let offered = policies
-            .iter()
-            .filter(|it| it.spec.template == pool.name_any())
-            .flat_map(|policy| {
-                let spec = &policy.spec;
-                spec.instance_types
-                    .iter()
-                    .filter(|name| !spec.shapes.contains_key(*name))
-            });
+        let policies =
+            (self.policies.index("template", |it| vec![template_of(it)])).get(&ObjectKey::of(pool));
+        let offered = policies.iter().flat_map(|policy| {
+            let spec = &policy.spec;
+            spec.instance_types
+                .iter()
+                .filter(|name| !spec.shapes.contains_key(*name))
+        });
         let mut unknown: BTreeSet<_> = offered.chain([&options.instance_type]).collect();
         unknown.retain(|name| shapes::for_pool(pool, name).is_none());
 

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use hostel_api::{hosted_cluster::HostedCluster, keys, names};
-use hostel_reconcile::{Guests, ObjectKey};
+use hostel_api::{hosted_cluster::HostedCluster, keys};
+use hostel_reconcile::{Guests, ObjectKey, plane_of};
 use k8s_openapi::{
     ByteString,
     api::core::v1::{ConfigMap, Namespace, Secret},
@@ -17,8 +17,7 @@ const FORMAT_ENTRY: &str = "format";
 const FORMAT: &str = "1";
 
 pub(super) fn plane_name(cluster: &HostedCluster) -> String {
-    let key = ObjectKey::of(cluster);
-    names::control_plane_namespace(&key.namespace, &key.name)
+    plane_of(&ObjectKey::of(cluster))
 }
 
 pub fn belongs_to(object: &impl Resource, cluster: &HostedCluster) -> bool {

@@ -10,8 +10,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hostel_api::capi::condition;
-use hostel_api::{keys, names};
-use hostel_reconcile::{Next, ObjectKey, Pace, Result, Severity, describe, drain};
+use hostel_api::keys;
+use hostel_reconcile::{Next, ObjectKey, Pace, Result, Severity, describe, drain, plane_of};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
@@ -69,13 +69,9 @@ pub async fn run(world: &World, hosts: &Hosts<'_>) {
         }
     });
     let on_cluster = wake.clone();
-    world.clusters.on_touch(move |cluster| {
-        let key = ObjectKey::of(cluster);
-        on_cluster(
-            &names::control_plane_namespace(&key.namespace, &key.name),
-            None,
-        );
-    });
+    world
+        .clusters
+        .on_touch(move |cluster| on_cluster(&plane_of(&ObjectKey::of(cluster)), None));
 
     let controller = Controller {
         world,

@@ -16,7 +16,8 @@ pub(super) struct Waker {
     /// By control plane namespace and name.
     by_place: Index<NodePool>,
     by_config_map: Index<NodePool>,
-    clusters: Cache<HostedCluster>,
+    /// By the Secrets and the ConfigMap that they name. One with the same name as another wakes for both.
+    clusters_by_input: Index<HostedCluster>,
     /// Clusters take turns in it.
     pub queue: Queue,
 }
@@ -53,10 +54,15 @@ impl Waker {
             let namespace = pool.namespace().unwrap_or_default();
             Vec::from_iter(config_map_names(pool).map(|name| ObjectKey::new(&namespace, name)))
         };
+        let inputs = |cluster: &HostedCluster| {
+            let (namespace, spec) = (cluster.namespace().unwrap_or_default(), &cluster.spec);
+            let names = secret_names(spec).chain(spec.trust_bundle_name());
+            Vec::from_iter(names.map(|name| ObjectKey::new(&namespace, name)))
+        };
         Self {
             by_place: pools.by_place(),
             by_config_map: pools.index("config map", config_maps),
-            clusters,
+            clusters_by_input: clusters.index("input", inputs),
             // Last, so that a pass never runs before its pool can be woken again.
             queue: fair_queue(&pools),
         }
@@ -81,19 +87,17 @@ impl Waker {
 
     pub fn config_map(&self, key: &ObjectKey) {
         self.pools(self.by_config_map.keys(key));
-        self.clusters_where(key, |spec| spec.trust_bundle_name() == Some(&key.name));
+        self.clusters_naming(key);
     }
 
     pub fn secret(&self, key: &ObjectKey) {
         self.control_plane(&key.namespace);
-        self.clusters_where(key, |spec| secret_names(spec).any(|name| name == key.name));
+        self.clusters_naming(key);
     }
 
-    fn clusters_where(&self, beside: &ObjectKey, concerned: impl Fn(&HostedClusterSpec) -> bool) {
-        for cluster in self.clusters.in_namespace(&beside.namespace) {
-            if concerned(&cluster.spec) {
-                self.cluster(&cluster);
-            }
+    fn clusters_naming(&self, input: &ObjectKey) {
+        for cluster in self.clusters_by_input.keys(input) {
+            self.control_plane(&plane_of(&cluster));
         }
     }
 }

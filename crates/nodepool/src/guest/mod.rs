@@ -6,8 +6,10 @@ mod node_plan;
 
 use std::{collections::HashSet, fmt, sync::Arc};
 
-use hostel_api::{capi::Machine, keys, names, node_pool::NodePool};
-use hostel_reconcile::{Cache, Connection, Filter, Guest, Guests, Next, Queue, merge_patch};
+use hostel_api::{capi::Machine, keys, node_pool::NodePool};
+use hostel_reconcile::{
+    Cache, Connection, Filter, Guest, Guests, Next, OfCluster, Queue, merge_patch, plane_of,
+};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Secret};
 use kube::ResourceExt;
@@ -104,11 +106,7 @@ impl Sources {
             let Some(pool) = new.filter(|new| old.is_none_or(|old| old.spec != new.spec)) else {
                 return;
             };
-            let namespace = pool.namespace().unwrap_or_default();
-            for machine in machines.in_namespace(&names::control_plane_namespace(
-                &namespace,
-                &pool.spec.cluster_name,
-            )) {
+            for machine in machines.in_namespace(&plane_of(&pool.cluster())) {
                 on_pool.push_node_of(&machine);
             }
         });

@@ -8,15 +8,14 @@ pub(crate) mod teardown;
 #[cfg(test)]
 mod tests;
 
+use hostel_reconcile::{OfCluster, plane_of};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use hostel_api::hosted_cluster::HostedCluster;
-use hostel_api::names;
 use hostel_api::node_pool::{NodePool, NodePoolStatus};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use kube::ResourceExt;
 
 use self::pass::Pass;
 use crate::capi::{Scope, fleet, platform};
@@ -74,10 +73,7 @@ pub struct Plan {
 }
 
 pub(crate) fn control_plane_namespace(pool: &NodePool) -> String {
-    names::control_plane_namespace(
-        &pool.namespace().unwrap_or_default(),
-        &pool.spec.cluster_name,
-    )
+    plane_of(&pool.cluster())
 }
 
 pub fn plan(observed: &Observed, now: Timestamp, mint: &mut dyn FnMut() -> Credential) -> Plan {

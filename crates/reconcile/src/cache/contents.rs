@@ -110,13 +110,11 @@ impl<K: Object> Contents<K> {
             groups.changed(key, old.as_deref(), new.as_deref());
         }
         self.followers.wake(&key.namespace);
-        let is_news = if new.is_none() && self.entries.contains_key(key) {
-            self.malformed.insert(key.clone())
-        } else {
-            self.malformed.remove(key)
-        };
+        let was_malformed = self.malformed.remove(key);
+        let is_malformed = new.is_none() && self.entries.contains_key(key);
+        self.malformed.extend(is_malformed.then(|| key.clone()));
         // It cannot be told whose a malformed object is.
-        if is_news {
+        if was_malformed || is_malformed {
             self.wake_all();
         }
         (old, new)

@@ -160,7 +160,7 @@ impl<K: Object> Cache<K> {
     }
 
     /// [`Cache::changes`] for one namespace, so that a loop for each cluster costs the others nothing.
-    /// Also wakes when an object of any namespace becomes malformed, or ceases to be.
+    /// Also wakes when a malformed object of any namespace comes, changes or goes.
     pub fn changes_in(&self, namespace: &str) -> Changes {
         self.0.contents.write().followers.follow(namespace)
     }

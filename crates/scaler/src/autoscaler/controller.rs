@@ -114,6 +114,7 @@ impl Autoscaler {
             self.deployments.changes_in(plane),
             self.sets.changes_in(plane),
             self.machines.changes_in(plane),
+            self.pool_nodes.changes_in(plane),
             self.nodes.changes(),
             self.pods.changes(),
             self.daemon_sets.changes(),

@@ -6,11 +6,11 @@ use async_trait::async_trait;
 use hostel_api::{
     capacity_policy,
     capi::Machine,
-    conditions, keys, names,
+    conditions, keys,
     node_pool::{Arch, NodePool, NodePoolSpec, PlatformType},
     shapes::{self, Shape},
 };
-use hostel_reconcile::{Cache, Connection, ObjectKey, merge_patch};
+use hostel_reconcile::{Cache, Connection, ObjectKey, merge_patch, plane_of};
 use kube::{ResourceExt, api::ObjectMeta};
 use serde_json::json;
 
@@ -182,7 +182,7 @@ impl Backend for NodePools {
         self.connection.catch_up(&self.cluster.namespace).await?;
         let pools = self.pools.of_cluster(&self.cluster);
         countable(&self.pools, &self.cluster).map_err(BackendError::Unavailable)?;
-        let namespace = names::control_plane_namespace(&self.cluster.namespace, &self.cluster.name);
+        let namespace = plane_of(&self.cluster);
         let machines = self.machines.as_ref().map(|it| it.in_namespace(&namespace));
         Ok(read_all(
             &pools,
