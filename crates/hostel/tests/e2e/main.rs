@@ -1,6 +1,7 @@
 //! The built binary, used as a user would, each test with a home and a network namespace of its own.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod accidents;
 #[cfg(feature = "aws")]
 mod aws;
 mod backup;

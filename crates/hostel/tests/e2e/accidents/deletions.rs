@@ -1,0 +1,1 @@
+//! Deletions that are refused, and objects that are forced out.

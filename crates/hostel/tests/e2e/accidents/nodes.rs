@@ -1,0 +1,1 @@
+//! Drains, and nodes that cannot update or join.

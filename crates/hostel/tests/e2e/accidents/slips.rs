@@ -1,0 +1,1 @@
+//! Slips in a pool's spec or configuration.
