@@ -1,5 +1,6 @@
 //! Resource types, CRDs and validated values.
 pub mod conditions;
+pub mod deletion;
 pub mod duration;
 pub mod kernel_line;
 pub mod keys;

@@ -2,6 +2,7 @@
 
 mod allocator;
 mod commands;
+mod confirm;
 mod context;
 mod local_plane;
 mod metrics;

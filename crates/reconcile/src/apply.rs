@@ -1,6 +1,6 @@
 //! Writes that are skipped when they would change nothing.
 
-use hostel_api::{keys, names};
+use hostel_api::{capi::PAUSED_ANNOTATION, deletion, keys, names};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
@@ -54,6 +54,21 @@ impl Connection {
         self.patch_subresource(object, "status", guarded(object, json!({"status": status})))
             .await
             .map(Some)
+    }
+
+    /// Deletes an object that hostel's admission policies guard. It is also resumed, because Cluster
+    /// API never takes its finalizer off a paused object.
+    pub async fn delete_guarded<K: Object>(&self, object: &K) -> Result<()> {
+        if object.meta().deletion_timestamp.is_some() {
+            return Ok(());
+        }
+        // With the UID, a later object of the same name refuses the patch.
+        let annotations = json!({deletion::ALLOWED: "true", PAUSED_ANNOTATION: null});
+        let metadata = json!({"uid": object.meta().uid, "annotations": annotations});
+        match self.patch(object, json!({"metadata": metadata})).await {
+            Err(error) if error.is_not_found() => Ok(()),
+            patched => self.delete(&patched?).await,
+        }
     }
 
     /// Returns the object as it now is.

@@ -7,6 +7,7 @@ use hostel_local::{NodeError, home, network::Network, supervisor};
 use serde::Serialize;
 
 use crate::{
+    confirm::Confirmation,
     context::Context,
     output::{self, OutputArgs},
 };
@@ -20,6 +21,8 @@ pub struct Args {
     /// Also delete all data in HOSTEL_HOME. Downloads stay cached
     #[arg(long)]
     purge: bool,
+    #[command(flatten)]
+    confirmation: Confirmation,
     #[command(flatten)]
     output: OutputArgs,
 }
@@ -49,6 +52,12 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
     let home = context.home()?;
     let existed = home.try_exists()?;
     if existed {
+        if args.purge {
+            args.confirmation.ask(format_args!(
+                "Delete {}, with the data and nodes of every cluster in it?",
+                home.path().display()
+            ))?;
+        }
         let _lock = super::up::lock(&home)?;
         supervisor::stop(&home).await?;
         match Network::stop(&home).await {

@@ -22,7 +22,7 @@ use super::{
     },
     operator::{self, definitions::Crd, ignition},
 };
-use crate::{context::Context, output::OutputArgs};
+use crate::{confirm::Confirmation, context::Context, output::OutputArgs};
 
 const NAMED: usize = 5;
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -36,6 +36,8 @@ pub struct Args {
     /// The operator's namespace [default: where it is installed, else hostel]
     #[arg(long, value_name = "NAME", value_parser = operator::namespace)]
     namespace: Option<String>,
+    #[command(flatten)]
+    confirmation: Confirmation,
     #[command(flatten)]
     output: OutputArgs,
 }
@@ -61,6 +63,9 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
     for crd in &definitions {
         refuse_if_in_use(cluster, crd).await?;
     }
+    args.confirmation.ask(format_args!(
+        "Remove hostel, its CRDs and its Ignition CA from namespace {namespace} of this cluster?"
+    ))?;
 
     let mut removed = Removed {
         changes: shards::remove_others(&installation, &[]).await?,

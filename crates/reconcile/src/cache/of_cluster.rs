@@ -76,6 +76,22 @@ impl<K: OfCluster> Cache<K> {
 }
 
 impl Cache<HostedCluster> {
+    /// The cluster that a control plane namespace belongs to. Several names can map to one
+    /// namespace, so a name proves nothing. The proof is the status of the very object, which has
+    /// an endpoint or a kubeconfig only once its controller has found the namespace to be its own.
+    pub fn owner_of_plane(&self, plane: &str) -> Option<Arc<HostedCluster>> {
+        self.of_plane(plane).into_iter().find(|cluster| {
+            (cluster.status.as_ref())
+                .is_some_and(|it| it.control_plane_endpoint.is_some() || it.kubeconfig.is_some())
+        })
+    }
+
+    /// Whether the namespace that the name `cluster` maps to is known to be another cluster's.
+    pub fn is_shut_out(&self, cluster: &ObjectKey) -> bool {
+        self.owner_of_plane(&plane_of(cluster))
+            .is_some_and(|owner| ObjectKey::of(&*owner) != *cluster)
+    }
+
     /// By the Secret with the admin kubeconfig that a cluster has published.
     pub fn by_kubeconfig(&self) -> Index<HostedCluster> {
         self.index("kubeconfig", |cluster| {

@@ -1,6 +1,8 @@
 //! `hostel destroy`.
 
+mod abandoned;
 mod aws;
+mod protection;
 
 use std::fmt;
 use std::process::ExitCode;
@@ -16,6 +18,7 @@ use serde::Serialize;
 
 use super::create::OnAws;
 use super::create::manifests::{DEFAULT_NAMESPACE, GOES_WITH_CLUSTER};
+use crate::confirm::Confirmation;
 use crate::context::{Context, Intent};
 use crate::output::{self, OutputArgs};
 use crate::overview::{Feed, Look, Overview, PoolView, one_line};
@@ -107,6 +110,8 @@ struct Target {
     #[arg(long, alias = "cluster-grace-period", default_value = "10m", value_parser = hostel_api::duration::parse, value_name = "DURATION")]
     timeout: Duration,
     #[command(flatten)]
+    confirmation: Confirmation,
+    #[command(flatten)]
     output: OutputArgs,
 }
 
@@ -135,23 +140,35 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
             }
             (None, None) => bail!("give --name"),
         },
-        What::Nodepool { target, .. } => {
-            let management = context.management(Intent::Change).await?;
-            let left = |overview: &Overview, key: &ObjectKey| overview.pool(key).map(left_of_pool);
-            report(
-                &target,
-                "pool",
-                destroy::<NodePool>(&management, &target.key(), target.timeout, left).await?,
-            )
-        }
+        What::Nodepool { target, .. } => destroy_pool(target, context).await,
         What::Infra { on } => aws::destroy_infra(on.flags(), context).await,
         What::Iam { on } => aws::destroy_iam(on.flags(), context).await,
     }?;
     Ok(ExitCode::SUCCESS)
 }
 
+async fn destroy_pool(target: Target, context: &Context) -> Result<()> {
+    let (management, key) = (context.management(Intent::Change).await?, target.key());
+    let Some(pool) = management
+        .get::<NodePool>(&key.namespace, &key.name)
+        .await?
+    else {
+        let found = abandoned::destroy(&management, &key, target.confirmation, target.timeout);
+        return report(&target, "pool", found.await?);
+    };
+    protection::check(&pool)?;
+    (target.confirmation).ask(format_args!("Drain and destroy the nodes of pool {key}?"))?;
+    let left = |overview: &Overview, key: &ObjectKey| overview.pool(key).map(left_of_pool);
+    destroy::<NodePool>(&management, &key, target.timeout, left).await?;
+    report(&target, "pool", true)
+}
+
 async fn destroy_cluster(target: Target, context: &Context) -> Result<()> {
     let (management, key) = (context.management(Intent::Change).await?, target.key());
+    protection::check_cluster(&management, &key).await?;
+    target.confirmation.ask(format_args!(
+        "Destroy cluster {key} with its pools, nodes and data?"
+    ))?;
     let cluster = release(&management, &key).await?;
     if let Some(spec) = cluster
         .as_ref()
@@ -204,23 +221,21 @@ fn report(target: &Target, kind: &'static str, existed: bool) -> Result<()> {
     })
 }
 
-/// Returns whether the object existed.
 async fn destroy<K: Object>(
     management: &Connection,
     key: &ObjectKey,
     limit: Duration,
     what_is_left: impl Fn(&Overview, &ObjectKey) -> Option<String>,
-) -> Result<bool> {
+) -> Result<()> {
     let Some(object) = management.get::<K>(&key.namespace, &key.name).await? else {
-        return Ok(false);
+        return Ok(());
     };
     management.delete(&object).await?;
     let feed = Feed::open(management, Some(&key.namespace)).await?;
     feed.wait(limit, |overview| {
         Ok(what_is_left(overview, key).map_or(Look::Done, Look::Waiting))
     })
-    .await?;
-    Ok(true)
+    .await
 }
 
 fn left_of_cluster(overview: &Overview, key: &ObjectKey) -> Option<String> {

@@ -1,1 +1,3 @@
 //! Deletions that are refused, and objects that are forced out.
+
+mod questions;

@@ -12,6 +12,7 @@ pub(super) use crate::commands::create::aws::{
     refuse as destroy_cluster, refuse as destroy_iam, refuse as destroy_infra,
 };
 use crate::commands::create::dns_label;
+use crate::confirm::Confirmation;
 use crate::output::OutputArgs;
 #[cfg(feature = "aws")]
 pub(super) use resources::{destroy_cluster, destroy_iam, destroy_infra};
@@ -35,6 +36,8 @@ pub struct IamFlags {
     /// The name that marks the resources
     #[arg(long, value_parser = dns_label, value_name = "ID")]
     pub infra_id: String,
+    #[command(flatten)]
+    pub confirmation: Confirmation,
     #[command(flatten)]
     pub output: OutputArgs,
     #[command(flatten)]

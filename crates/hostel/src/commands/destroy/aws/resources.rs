@@ -12,7 +12,10 @@ use serde::Serialize;
 
 use super::{ClusterFlags, IamFlags, InfraFlags, Manner};
 use crate::commands::create::aws::{default_infra_id, refuse_other_users, show_progress};
-use crate::commands::destroy::{HOLD, Target, left_of_cluster, release, remove_all_attachments};
+use crate::commands::destroy::{
+    HOLD, Target, left_of_cluster, protection, release, remove_all_attachments,
+};
+use crate::confirm::Confirmation;
 use crate::context::{Context, Intent};
 use crate::output::{self, OutputArgs};
 use crate::overview::{Feed, Look, one_line};
@@ -32,6 +35,13 @@ struct Report {
 }
 
 impl Manner {
+    fn ask(&self, confirmation: Confirmation, question: fmt::Arguments) -> Result<()> {
+        if self.dry_run {
+            return Ok(());
+        }
+        confirmation.ask(question)
+    }
+
     fn destruction(&self, infra_id: &str, delete_volumes: bool) -> Destruction {
         Destruction {
             infra_id: infra_id.to_owned(),
@@ -66,6 +76,7 @@ impl Report {
 pub async fn destroy_infra(flags: InfraFlags, _: &Context) -> Result<()> {
     let IamFlags {
         infra_id,
+        confirmation,
         output,
         manner,
     } = flags.common;
@@ -75,6 +86,10 @@ pub async fn destroy_infra(flags: InfraFlags, _: &Context) -> Result<()> {
     );
     let (aws, _) = manner.account.connect(&region).await?;
     refuse_wrong_region(&destruction, &aws).await?;
+    manner.ask(
+        confirmation,
+        format_args!("Remove the network and the instances of infra ID {infra_id} in {region}?"),
+    )?;
     let outcome = destruction.of_infra(&aws, &show_progress).await?;
     Report::new(destruction, region, outcome).finish(output)
 }
@@ -82,6 +97,7 @@ pub async fn destroy_infra(flags: InfraFlags, _: &Context) -> Result<()> {
 pub async fn destroy_iam(
     IamFlags {
         infra_id,
+        confirmation,
         output,
         manner,
     }: IamFlags,
@@ -91,6 +107,10 @@ pub async fn destroy_iam(
         manner.destruction(&infra_id, false),
         manner.account.region(None)?,
     );
+    manner.ask(
+        confirmation,
+        format_args!("Remove the roles and the OIDC provider of infra ID {infra_id}?"),
+    )?;
     let outcome = destruction
         .of_iam(&manner.account.connect(&region).await?.0, &show_progress)
         .await?;
@@ -109,6 +129,8 @@ pub(in crate::commands::destroy) async fn destroy_cluster(
             Intent::Change
         })
         .await?;
+    // Before anything else, since --force goes on to AWS whatever the API server answers.
+    protection::check_cluster(&management, &key).await?;
     let cluster = management
         .get::<HostedCluster>(&key.namespace, &key.name)
         .await?;
@@ -155,6 +177,12 @@ pub(in crate::commands::destroy) async fn destroy_cluster(
 
     let destruction = manner.destruction(&infra_id, flags.leftovers.delete_volumes);
     refuse_wrong_region(&destruction, &aws).await?;
+    manner.ask(
+        target.confirmation,
+        format_args!(
+            "Destroy cluster {key} with its data, and all that infra ID {infra_id} has in {region}?"
+        ),
+    )?;
 
     let mut is_unfinished = false;
     if cluster.is_some() && !manner.dry_run {
