@@ -50,8 +50,10 @@ operator:
       - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch, create, patch, delete]}
       - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [get, list, watch, create, patch, delete]}
       - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
+      # A deleted cluster takes along the machines of pools that were forced out.
+      - {apiGroups: [cluster.x-k8s.io], resources: [machinedeployments, machinesets], verbs: [list, patch, delete]}
+      - {apiGroups: [cluster.x-k8s.io], resources: [machines], verbs: [list, watch, delete]}
       # On AWS: the shapes of instance types, and tags.
-      - {apiGroups: [cluster.x-k8s.io], resources: [machines], verbs: [list, watch]}
       - {apiGroups: [hostel.dev], resources: [capacitypolicies], verbs: [list, watch]}
       - {apiGroups: [infrastructure.cluster.x-k8s.io], resources: [awsmachines], verbs: [list, watch, patch]}
       - {apiGroups: [infrastructure.cluster.x-k8s.io], resources: [awsmachinetemplates], verbs: [list, watch]}

@@ -223,6 +223,16 @@ impl Overview {
                 .or_default()
                 .push(view);
         }
+        for (pool, machines) in machines_of {
+            let plane = machines.first().map(|it| it.standing.namespace.clone());
+            let cluster = clusters.iter().map(|it| ObjectKey::of(&**it)).find(|it| {
+                it.namespace == pool.namespace && Some(hostel_reconcile::plane_of(it)) == plane
+            });
+            if let Some(cluster) = cluster {
+                let view = abandoned_view(pool, machines);
+                pools_of.entry(cluster).or_default().push(view);
+            }
+        }
         let view = |cluster: &Arc<HostedCluster>| {
             cluster_view(
                 cluster,
@@ -298,6 +308,35 @@ fn cluster_view(cluster: &HostedCluster, pools: Vec<PoolView>) -> ClusterView {
             .control_plane_endpoint
             .map(|at| format!("https://{}:{}", at.host, at.port)),
         pools,
+    }
+}
+
+/// Stands for a pool that was forced out without its machines.
+fn abandoned_view(pool: ObjectKey, machines: Vec<MachineView>) -> PoolView {
+    let ObjectKey { namespace, name } = pool;
+    let remedy = format!(
+        "the NodePool is gone and its machines run on; create it again to keep them, \
+         or run `hostel destroy nodepool -n {namespace} --name {name}`"
+    );
+    let ready = machines
+        .iter()
+        .filter(|it| it.standing.state == State::Ready);
+    PoolView {
+        standing: Standing {
+            namespace,
+            name,
+            state: State::Degraded,
+            waiting_for: Some(remedy),
+            warnings: Vec::new(),
+        },
+        version: None,
+        simulated: false,
+        replicas: i32::try_from(machines.len()).ok(),
+        auto_scaling: None,
+        ready_replicas: i32::try_from(ready.count()).unwrap_or(i32::MAX),
+        workload: None,
+        warm_since: None,
+        machines,
     }
 }
 

@@ -93,7 +93,7 @@ impl Controller<'_> {
         if (self.pools.of_cluster(key).iter()).all(|pool| is_deleting(&**pool)) {
             for cluster in self.clusters.in_namespace(&plane_of(key)) {
                 if ObjectKey::annotated(&*cluster, keys::CLUSTER).as_ref() == Some(key) {
-                    self.world.management.delete(&*cluster).await?;
+                    self.world.management.delete_guarded(&*cluster).await?;
                 }
             }
         }

@@ -1,9 +1,11 @@
 //! Pure helpers for names, counts and metadata that the planners share.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use hostel_api::capi::{PAUSED_ANNOTATION, TemplateMetadata};
 use hostel_api::conditions::Conditions;
+pub use hostel_api::deletion::leaves_orphans;
 use hostel_api::{capi::condition, names};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -79,16 +81,46 @@ pub fn controller_name<K: Resource<DynamicType = ()>>(child: &impl Resource) -> 
     Some(&owner.name)
 }
 
-pub fn is_deleting(object: &impl Resource) -> bool {
-    object.meta().deletion_timestamp.is_some()
+/// Whether `child` has no controller, or names the `K` called `parent`. The caller knows that the
+/// object of that name, if there is one, is not the one that `child` refers to.
+pub fn is_orphan<K: Resource<DynamicType = ()>>(child: &impl Resource, parent: &str) -> bool {
+    let mut owners = child.owner_references().iter();
+    owners.all(|owner| {
+        owner.controller != Some(true) || (owner.kind == K::kind(&()) && owner.name == parent)
+    })
 }
 
-/// Whether the object is being deleted with `--cascade=orphan`.
-pub fn leaves_orphans(object: &impl Resource) -> bool {
-    object
-        .finalizers()
-        .iter()
-        .any(|finalizer| finalizer == "orphan")
+/// The orphans among `objects` whose `label` says that a namesake of `parent` made them, each as it
+/// is and as `parent`'s child. Only if `parent` still exists may they be stored: the garbage
+/// collector deletes the children of an owner that is gone.
+pub fn adoptions<'a, P: Resource<DynamicType = ()>, K: Resource + Clone>(
+    parent: &P,
+    label: &str,
+    objects: &'a [Arc<K>],
+) -> Vec<(&'a K, K)> {
+    let name = parent.name_any();
+    let value = label_value(&name);
+    let adopt = |orphan: &'a K| {
+        let mut child = orphan.clone();
+        let owners = child.owner_references_mut();
+        owners.retain(|owner| owner.controller != Some(true));
+        owners.extend(parent.controller_owner_ref(&()));
+        (orphan, child)
+    };
+    (objects.iter().map(Arc::as_ref))
+        .filter(|it| !is_deleting(parent) && it.labels().get(label) == Some(&value))
+        .filter(|it| !controls(parent, *it) && is_orphan::<P>(*it, &name))
+        .map(adopt)
+        .collect()
+}
+
+/// Whether `stored` is the same object as `cached`, and is staying.
+pub fn is_staying<K: Resource>(cached: &K, stored: Option<&K>) -> bool {
+    stored.is_some_and(|it| it.uid() == cached.uid() && !is_deleting(it))
+}
+
+pub fn is_deleting(object: &impl Resource) -> bool {
+    object.meta().deletion_timestamp.is_some()
 }
 
 /// A pause never holds up a deletion.

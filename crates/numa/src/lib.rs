@@ -74,8 +74,8 @@ pub async fn run(
     let fleet = Fleet::new(&management);
     guests
         .for_each(|guest| {
-            let namespace = &guest.control_plane_namespace;
-            let (platform, image) = (fleet.platform(namespace), image(namespace));
+            let platform = fleet.platform(&guest.key);
+            let image = image(&guest.control_plane_namespace);
             serve(
                 guest.connection,
                 platform,

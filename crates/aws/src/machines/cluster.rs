@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use aws_sdk_ec2::types::InstanceStateName;
+use hostel_api::capi::Machine;
 use hostel_api::conditions::{self, AS_EXPECTED, Conditions};
 use hostel_api::hosted_cluster::{AwsClusterStatus, HostedCluster, PlatformStatus};
 use hostel_api::keys::{self, CLOUD_CONTROLLER_TOKEN_SECRET, CLOUD_FINALIZER};
@@ -38,6 +39,7 @@ const PATIENCE: Duration = Duration::from_secs(600);
 struct Controller<'a> {
     accounts: &'a Accounts,
     pools: Cache<NodePool>,
+    machines: Cache<Machine>,
     /// When the removal of each cluster's resources began.
     removing: Mutex<HashMap<ObjectKey, Instant>>,
 }
@@ -46,6 +48,7 @@ pub(super) async fn run(accounts: &Accounts) {
     let controller = Controller {
         accounts,
         pools: accounts.management().cache(),
+        machines: accounts.management().cache(),
         removing: Mutex::default(),
     };
     let queue = Queue::new("aws-cluster");
@@ -65,9 +68,11 @@ pub(super) async fn run(accounts: &Accounts) {
             on_cluster.push(ObjectKey::of(cluster));
         }
     });
-    tokio::join!(controller.pools.ready(), async {
-        accounts.clusters().ready().await
-    });
+    tokio::join!(
+        controller.pools.ready(),
+        controller.machines.ready(),
+        async { accounts.clusters().ready().await }
+    );
     let (shard, clusters) = (accounts.management().shard(), accounts.clusters());
     let tenancy = |key: &ObjectKey| Some(Tenancy::of_cluster(&*clusters.find(key)?));
     let pass = |key| controller.reconcile(key);
@@ -221,7 +226,12 @@ impl Controller<'_> {
         if !cluster.finalizers().iter().any(|it| it == CLOUD_FINALIZER) {
             return Ok(Next::Idle);
         }
-        if !self.pools.of_cluster(&key).is_empty() {
+        // Machines can outlive a pool that was forced out. Without the issuer's documents, their
+        // provider could never confirm that their instances are gone.
+        let plane = accounts::plane_namespace(cluster);
+        let has_machines = !self.machines.in_namespace(&plane).is_empty()
+            && !self.accounts.clusters().is_shut_out(&key);
+        if has_machines || !self.pools.of_cluster(&key).is_empty() {
             return Ok(Next::After(Duration::from_secs(1)));
         }
         let began = *self

@@ -65,6 +65,11 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
         platform == PlatformType::Local,
         "cluster {namespace}/{name} is on platform {platform}; push the image to a registry that its nodes reach"
     );
+    // The name of a refused cluster leads to the nodes of the one that has its namespace.
+    ensure!(
+        (cluster.status.as_ref()).is_some_and(|it| it.control_plane_endpoint.is_some()),
+        "cluster {namespace}/{name} has no control plane; `hostel status` shows what it waits for"
+    );
     let plane = LocalPlane::behind(context, &management).await;
     let plane = plane.with_context(|| {
         format!("cluster {namespace}/{name} does not run from this HOSTEL_HOME")

@@ -14,7 +14,7 @@ use serde::Serialize;
 
 use super::{
     install::{
-        live::{Change, Installation},
+        live::{Action, Change, Installation},
         parts::{self, OPERATOR},
         rollout,
         settings::Settings,
@@ -91,11 +91,9 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
             .await,
     );
     for crd in &definitions {
-        removed.note(
-            installation
-                .delete_if::<Crd>("", &crd.name_any(), |_| true)
-                .await,
-        );
+        let deleted = cluster.delete_guarded(crd).await;
+        let change = Change::new("CustomResourceDefinition", crd, Action::Deleted);
+        removed.note(deleted.map(|()| Some(change)).map_err(Into::into));
     }
     removed.note(installation.delete(&parts::namespace(namespace)?).await);
     for part in parts.iter().rev() {

@@ -1,15 +1,17 @@
 //! The MachineDeployment controller.
 
+pub mod orphans;
 pub mod plan;
 #[cfg(test)]
 mod properties;
 mod rollout;
 
-use hostel_api::capi::{MachineDeployment, MachineSet};
+use hostel_api::capi::{DEPLOYMENT_NAME_LABEL, MachineDeployment, MachineSet};
 use hostel_reconcile::{Next, ObjectKey, Queue, Result, Severity};
 use kube::ResourceExt;
 
-use crate::objects::{controller_name, is_deleting};
+use self::orphans::Recovery;
+use crate::objects::{controller_name, controls, is_deleting, is_staying};
 use crate::summary::note_refusal;
 use crate::world::{
     FEW_WORKERS, World, children, exists, held, queue_changes, queue_parents, tenancy,
@@ -30,6 +32,10 @@ pub async fn run(world: &World) {
         if let Some(name) = set
             .as_deref()
             .and_then(controller_name::<MachineDeployment>)
+            .or(machine
+                .labels()
+                .get(DEPLOYMENT_NAME_LABEL)
+                .map(String::as_str))
         {
             on_machine.push(ObjectKey::new(namespace, name));
         }
@@ -64,7 +70,10 @@ async fn reconcile(world: &World, key: ObjectKey) -> Result<Next> {
 
     let taken = |name: &str| exists(&world.sets, &key.namespace, name);
     let mut plan = plan::plan(&deployment, &owned, taken, jiff::Timestamp::now());
-    let written = carry_out(world, &deployment, &plan).await;
+    let written = match orphans::plan(&deployment, &sets, &machines, taken) {
+        Some(recovery) => recover(world, &deployment, recovery).await,
+        None => carry_out(world, &deployment, &plan).await,
+    };
     match &written {
         Err(error) if error.is_conflict() || error.is_not_found() => return Err(error.clone()),
         Err(error) => note_refusal(&mut plan.status.conditions, error),
@@ -75,6 +84,28 @@ async fn reconcile(world: &World, key: ObjectKey) -> Result<Next> {
         .patch_status(&deployment, &plan.status)
         .await?;
     written.map(|()| Next::Idle)
+}
+
+async fn recover(
+    world: &World,
+    deployment: &MachineDeployment,
+    recovery: Recovery<'_>,
+) -> Result<()> {
+    let key = ObjectKey::of(deployment);
+    let stays = async || {
+        let stored = world.management.get(&key.namespace, &key.name).await;
+        stored.map(|stored| is_staying(deployment, stored.as_ref()))
+    };
+    match recovery {
+        Recovery::Adopt(sets) if stays().await? => {
+            for (old, new) in &sets {
+                world.update(*old, new).await?;
+            }
+        }
+        Recovery::Create(set) if stays().await? => drop(world.management.create(&*set).await?),
+        _ => {}
+    }
+    Ok(())
 }
 
 async fn carry_out(
@@ -93,7 +124,13 @@ async fn carry_out(
             .event(deployment, Severity::Normal, "SuccessfulCreate", message);
     }
     for set in &plan.delete {
-        world.management.delete(*set).await?;
+        // The cache may not yet show that `--cascade=orphan` has taken the set from this deployment.
+        let key = ObjectKey::of(*set);
+        let stored: Option<MachineSet> = world.management.get(&key.namespace, &key.name).await?;
+        if let Some(stored) = stored.filter(|it| it.uid() == set.uid() && controls(deployment, it))
+        {
+            world.management.delete_guarded(&stored).await?;
+        }
     }
     Ok(())
 }

@@ -97,19 +97,23 @@ pub fn plan<'a>(
         None => {
             let mut names = (0..=u32::MAX)
                 .map(|attempt| child_name(deployment, &format!("{wanted}/{attempt}")));
-            plan.create = names.find(|name| !taken(name)).map(|name| {
-                let mut metadata = child_of(deployment, name);
-                metadata.finalizers = Some(vec![crate::set::FINALIZER.to_owned()]);
-                let set = MachineSet {
-                    metadata,
-                    spec: MachineSetSpec::default(),
-                    status: None,
-                };
-                as_current(deployment, set, &current_size)
-            });
+            plan.create = names
+                .find(|name| !taken(name))
+                .map(|name| new_set(deployment, name, &current_size));
         }
     }
     plan
+}
+
+pub(super) fn new_set(deployment: &MachineDeployment, name: String, size: &Size) -> MachineSet {
+    let mut metadata = child_of(deployment, name);
+    metadata.finalizers = Some(vec![crate::set::FINALIZER.to_owned()]);
+    let set = MachineSet {
+        metadata,
+        spec: MachineSetSpec::default(),
+        status: None,
+    };
+    as_current(deployment, set, size)
 }
 
 /// The fields whose change needs new hosts.

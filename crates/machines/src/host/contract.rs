@@ -53,7 +53,12 @@ impl Hosts<'_> {
         if !held && (!hosted || is_deleting(&object)) {
             return Ok(HostReport::Gone);
         }
-        if is_deleting(&object) {
+        // An object that was deleted by itself waits for its Machine, whose node is drained first.
+        let namespace = machine.namespace().unwrap_or_default();
+        let is_due = task(machine) == Some(Task::Remove)
+            || (is_deleting(machine)
+                && (!is_provisioned(machine) || self.world.cluster_is_going(&namespace)));
+        if is_deleting(&object) && is_due {
             if stop(machine, registered).await? == Removal::InProgress {
                 return Ok(HostReport::Removing);
             }

@@ -66,18 +66,16 @@ impl<'a> Infrastructure<'a> {
     }
 
     /// The Machine comes first and its object is copied here, so a crash between the two leaks nothing.
-    pub async fn get_or_create(&self, provisioned: bool) -> Result<DynamicObject, Problem> {
+    /// One that was deleted is copied again, from `successor` if its own template is gone; the
+    /// Machine's provider ID keeps it on the host that it had.
+    pub async fn get_or_create(&self, successor: Option<&str>) -> Result<DynamicObject, Problem> {
         let missing = |kind: &str, name: &str| {
             Problem::new("DoesNotExist", format!("{kind} {name} does not exist"))
         };
         if let Some(object) = self.find().await? {
             return Ok(object);
         }
-        let template = self
-            .machine
-            .annotations()
-            .get(CLONED_FROM_ANNOTATION)
-            .filter(|_| !provisioned);
+        let template = self.machine.annotations().get(CLONED_FROM_ANNOTATION);
         let template = template.ok_or_else(|| missing(&self.resource.kind, self.name))?;
         let kind = format!("{}Template", self.resource.kind);
         let templates = ApiResource::from_gvk(&GroupVersionKind::gvk(
@@ -85,16 +83,20 @@ impl<'a> Infrastructure<'a> {
             &self.resource.version,
             &kind,
         ));
-        let template = self
-            .get(&templates, template)
-            .await?
-            .ok_or_else(|| missing(&kind, template))?;
+        let mut found = self.get(&templates, template).await?;
+        if let (None, Some(successor)) = (&found, successor) {
+            found = self.get(&templates, successor).await?;
+        }
+        let template = found.ok_or_else(|| missing(&kind, template))?;
 
-        let spec = template
+        let mut spec = template
             .data
             .pointer("/spec/template/spec")
             .cloned()
             .unwrap_or(json!({}));
+        if let (Some(spec), Some(id)) = (spec.as_object_mut(), &self.machine.spec.provider_id) {
+            spec.insert("providerID".to_owned(), json!(id));
+        }
         let mut object = DynamicObject::new(self.name, self.resource).data(json!({"spec": spec}));
         object.metadata = child_of(self.machine, self.name.to_owned());
         object.labels_mut().insert(

@@ -182,7 +182,10 @@ impl<'a> Hosts<'a> {
         let registered = self.provider_of(machine)?;
         let infrastructure =
             Infrastructure::of(machine, &registered.machine, &self.world.management);
-        let object = infrastructure.get_or_create(self.had_host(machine)).await?;
+        // An InPlace pool's set moves on to other templates, which a running host does not follow.
+        let set = (self.world.set_of(machine)).filter(|_| self.had_host(machine));
+        let successor = (set.as_ref()).map(|set| &*set.spec.template.spec.infrastructure_ref.name);
+        let object = infrastructure.get_or_create(successor).await?;
         let report = self.start(machine, registered, &object).await?;
         if let HostReport::Found(instance) = &report
             && registered.managed

@@ -1,11 +1,12 @@
 //! The MachineSet controller.
 
+pub mod orphans;
 pub mod plan;
 
 use hostel_api::capi::{Machine, MachineSet, SET_NAME_LABEL};
 use hostel_reconcile::{Filter, Next, ObjectKey, Queue, Result};
 
-use crate::objects::{is_deleting, label_value};
+use crate::objects::{is_deleting, is_staying, label_value};
 use crate::summary::note_refusal;
 use crate::world::{
     FEW_WORKERS, World, children, exists, held, queue_changes, queue_parents, tenancy,
@@ -27,6 +28,17 @@ async fn reconcile(world: &World, key: ObjectKey) -> Result<Next> {
         return Ok(Next::Idle);
     };
     let machines = world.machines.in_namespace(&key.namespace);
+    let adopted = orphans::plan(&set, &machines);
+    if !adopted.is_empty() {
+        let stored = world.management.get(&key.namespace, &key.name).await?;
+        if is_staying(&set, stored.as_ref()) {
+            for (old, new) in &adopted {
+                world.update(*old, new).await?;
+            }
+        }
+        // Either the Machines or the set have changed, which brings the next pass.
+        return Ok(Next::Idle);
+    }
     let machines = children(&set, &machines);
     if is_deleting(&set) && machines.is_empty() {
         world.management.remove_finalizer(&set, FINALIZER).await?;
@@ -42,7 +54,7 @@ async fn reconcile(world: &World, key: ObjectKey) -> Result<Next> {
             .list(own.in_namespace(&key.namespace))
             .await?;
         if plan::misses_a_mark(&machines, &stored) {
-            // The mark brings the next pass.
+            // The change brings the next pass.
             return Ok(Next::Idle);
         }
     }

@@ -38,7 +38,7 @@ pub struct Plan<'a> {
     /// Each Machine as it is and as it should be.
     pub update: Vec<(&'a Machine, Machine)>,
     pub delete: Vec<&'a Machine>,
-    /// `delete` is the set's own choice, which a mark would have overruled: see [`misses_a_mark`].
+    /// `delete` would be wrong if a Machine had changed unseen: see [`misses_a_mark`].
     pub chooses: bool,
     pub status: MachineSetStatus,
 }
@@ -108,17 +108,24 @@ pub fn plan<'a>(
     // A rollout replaces all of an old set, so there the order is not worth a request.
     plan.chooses =
         desired > 0 && !superseded && !plan.delete.iter().all(|machine| is_marked(machine));
+    plan.chooses |= is_deleting(set) && !plan.delete.is_empty();
     plan
 }
 
 /// Whether one of the `cached` Machines is marked for deletion only among those `stored`. An
 /// autoscaler marks a Machine and then shrinks its set, but the two come through different watches.
+/// So do a Machine's loss of its owner and the end of its set's finalizer `orphan`, which also counts.
 pub fn misses_a_mark<'a>(
     cached: &[&Machine],
     stored: impl IntoIterator<Item = &'a Machine>,
 ) -> bool {
-    let mut marked = stored.into_iter().filter(|machine| is_marked(machine));
-    marked.any(|marked| (cached.iter()).any(|it| it.uid() == marked.uid() && !is_marked(it)))
+    stored.into_iter().any(|stored| {
+        let differs = |it: &Machine| {
+            (is_marked(stored) && !is_marked(it))
+                || stored.owner_references() != it.owner_references()
+        };
+        (cached.iter()).any(|it| it.uid() == stored.uid() && differs(it))
+    })
 }
 
 fn is_marked(machine: &Machine) -> bool {

@@ -204,7 +204,7 @@ impl Fleet for Replace {
                 let annotations = &mut spec.template.metadata.annotations;
                 annotations.insert(RELEASE_VERSION.to_owned(), blueprint.version.clone());
                 scope.cluster_name().clone_into(&mut spec.cluster_name);
-                spec.replicas = Some(scope.replicas(spec.replicas));
+                spec.replicas = Some(scope.replicas(spec.replicas.or(survivors(scope))));
                 let selector = spec.selector.match_labels.get_or_insert_default();
                 selector.extend(scope.selector());
                 selector.insert(CLUSTER_NAME_LABEL.to_owned(), spec.cluster_name.clone());
@@ -267,7 +267,7 @@ impl Fleet for InPlace {
                 .annotations
                 .insert(marks::TAINTS.to_owned(), marks::taints(scope.pool));
             scope.cluster_name().clone_into(&mut spec.cluster_name);
-            let replicas = scope.replicas(spec.replicas);
+            let replicas = scope.replicas(spec.replicas.or(survivors(scope)));
             spec.replicas = Some(if scope.makes_machines() { replicas } else { 0 });
             spec.selector
                 .match_labels
@@ -278,7 +278,11 @@ impl Fleet for InPlace {
             annotate(meta, handshake::MAX_UNAVAILABLE, budget.to_string());
             annotate(meta, handshake::TARGET, blueprint.revision.clone());
             if live.is_none() {
-                annotate(meta, handshake::CURRENT, blueprint.revision.clone());
+                // Machines that outlived an earlier set may be in the middle of an update.
+                let reached = annotation(&scope.pool.metadata, handshake::CURRENT);
+                let reached = reached.filter(|_| survivors(scope).is_some());
+                let current = reached.unwrap_or(&blueprint.revision);
+                annotate(meta, handshake::CURRENT, current.to_owned());
             }
         }));
     }
@@ -292,6 +296,14 @@ impl Fleet for InPlace {
     fn updates_in_place(&self) -> bool {
         true
     }
+}
+
+/// How many Machines have outlived the pool's MachineDeployment or MachineSet. Its successor adopts
+/// them, and in an autoscaled pool would otherwise start at the minimum and delete the rest.
+fn survivors(scope: Scope) -> Option<i32> {
+    let machines = scope.owned.machines.iter();
+    let staying = machines.filter(|it| it.metadata.deletion_timestamp.is_none());
+    (i32::try_from(staying.count()).ok()).filter(|count| *count > 0 && scope.makes_machines())
 }
 
 /// What both kinds say alike.

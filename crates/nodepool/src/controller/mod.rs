@@ -63,6 +63,8 @@ async fn reconcile(management: &Connection, view: &View, key: ObjectKey) -> Resu
     management.catch_up(&home).await?;
     let plan = if pool.metadata.deletion_timestamp.is_some() {
         teardown::plan(&pool, &view.owned(&pool).await?, Timestamp::now())
+    } else if view.is_shut_out(&pool).await? {
+        teardown::shut_out(&pool, &view.owned(&pool).await?, Timestamp::now())
     } else if let Some(observed) = view.observe(&pool).await? {
         planner::plan(&observed, Timestamp::now(), &mut Credential::random)
     } else {

@@ -9,7 +9,9 @@ use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::infra::LocalMachineTemplate;
 use hostel_api::keys;
 use hostel_api::node_pool::{NodePool, PlatformType};
-use hostel_reconcile::{Cache, Connection, Filter, Index, Object, ObjectKey, Referenced};
+use hostel_reconcile::{
+    Cache, Connection, Filter, Index, Object, ObjectKey, OfCluster, Referenced,
+};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::ResourceExt;
 use tokio::sync::OnceCell;
@@ -173,6 +175,15 @@ impl View {
         }))
     }
 
+    /// Whether the namespace that the pool's cluster maps to is another cluster's, as that of `a/b-c`
+    /// may be `a-b/c`'s. The CA still says so while that cluster is missing or has lost its status.
+    pub async fn is_shut_out(&self, pool: &NodePool) -> Result<bool, Error> {
+        let (cluster, home) = (pool.cluster(), control_plane_namespace(pool));
+        let ca = self.user_secrets.get(&home, keys::IGNITION_CA_SECRET);
+        let owner = (ca.await?).and_then(|ca| ObjectKey::annotated(&*ca, keys::CLUSTER));
+        Ok(owner.map_or_else(|| self.clusters.is_shut_out(&cluster), |it| it != cluster))
+    }
+
     pub async fn owned(&self, pool: &NodePool) -> Result<Owned, Error> {
         let (key, home) = (&ObjectKey::of(pool), &control_plane_namespace(pool));
         let mut owned = Owned::default();
@@ -188,9 +199,11 @@ impl View {
             PlatformType::None => {}
         }
         let mut config_maps = self.config_maps.get(&ObjectKey::new(home, &key.name));
-        // Clusters `a-b/c` and `a/b-c` have the same control plane namespace.
-        config_maps
-            .retain(|it| ObjectKey::annotated(&**it, keys::NODE_POOL).is_none_or(|it| it == *key));
+        // What tuning generates has only the pool's bare name, which another tenant's pool may have too.
+        let is_shut_out = self.is_shut_out(pool).await?;
+        config_maps.retain(|it| {
+            ObjectKey::annotated(&**it, keys::NODE_POOL).map_or(!is_shut_out, |it| it == *key)
+        });
         Ok(Owned {
             config_maps,
             secrets: self.secrets.in_namespace(key, home),
@@ -217,7 +230,8 @@ impl View {
     }
 
     /// Revokes the Secrets of `pool` that are outside `home`: all of them, for a pool that
-    /// vanished without its finalizer. Machines are left for a person to decide on.
+    /// vanished without its finalizer. Machines are left for a person to decide on, and are no
+    /// longer repaired, since no replacement could boot.
     pub fn leftovers(&self, pool: &ObjectKey, home: Option<&str>) -> Writes {
         let secrets = (self.secrets).get_where(pool, |key| Some(&*key.namespace) != home);
         let mut writes = Writes::default();
@@ -229,6 +243,7 @@ impl View {
                 .collect();
             lifecycle::revoke(&secrets, &in_use, &mut writes);
         }
+        writes.delete(&(self.health_checks).get_where(pool, |key| Some(&*key.namespace) != home));
         writes
     }
 

@@ -84,6 +84,9 @@ pub fn plan(observed: &Observed, now: Timestamp, mint: &mut dyn FnMut() -> Crede
         owned,
         ..
     } = observed;
+    if let Some(plan) = teardown::mismatch(pool, owned, now) {
+        return plan;
+    }
     let owner = &PoolRef::of(&pool.metadata);
     let namespace = &control_plane_namespace(pool);
     let platform = platform::of(cluster, pool);

@@ -12,7 +12,7 @@ use hostel_api::{
     node_pool::NodePool,
     numa::NodeGroup,
 };
-use hostel_reconcile::{Cache, Connection, Filter, OfCluster, plane_of};
+use hostel_reconcile::{Cache, Connection, Filter, ObjectKey, OfCluster, plane_of};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 use parking_lot::Mutex;
@@ -68,16 +68,18 @@ impl Fleet {
         fleet
     }
 
-    pub fn platform(&self, control_plane_namespace: &str) -> Box<dyn Platform> {
+    pub fn platform(&self, cluster: &ObjectKey) -> Box<dyn Platform> {
         Box::new(Managed {
             fleet: self.clone(),
-            namespace: control_plane_namespace.to_owned(),
+            cluster: cluster.clone(),
+            namespace: plane_of(cluster),
         })
     }
 }
 
 struct Managed {
     fleet: Fleet,
+    cluster: ObjectKey,
     namespace: String,
 }
 
@@ -94,7 +96,7 @@ impl Platform for Managed {
 
     fn resolve(&self, groups: &[NodeGroup], _: &BTreeSet<String>) -> Result<Vec<Pool>, Fault> {
         let pools = by_label(NODE_POOL, groups)?;
-        let existing: BTreeSet<String> = (self.fleet.pools.of_plane(&self.namespace).iter())
+        let existing: BTreeSet<String> = (self.fleet.pools.of_cluster(&self.cluster).iter())
             .map(|pool| pool.name_any())
             .collect();
         if let Some(pool) = pools.iter().find(|pool| !existing.contains(&pool.name)) {
@@ -105,7 +107,13 @@ impl Platform for Managed {
             );
             return Err(invalid(pool.group, problem));
         }
-        configured(pools, &self.fleet.config_maps.in_namespace(&self.namespace))
+        // Another tenant's cluster can map to this namespace, and its pools can have the same names.
+        let mut config_maps = self.fleet.config_maps.in_namespace(&self.namespace);
+        config_maps.retain(|map| {
+            ObjectKey::annotated(&**map, NODE_POOL)
+                .is_none_or(|pool| pool.namespace == self.cluster.namespace)
+        });
+        configured(pools, &config_maps)
     }
 }
 

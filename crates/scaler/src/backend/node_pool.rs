@@ -10,7 +10,7 @@ use hostel_api::{
     node_pool::{Arch, NodePool, NodePoolSpec, PlatformType},
     shapes::{self, Shape},
 };
-use hostel_reconcile::{Cache, Connection, ObjectKey, merge_patch, plane_of};
+use hostel_reconcile::{Cache, Connection, ObjectKey, Severity, merge_patch, plane_of};
 use kube::{ResourceExt, api::ObjectMeta};
 use serde_json::json;
 
@@ -222,9 +222,19 @@ impl Backend for NodePools {
     }
 
     async fn delete(&self, pool: &Pool) -> Result<(), BackendError> {
-        if let Some(pool) = self.find(&pool.spec.name) {
-            self.connection.delete(&*pool).await?;
+        let Some(pool) = self.find(&pool.spec.name) else {
+            return Ok(());
+        };
+        if !hostel_api::deletion::is_protected(&*pool) {
+            return Ok(self.connection.delete(&*pool).await?);
         }
+        // Its deletion would be refused for ever, and its workload would wait as long.
+        let labels = json!({claim::POOL: null, capacity_policy::LABEL: null});
+        let patch = json!({"metadata": {"labels": labels}});
+        let pool = self.connection.patch_unchanged(&*pool, patch).await?;
+        let message =
+            "the scaler is done with this protected pool, and leaves it for you to delete";
+        (self.connection).event(&pool, Severity::Warning, "LeftToUser", message);
         Ok(())
     }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use hostel_api::capi::Machine;
+use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::node_pool::NodePool;
 use hostel_api::tuning_status::VALID_TUNING_CONFIG;
 use hostel_api::{conditions, keys};
@@ -17,6 +18,7 @@ use crate::judge::Record;
 #[derive(Clone)]
 pub(super) struct Management {
     pub connection: Connection,
+    clusters: Cache<HostedCluster>,
     pools: Cache<NodePool>,
     config_maps: Cache<ConfigMap>,
     machines: Cache<Machine>,
@@ -26,6 +28,7 @@ impl Management {
     pub fn new(connection: &Connection) -> Self {
         Self {
             connection: connection.clone(),
+            clusters: connection.cache(),
             pools: connection.cache(),
             config_maps: connection.cache_where(Filter::labels(keys::NODE_POOL)),
             machines: connection.cache(),
@@ -34,24 +37,42 @@ impl Management {
 
     pub async fn ready(&self) {
         tokio::join!(
+            self.clusters.ready(),
             self.pools.ready(),
             self.config_maps.ready(),
             self.machines.ready()
         );
     }
 
+    /// Pools of two tenants can have the same key. This is the one whose cluster has the namespace,
+    /// and that the copies there are from.
     pub fn pool(&self, key: &ObjectKey) -> Option<Arc<NodePool>> {
-        self.pools.by_place().get(key).into_iter().next()
+        let copies = self.config_maps(key);
+        let mut authors = copies.iter().filter_map(|map| author(map));
+        let author = authors.next();
+        self.pools.by_place().get(key).into_iter().find(|pool| {
+            !self.clusters.is_shut_out(&pool.cluster())
+                && author
+                    .as_ref()
+                    .is_none_or(|it| *it == ObjectKey::of(&**pool))
+        })
     }
 
     pub fn pools_of(&self, namespace: &str) -> Vec<ObjectKey> {
-        let pools = self.pools.of_plane(namespace);
+        let mut pools = self.pools.of_plane(namespace);
+        pools.retain(|pool| !self.clusters.is_shut_out(&pool.cluster()));
         pools.iter().map(|pool| key_of(pool)).collect()
     }
 
+    /// Without copies that another tenant's pool has put there.
     pub fn config_maps(&self, pool: &ObjectKey) -> Vec<Arc<ConfigMap>> {
+        let tenant = (self.clusters.owner_of_plane(&pool.namespace)).and_then(|it| it.namespace());
+        let is_tenants = |it: ObjectKey| tenant.as_ref().is_none_or(|own| *own == it.namespace);
         let mut all = self.config_maps.in_namespace(&pool.namespace);
-        all.retain(|map| label(&map.metadata, keys::NODE_POOL) == Some(&pool.name));
+        all.retain(|map| {
+            label(&map.metadata, keys::NODE_POOL) == Some(&pool.name)
+                && author(map).is_none_or(is_tenants)
+        });
         all
     }
 
@@ -96,6 +117,11 @@ pub(super) fn expects_verdict(pool: &NodePool) -> bool {
         .filter_map(|status| conditions::find(&status.conditions, VALID_TUNING_CONFIG))
         .any(|condition| condition.status == "False");
     !pool.spec.tuning_config.is_empty() && !is_refused
+}
+
+/// The pool that copied a ConfigMap. HyperShift's copies may not say.
+fn author(map: &ConfigMap) -> Option<ObjectKey> {
+    ObjectKey::annotated(map, keys::NODE_POOL)
 }
 
 fn key_of(pool: &NodePool) -> ObjectKey {

@@ -2,6 +2,7 @@
 
 pub mod live;
 pub mod parts;
+pub mod policies;
 mod render;
 pub mod rollout;
 pub mod settings;
@@ -174,6 +175,15 @@ async fn check(
         ensure!(
             found.is_some(),
             "this cluster has no kind {kind}; install the Prometheus Operator, or leave out --service-monitor and --alerts"
+        );
+    }
+    if part.kind.kind == "ValidatingAdmissionPolicy" {
+        let client = installation.cluster.client();
+        let served = client.list_api_group_resources(&part.kind.api_version);
+        let served = hostel_reconcile::within_limit(served).await?;
+        ensure!(
+            served.resources.iter().any(|it| it.kind == *kind),
+            "this cluster has no kind {kind}; hostel needs Kubernetes 1.30 or later"
         );
     }
     let live = installation.get(part).await?;

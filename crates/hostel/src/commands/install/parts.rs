@@ -20,6 +20,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
+    policies,
     settings::{Settings, as_map},
     shards::{self, Operator},
 };
@@ -54,7 +55,7 @@ pub enum Fate {
 
 impl Part {
     /// `body` is the object without its kind; its metadata, if any, is added to.
-    fn new(
+    pub(super) fn new(
         kind: ApiResource,
         namespace: Option<&str>,
         name: &str,
@@ -82,7 +83,7 @@ impl Part {
     }
 }
 
-fn kind<K: Resource<DynamicType = ()>>() -> ApiResource {
+pub(super) fn kind<K: Resource<DynamicType = ()>>() -> ApiResource {
     ApiResource::erase::<K>(&())
 }
 
@@ -104,6 +105,13 @@ pub fn namespace(name: &str) -> Result<Part> {
 /// of the file that `settings` names, if it was read.
 pub fn all(settings: &Settings, namespace: &str, credentials: Option<&str>) -> Result<Vec<Part>> {
     let mut parts = access(settings, namespace)?;
+    // Beside HyperShift the clusters and machines are its own.
+    let guarded = !settings.operator.add_ons_only();
+    parts.extend(
+        policies::parts()?
+            .into_iter()
+            .map(|part| part.when(guarded)),
+    );
     parts.extend(aws(settings, namespace, credentials)?);
     parts.extend(monitoring(settings, namespace)?);
     let mut service = json!({"spec": {

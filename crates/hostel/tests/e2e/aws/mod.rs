@@ -137,6 +137,23 @@ async fn life_of_a_cluster(host: &Host, aws: &FakeAws) {
     assert_eq!(aws.account().all("instance").count(), 2);
     assert_eq!(token_version().await, before_restart);
 
+    // Not even --force removes anything of a protected cluster.
+    let (running, protect) = (
+        aws.snapshot(),
+        "annotate hostedcluster demo hostel.dev/protected",
+    );
+    management.kubectl(&format!("{protect}=true")).await.ok();
+    let forced = hostel("destroy cluster aws --name demo --force").await;
+    forced.failed_with("is protected");
+    assert_eq!(aws.snapshot(), running);
+    management.kubectl(&format!("{protect}-")).await.ok();
+
+    // The machines of a pool that was forced out must go while the cluster's roles still open.
+    management
+        .kubectl("delete nodepools --all --cascade=orphan")
+        .await
+        .ok();
+    assert_eq!(live_instance().map(|it| it.id), Some(second.id));
     hostel("destroy cluster aws --name demo").await.ok();
     aws.account().remove("image", &newer);
     assert_eq!(aws.snapshot(), before);

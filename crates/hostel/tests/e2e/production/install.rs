@@ -242,6 +242,8 @@ async fn leaves_only_when_its_clusters_have(bench: &Bench) {
     let removed = changes(&bench.hostel("uninstall -o json").await.json());
     for part in [
         "Namespace hostel",
+        "ValidatingAdmissionPolicy hostel-protected",
+        "ValidatingAdmissionPolicyBinding hostel-machines",
         "Secret hostel/hostel-ignition-ca",
         "Lease hostel/hostel-operator",
         "Deployment hostel/hostel-operator-west",

@@ -337,6 +337,27 @@ async fn what_a_vanished_workload_or_cluster_left_is_swept() {
 }
 
 #[tokio::test]
+async fn a_protected_pool_is_left_to_the_user_and_holds_no_workload_up() {
+    let Some(fixture) = Fixture::new().await else {
+        return;
+    };
+    fixture.host().await;
+    fixture.policy("maxNodes: 9").await;
+    let _operator = fixture.operator();
+    fixture.wrap("job", "m5.xlarge", 1).await;
+    let name = fixture.pools(1).await[0].name_any();
+    let protect = json!({"metadata": {"annotations": {"hostel.dev/protected": "true"}}});
+    fixture.patch(POOL, &name, protect).await;
+    fixture.delete(WRAPPER, "job").await;
+    eventually("the workload goes", || async {
+        fixture.get(WRAPPER, "job").await.is_none().then_some(())
+    })
+    .await;
+    let pool = fixture.get(POOL, &name).await.unwrap();
+    assert!(pool["metadata"]["deletionTimestamp"].is_null());
+}
+
+#[tokio::test]
 async fn definitions_and_policies_that_come_later_are_noticed() {
     if hostel_testkit::upstream().is_none() {
         return;

@@ -164,7 +164,8 @@ async fn get(url: &str, authority: Option<&ByteString>, path: &str) -> Option<St
 pub async fn serve_together_and_lead_in_turn(bench: &Bench) {
     let api = &bench.api;
     let pools = api.get::<CustomResourceDefinition>("", "nodepools.hypershift.openshift.io");
-    api.delete(&pools.await.unwrap().unwrap()).await.unwrap();
+    let pools = pools.await.unwrap().unwrap();
+    api.delete_guarded(&pools).await.unwrap();
     let all = hostel_api::crds::management().len();
     let missing = || async { (bench.definitions().await.len() < all).then_some(()) };
     eventually("the CRD to go", missing).await;
