@@ -47,6 +47,22 @@ pub(super) async fn list(aws: &Aws, cluster: &HostedCluster) -> Result<Vec<Owned
     Ok(instances.filter_map(Owned::of).collect())
 }
 
+/// Whether the instance is there and not on its way out, whatever its tags.
+pub(super) async fn is_alive(aws: &Aws, id: &str) -> Result<bool> {
+    let request = (aws.ec2().describe_instances()).filters(tags::filter("instance-id", [id]));
+    let pages = request.into_paginator().items();
+    let reservations = call("DescribeInstances", pages.send().try_collect()).await?;
+    let mut states = (reservations.iter())
+        .flat_map(|it| it.instances())
+        .filter_map(|it| it.state()?.name());
+    Ok(states.any(|state| {
+        !matches!(
+            state,
+            InstanceStateName::ShuttingDown | InstanceStateName::Terminated
+        )
+    }))
+}
+
 /// One that EC2 does not know is no error.
 pub(super) async fn terminate(aws: &Aws, id: &str) -> Result<()> {
     let request = aws.ec2().terminate_instances().instance_ids(id);

@@ -185,6 +185,18 @@ impl Tenant {
             return Ok(instances::report(&instance.described));
         }
         if let Some(instance) = self.awaited(uid, known, request.provisioned) {
+            // A failed Machine is replaced, and an instance that only lacks a tag would run on unseen.
+            let id = &instance.node_name;
+            if matches!(instance.state, InstanceState::Failed(_))
+                && instances::is_alive(&self.aws, id).await?
+            {
+                let own = instances::own_tags(&self.cluster, machine)?;
+                let own = Vec::from_iter(own.iter().map(|(key, value)| format!("{key}={value}")));
+                return Err(Error::invalid(format!(
+                    "instance {id} has lost hostel's tags; put back {}",
+                    own.join(", ")
+                )));
+            }
             return Ok(instance);
         }
         let launched = launch::launch(&self.aws, &self.cluster, request, &spec, &tags).await?;
@@ -220,7 +232,7 @@ impl Tenant {
         let state = if since.elapsed() < VISIBILITY {
             InstanceState::Starting(format!("EC2 does not list instance {id} yet"))
         } else {
-            InstanceState::Failed(format!("instance {id} is gone, or has lost hostel's tags"))
+            InstanceState::Failed(format!("instance {id} is gone"))
         };
         Some(Instance {
             state,

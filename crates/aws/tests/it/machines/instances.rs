@@ -163,3 +163,37 @@ pub async fn options_reach_ec2_and_tags_change_in_place(rig: &Rig) {
     assert_eq!(rig.fake.take_calls(), [""; 0]);
     rig.remove(&request.id).await;
 }
+
+pub async fn an_instance_without_its_tags_has_not_failed(rig: &Rig) {
+    let mut request = rig.request("untagged", json!({}));
+    request.spec["providerID"] = json!(rig.running(&request).await.provider_id);
+    request.provisioned = true;
+    let live = rig.live("instance").remove(0);
+    let retag = |tags| {
+        let mut account = rig.fake.account();
+        account
+            .all_mut("instance")
+            .find(|it| it.id == live.id)
+            .unwrap()
+            .tags = tags;
+        account.settle();
+    };
+    retag(Default::default());
+
+    let provider = rig.provider();
+    let unlisted = provider.ensure(&request).await.unwrap().state;
+    assert!(matches!(unlisted, InstanceState::Starting(_)));
+    // Longer than EC2 may take to list an instance.
+    tokio::time::pause();
+    tokio::time::advance(std::time::Duration::from_secs(181)).await;
+    tokio::time::resume();
+    let problem = provider.ensure(&request).await.unwrap_err().to_string();
+    assert!(
+        problem.contains("put back hostel.dev/launched-by="),
+        "{problem}"
+    );
+
+    retag(live.tags.clone());
+    rig.running(&request).await;
+    rig.remove(&request.id).await;
+}

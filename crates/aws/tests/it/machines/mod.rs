@@ -29,6 +29,7 @@ async fn a_cluster_gets_instances_under_its_own_roles_and_leaves_nothing() {
     ))
     .await;
     Box::pin(instances::options_reach_ec2_and_tags_change_in_place(&rig)).await;
+    Box::pin(instances::an_instance_without_its_tags_has_not_failed(&rig)).await;
     Box::pin(pools_learn_their_image_and_shapes(&rig)).await;
     Box::pin(copies_follow_the_tags_of_their_template(&rig)).await;
 
