@@ -11,7 +11,9 @@ use k8s_openapi::{
     api::{
         apps::v1::{DaemonSet, DaemonSetSpec},
         core::v1 as core,
-        rbac::v1::{ClusterRole, ClusterRoleBinding, PolicyRule, RoleRef, Subject},
+        rbac::v1::{
+            ClusterRole, ClusterRoleBinding, PolicyRule, Role, RoleBinding, RoleRef, Subject,
+        },
     },
     apimachinery::pkg::{
         api::resource::Quantity, apis::meta::v1::LabelSelector, util::intstr::IntOrString,
@@ -98,7 +100,14 @@ pub(crate) async fn install(
     let crds = crds.map(|crd| api_server::install_crds(guest, vec![crd]).boxed());
     let mut steps: Vec<_> = crds.collect();
     steps.extend(bindings.map(|binding| ensure(guest, binding)));
-    steps.extend(namespaces.map(|namespace| ensure(guest, namespace)));
+    let [system, tuning] = namespaces;
+    steps.push(ensure(guest, tuning));
+    steps.push(Box::pin(async move {
+        guest.ensure(&system).await?;
+        let (role, binding) = problem_reporting();
+        guest.ensure(&role).await?;
+        guest.ensure(&binding).await.map(drop)
+    }));
     steps.extend([
         ensure(guest, dns_role()),
         ensure(guest, account),
@@ -149,6 +158,32 @@ fn binding(name: &str, role: &str, kind: &str, subject: &str) -> ClusterRoleBind
             name: role.to_owned(),
         },
     }
+}
+
+/// Lets a machine that has only its bootstrap token say why it cannot join.
+fn problem_reporting() -> (Role, RoleBinding) {
+    const NAME: &str = "hostel:node-problems";
+    let role = Role {
+        metadata: metadata(Some(SYSTEM_NAMESPACE), NAME),
+        rules: Some(vec![PolicyRule {
+            api_groups: Some(strings(&[""])),
+            resources: Some(strings(&["events"])),
+            verbs: strings(&["create", "patch"]),
+            ..PolicyRule::default()
+        }]),
+    };
+    let ClusterRoleBinding {
+        subjects, role_ref, ..
+    } = binding(NAME, NAME, "Group", "system:bootstrappers");
+    let binding = RoleBinding {
+        metadata: role.metadata.clone(),
+        subjects,
+        role_ref: RoleRef {
+            kind: "Role".to_owned(),
+            ..role_ref
+        },
+    };
+    (role, binding)
 }
 
 fn dns_role() -> ClusterRole {

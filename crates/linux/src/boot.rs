@@ -15,6 +15,9 @@ pub const IMAGES: &str = "/run/images";
 /// empty, or holds the reason why the import failed.
 pub const IMAGE_RECEIPTS: &str = "/var/lib/hostel/imported";
 
+/// While a node's last line of output has these words, the rest of that line is what its boot waits for.
+pub const STALLED: &str = "cannot boot yet: ";
+
 /// The exit code with which a node asks to be started again (`EX_TEMPFAIL`).
 pub const REBOOT: u8 = 75;
 /// The exit code with which a first boot hands over, as an initramfs does: the payload is on the

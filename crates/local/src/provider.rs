@@ -13,6 +13,7 @@ use hostel_machines::{
     Instance, InstanceState, MachineId, MachineRequest, Provider, ProviderError, Removal,
 };
 use hostel_packages::Toolchain;
+use hostel_reconcile::quote;
 
 use crate::{
     home::{self, Home},
@@ -63,7 +64,10 @@ impl LocalProvider {
             .await?
             .filter(|_| is_ours);
         let (address, state) = match running {
-            Some(unit) => (sandbox.address()?, state_of(&unit)),
+            Some(unit) => {
+                sandbox.share_program_dirs(&self.toolchain)?;
+                (sandbox.address()?, state_of(&unit))
+            }
             None if request.provisioned => (
                 None,
                 InstanceState::Failed("the node was removed from this machine".to_owned()),
@@ -227,8 +231,12 @@ fn owner(sandbox: &Sandbox) -> Result<Option<MachineId>, NodeError> {
 }
 
 fn state_of(unit: &UnitState) -> InstanceState {
+    let last_line = unit.log_tail.lines().next_back().unwrap_or_default();
     match &unit.last_exit {
-        _ if unit.running => InstanceState::Running,
+        _ if unit.running => match last_line.split_once(boot::STALLED) {
+            Some((_, why)) => InstanceState::Starting(format!("{}{}", boot::STALLED, quote(why))),
+            None => InstanceState::Running,
+        },
         Some(Exit::Code(code)) if *code == i32::from(boot::REBOOT) => InstanceState::Running,
         None | Some(Exit::Code(0)) => InstanceState::Starting("the node is stopped".to_owned()),
         Some(exit) => {
@@ -236,7 +244,7 @@ fn state_of(unit: &UnitState) -> InstanceState {
             let mut last_lines = unit.log_tail.lines().rev().take(3);
             let reason = last_lines
                 .find_map(|line| line.strip_prefix("error: "))
-                .map(|reason| format!(": {reason}"));
+                .map(|reason| format!(": {}", quote(reason)));
             InstanceState::Failed(format!(
                 "the node died ({exit}){}; see {}",
                 reason.unwrap_or_default(),

@@ -35,13 +35,14 @@ pub use provider::{
 pub async fn run(management: Connection, guests: Guests, providers: Providers) {
     let world = world::World::synced(management, guests).await;
     let hosts = host::Hosts::new(&world, providers, host::Driver::BuiltIn);
+    let obstacles = csr::Obstacles::new(Some(hosts.reported.clone()));
     tokio::join!(
         deployment::run(&world),
         set::run(&world),
-        machine::run(&world, &hosts),
+        machine::run(&world, &hosts, &obstacles),
         hosts.run(),
         health::run(&world),
-        csr::run(&world),
+        csr::run(&world, &obstacles),
     );
 }
 
@@ -50,5 +51,10 @@ pub async fn run(management: Connection, guests: Guests, providers: Providers) {
 pub async fn serve_cluster_api(management: Connection, guests: Guests, providers: Providers) {
     let world = world::World::synced(management, guests).await;
     let hosts = host::Hosts::new(&world, providers, host::Driver::ClusterApi);
-    tokio::join!(cluster::run(&world), hosts.run(), csr::run(&world));
+    let obstacles = csr::Obstacles::new(None);
+    tokio::join!(
+        cluster::run(&world),
+        hosts.run(),
+        csr::run(&world, &obstacles)
+    );
 }

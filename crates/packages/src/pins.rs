@@ -38,6 +38,11 @@ impl<'a> Pin<'a> {
             sha256: words.next()?,
         })
     }
+
+    /// The package's directory in the cache.
+    pub fn entry_name(&self) -> String {
+        format!("{}-{}-{:.8}", self.name, self.version, self.sha256)
+    }
 }
 
 fn this_platform() -> &'static str {

@@ -3,7 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use hostel_api::version::KubeVersion;
 use serde::{Deserialize, Serialize};
+
+use crate::pins;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ServerPrograms {
@@ -42,6 +45,12 @@ impl NodePrograms {
             .filter_map(|program| program.parent())
             .map(Path::to_owned)
             .collect()
+    }
+
+    /// The kubelet of `version`, if the cache that these programs came from has it by now.
+    pub fn cached_kubelet(&self, version: KubeVersion) -> Option<PathBuf> {
+        let package = pins::find(pins::NODE, Some(version)).ok()?.entry_name();
+        Some(self.roots.first()?.join(package).join("bin/kubelet")).filter(|path| path.is_file())
     }
 
     /// The cache is named whole, so that the programs of a later version appear in a node that is running.

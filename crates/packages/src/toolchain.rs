@@ -73,6 +73,17 @@ impl Toolchain {
         self
     }
 
+    /// Looks for the user's programs in `directories` too, after those that it has.
+    pub fn also_in(mut self, directories: Vec<PathBuf>) -> Self {
+        self.user_dirs.extend(directories);
+        self
+    }
+
+    /// Where the user's own programs are.
+    pub fn program_dirs(&self) -> &[PathBuf] {
+        &self.user_dirs
+    }
+
     pub fn cache(&self) -> &Path {
         &self.cache.root
     }

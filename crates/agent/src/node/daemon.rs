@@ -1,15 +1,41 @@
 //! Keeping a program running, as an init system would.
 
-use std::{convert::Infallible, process::Stdio, time::Duration};
+use std::{
+    convert::Infallible,
+    io::{self, Write},
+    process::{ExitStatus, Stdio},
+    time::Duration,
+};
 
 use nix::sys::{prctl::set_pdeathsig, signal::Signal};
-use tokio::{process::Command, time::Instant};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, BufReader},
+    process::{ChildStderr, Command},
+    time::{Instant, timeout},
+};
+
+use super::{
+    output,
+    problems::{Problems, Source},
+};
 
 const FIRST_DELAY: Duration = Duration::from_millis(250);
 const LONGEST_DELAY: Duration = Duration::from_secs(15);
+/// A longer line is taken in pieces.
+const MAX_LINE: u64 = 16 << 10;
+/// A program's children may hold its output open after it has ended.
+const LAST_OUTPUT: Duration = Duration::from_millis(200);
 
 /// Restarts the command whenever it ends, ever more slowly. It dies with the future or the agent.
-pub(super) async fn keep_running(name: &str, mut command: Command) -> Infallible {
+/// With `reported`, its failures become problems of the node.
+pub(super) async fn keep_running(
+    name: &str,
+    mut command: Command,
+    reported: Option<(Source, &Problems)>,
+) -> Infallible {
+    if reported.is_some() {
+        command.stderr(Stdio::piped());
+    }
     command
         .stdin(Stdio::null())
         .process_group(0)
@@ -22,16 +48,57 @@ pub(super) async fn keep_running(name: &str, mut command: Command) -> Infallible
     let mut delay = FIRST_DELAY;
     loop {
         let started = Instant::now();
-        let outcome = command.spawn();
-        match async { outcome?.wait().await }.await {
-            Ok(status) => tracing::warn!("{name} ended ({status}) and will be started again"),
-            Err(error) => tracing::warn!("cannot run {name}: {error}"),
+        let mut last_error = None;
+        let ended = run(&mut command, |line| {
+            if let Some((Source::Kubelet, problems)) = reported {
+                output::follow_kubelet(line, problems);
+            }
+            last_error = output::error_in(line).or(last_error.take());
+        });
+        let problem = match (ended.await, last_error) {
+            (Ok(_), Some(error)) => format!("{name} stops: {error}"),
+            (Ok(status), None) => format!("{name} stops ({status})"),
+            (Err(error), _) => format!("cannot run {name}: {error}"),
+        };
+        tracing::warn!("{problem}; it will be started again");
+        if let Some((source, problems)) = reported {
+            problems.note(source, problem);
         }
         if started.elapsed() > LONGEST_DELAY {
             delay = FIRST_DELAY;
         }
         tokio::time::sleep(delay).await;
         delay = LONGEST_DELAY.min(delay * 2);
+    }
+}
+
+async fn run(command: &mut Command, on_line: impl FnMut(&str)) -> io::Result<ExitStatus> {
+    let mut child = command.spawn()?;
+    let mut relay = std::pin::pin!(relay(child.stderr.take(), on_line));
+    tokio::select! {
+        () = &mut relay => child.wait().await,
+        status = child.wait() => {
+            timeout(LAST_OUTPUT, relay).await.ok();
+            status
+        }
+    }
+}
+
+/// Copies a program's output to the agent's own, line by line.
+async fn relay(output: Option<ChildStderr>, mut on_line: impl FnMut(&str)) {
+    let Some(mut output) = output.map(BufReader::new) else {
+        return;
+    };
+    let mut line = Vec::new();
+    while let Ok(1..) = (&mut output)
+        .take(MAX_LINE)
+        .read_until(b'\n', &mut line)
+        .await
+    {
+        // A log that cannot be written, as on a full disk, must not stop the program.
+        io::stderr().write_all(&line).ok();
+        on_line(String::from_utf8_lossy(&line).trim_end());
+        line.clear();
     }
 }
 
@@ -50,7 +117,7 @@ mod tests {
             .stdout(sender.into_blocking_fd().unwrap());
         let mut starts = [0; 2];
         tokio::select! {
-            never = keep_running("test", command) => match never {},
+            never = keep_running("test", command, None) => match never {},
             read = receiver.read_exact(&mut starts) => read.unwrap(),
         };
         assert_eq!(&starts, b"xx");

@@ -11,7 +11,10 @@ use hostel_api::names::digest;
 use hostel_linux::{Attempt, Result, boot, program};
 use tokio::sync::watch;
 
-use super::{Node, containerd, files};
+use super::{
+    Node, containerd, files,
+    problems::{Problems, Source},
+};
 
 const POLL: Duration = Duration::from_millis(500);
 const RETRY: Duration = Duration::from_secs(2);
@@ -21,10 +24,15 @@ const ATTEMPTS_FOR_LOADED: u32 = 3;
 /// Whether the archives that were there at boot have been dealt with.
 pub(super) type Imported = watch::Sender<bool>;
 
-pub(super) async fn keep_imported(node: &Node, imported: &Imported) -> Infallible {
+pub(super) async fn keep_imported(
+    node: &Node,
+    imported: &Imported,
+    problems: &Problems,
+) -> Infallible {
     for archive in &node.programs.images {
-        import_own(node, archive).await;
+        import_own(node, archive, problems).await;
     }
+    problems.resolve(Source::Images);
     loop {
         for archive in loaded_archives() {
             if let Err(error) = import_loaded(node, &archive).await {
@@ -37,7 +45,7 @@ pub(super) async fn keep_imported(node: &Node, imported: &Imported) -> Infallibl
 }
 
 /// No pod can start without these, so it never gives up.
-async fn import_own(node: &Node, archive: &Path) {
+async fn import_own(node: &Node, archive: &Path, problems: &Problems) {
     let receipt =
         Path::new(boot::IMAGE_RECEIPTS).join(digest(archive.as_os_str().as_encoded_bytes(), 16));
     // Where the kubelet collects unused images, one may have gone since the last boot.
@@ -49,6 +57,7 @@ async fn import_own(node: &Node, archive: &Path) {
         .and_then(|()| files::write(&receipt, b""))
     {
         tracing::warn!("{error}");
+        problems.note(Source::Images, error.to_string());
         tokio::time::sleep(RETRY).await;
     }
 }

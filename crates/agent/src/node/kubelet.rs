@@ -95,7 +95,7 @@ fn bootstrap_kubeconfig(node: &Node) -> Value {
 }
 
 /// Defaults, then the user's settings, then what the node cannot be a member without.
-fn config(node: &Node) -> Value {
+pub(super) fn config(node: &Node) -> Value {
     let mut config = json!({
         "clusterDNS": [node.spec.cluster_dns],
         "clusterDomain": node.spec.cluster_domain,

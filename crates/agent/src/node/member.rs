@@ -2,11 +2,13 @@
 
 use std::{convert::Infallible, fs, future::pending, path::PathBuf, time::Duration};
 
+use hostel_api::node_spec::{NodeSpec, Registration};
 use hostel_control_plane::tunnel;
 use hostel_reconcile::{Connection, Filter, describe};
 use hostel_tuning::node as tuning;
 use k8s_openapi::api::core::v1 as core;
 use kube::config::{Config, KubeConfigOptions, Kubeconfig};
+use rustls::pki_types::{CertificateDer, pem::PemObject};
 
 use super::{Node, daemon, images::Imported, kube_proxy, kubelet, pod_network::PodNetwork};
 use crate::update::{self, RealHost};
@@ -15,7 +17,7 @@ const FIRST_CERTIFICATE_POLL: Duration = Duration::from_millis(50);
 const RENEWAL_POLL: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(2);
 
-type Failure = Box<dyn std::error::Error + Send + Sync>;
+pub(super) type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 /// Starts over whenever the kubelet renews its certificate, since a client keeps the one it was made with.
 pub(super) async fn run(
@@ -50,7 +52,7 @@ async fn serve(
     has_images: &Imported,
     updates: &RealHost,
 ) -> Result<Infallible, Failure> {
-    let session = Session(connect().await?);
+    let session = Session::as_node().await?;
     let (connection, name) = (&session.0, &node.identity.node_name);
     let proxy = kube_proxy::configure(node)?;
     let credential = fs::read(kubelet::CERTIFICATE)?;
@@ -67,7 +69,7 @@ async fn serve(
     let services = async {
         // Started before its Node exists, kube-proxy would back off for seconds.
         wait_until_registered(connection, name).await;
-        daemon::keep_running("kube-proxy", proxy).await
+        daemon::keep_running("kube-proxy", proxy, None).await
     };
     let tuned = tuning::Host::real(std::path::Path::new("/"), node.identity.shares_kernel);
     tokio::select! {
@@ -80,7 +82,28 @@ async fn serve(
 }
 
 /// Ends the connection's watches when it is dropped.
-struct Session(Connection);
+pub(super) struct Session(pub Connection);
+
+impl Session {
+    pub async fn as_node() -> Result<Self, Failure> {
+        let kubeconfig = Kubeconfig::read_from(kubelet::KUBECONFIG)?;
+        let mut config =
+            Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
+        // A proxy in the agent's own environment is for downloads.
+        config.proxy_url = None;
+        Ok(Self(Connection::from_config(config)?))
+    }
+
+    /// With the bootstrap token.
+    pub fn as_newcomer(spec: &NodeSpec, registration: &Registration) -> Result<Self, Failure> {
+        let mut config = Config::new(spec.api_server.parse()?);
+        let roots = CertificateDer::pem_slice_iter(spec.cluster_ca.as_bytes());
+        let roots: Result<_, _> = roots.map(|root| root.map(|root| root.to_vec())).collect();
+        config.root_cert = Some(roots?);
+        config.auth_info.token = Some(registration.bootstrap_token.clone().into());
+        Ok(Self(Connection::from_config(config)?))
+    }
+}
 
 impl Drop for Session {
     fn drop(&mut self) {
@@ -92,13 +115,8 @@ fn current_certificate() -> Option<PathBuf> {
     fs::canonicalize(kubelet::CERTIFICATE).ok()
 }
 
-async fn connect() -> Result<Connection, Failure> {
-    let kubeconfig = Kubeconfig::read_from(kubelet::KUBECONFIG)?;
-    let mut config =
-        Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await?;
-    // A proxy in the agent's own environment is for downloads.
-    config.proxy_url = None;
-    Ok(Connection::from_config(config)?)
+pub(super) fn has_certificate() -> bool {
+    current_certificate().is_some()
 }
 
 async fn wait_until_registered(connection: &Connection, name: &str) {

@@ -7,7 +7,10 @@ mod images;
 mod kube_proxy;
 mod kubelet;
 mod member;
+mod output;
 mod pod_network;
+mod preflight;
+mod problems;
 
 use std::{
     ffi::OsString,
@@ -20,9 +23,14 @@ use hostel_api::node_spec::{
 };
 use hostel_linux::Attempt;
 use hostel_packages::NodePrograms;
+use hostel_reconcile::describe;
 use tokio::{process::Command, sync::Notify};
 
-pub use self::files::{read_json, write_json};
+use self::problems::{Problems, Reporter, Source};
+pub use self::{
+    files::{read_json, write_json},
+    preflight::ProgramSource,
+};
 use crate::{payload, update::RealHost};
 
 #[derive(Debug, thiserror::Error)]
@@ -60,11 +68,28 @@ pub fn spec() -> Result<NodeSpec, NodeError> {
     Ok(read_json(NODE_SPEC_PATH)?)
 }
 
+/// Tells the node's cluster why the agent gives up, as far as the cluster can be reached.
+pub async fn report_failure(node_name: &str, error: &(dyn std::error::Error + Sync)) {
+    let (Ok(spec), Ok(registration)) = (spec(), read_json(REGISTRATION_PATH)) else {
+        return;
+    };
+    let reporter = Reporter {
+        node_name,
+        spec: &spec,
+        registration: &registration,
+    };
+    let problem = format!("the agent stops: {}", describe(error));
+    if let Err(error) = reporter.send(Some(&problem)).await {
+        tracing::debug!("cannot report: {}", describe(&*error));
+    }
+}
+
 /// Runs the node's programs until an update asks for a reboot, which is the caller's to do.
 /// Dropping the future stops them; pods go on running.
 pub async fn run_until_reboot(
     identity: MachineIdentity,
     programs: NodePrograms,
+    program_source: ProgramSource,
 ) -> Result<(), NodeError> {
     let node = Node {
         spec: spec()?,
@@ -72,39 +97,57 @@ pub async fn run_until_reboot(
         host: Host::detect(),
         identity,
         programs,
+        program_source,
     };
+    let outcome = run(&node).await;
+    if let Err(error) = &outcome {
+        report_failure(&node.identity.node_name, error).await;
+    }
+    outcome
+}
+
+async fn run(node: &Node) -> Result<(), NodeError> {
     tracing::info!(node = node.identity.node_name, version = %node.spec.kubernetes_version, revision = node.spec.revision, "booting");
-    let runtime = containerd::configure(&node)?;
-    let kubelet = kubelet::configure(&node)?;
-    let network = pod_network::PodNetwork::prepare(&node).await?;
+    let runtime = containerd::configure(node)?;
+    let kubelet = kubelet::configure(node)?;
+    let network = pod_network::PodNetwork::prepare(node).await?;
     let reboot = Arc::new(Notify::new());
     let updates = RealHost::new("/".into(), node.spec.clone(), {
         let reboot = Arc::clone(&reboot);
         move || reboot.notify_one()
     });
+    let checker = node.clone();
+    let updates = updates.with_boot_check(move |payload| {
+        let node = checker.clone();
+        Box::pin(async move { node.could_boot(&payload).await })
+    });
+    let problems = Problems::default();
     let has_images = images::Imported::new(false);
 
     let with_runtime = async {
-        containerd::wait_until_listening(&node).await;
+        containerd::wait_until_listening(node).await;
         tokio::select! {
-            never = daemon::keep_running("kubelet", kubelet) => never,
-            never = images::keep_imported(&node, &has_images) => never,
+            never = daemon::keep_running("the kubelet", kubelet, Some((Source::Kubelet, &problems))) => never,
+            never = images::keep_imported(node, &has_images, &problems) => never,
         }
     };
     tokio::select! {
         () = reboot.notified() => Ok(()),
-        never = daemon::keep_running("containerd", runtime) => match never {},
+        never = daemon::keep_running("containerd", runtime, Some((Source::Runtime, &problems))) => match never {},
+        never = problems.keep_reporting(node.reporter()) => match never {},
         never = with_runtime => match never {},
-        never = member::run(&node, network.as_ref(), &has_images, &updates) => match never {},
+        never = member::run(node, network.as_ref(), &has_images, &updates) => match never {},
     }
 }
 
 /// All that a boot is made from.
+#[derive(Clone)]
 struct Node {
     spec: NodeSpec,
     registration: Registration,
     identity: MachineIdentity,
     programs: NodePrograms,
+    program_source: ProgramSource,
     host: Host,
 }
 
@@ -136,6 +179,14 @@ impl Host {
 }
 
 impl Node {
+    fn reporter(&self) -> Reporter<'_> {
+        Reporter {
+            node_name: &self.identity.node_name,
+            spec: &self.spec,
+            registration: &self.registration,
+        }
+    }
+
     /// One of the node's programs, able to find the others, and with the cluster's proxy settings.
     fn command(&self, program: &Path) -> hostel_linux::Result<Command> {
         let system = Vec::from_iter(std::env::split_paths(SYSTEM_PATH));
@@ -176,6 +227,7 @@ impl Node {
                 cni_dir: "/programs/cni".into(),
                 ..NodePrograms::default()
             },
+            program_source: ProgramSource::Sandbox,
             host: Host {
                 is_sandbox: true,
                 has_systemd: false,

@@ -31,12 +31,7 @@ pub(crate) fn apply_and_list(
 ) -> Result<BTreeSet<String>, ApplyError> {
     let root = about("/", || Root::open(root))?;
     let mut ledger = about(LEDGER_DIR, || Ledger::open(&root))?;
-    let is_local_node = about(boot::DRIVE, || root.follow(boot::DRIVE))?.is_dir();
-    let mut wanted = if is_local_node {
-        payload.local_entries()
-    } else {
-        payload.entries()
-    };
+    let mut wanted = entries_for(payload, &root)?;
     let parents = parents(&wanted);
     let files = ledger
         .paths()
@@ -91,6 +86,19 @@ pub(crate) fn apply_and_list(
     undo(&mut ledger, |path| !wanted.contains_key(path))?;
     about(NODE_SPEC_PATH, || node_spec.map_or(Ok(()), Staged::commit))?;
     Ok(changed)
+}
+
+/// A local node leaves out what its sandbox cannot write.
+pub(super) fn entries_for(
+    payload: &Payload,
+    root: &Root,
+) -> Result<BTreeMap<String, Entry>, ApplyError> {
+    Ok(
+        match about(boot::DRIVE, || root.follow(boot::DRIVE))?.is_dir() {
+            true => payload.local_entries(),
+            false => payload.entries(),
+        },
+    )
 }
 
 fn parents(entries: &BTreeMap<String, Entry>) -> BTreeSet<String> {

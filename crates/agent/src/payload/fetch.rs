@@ -2,6 +2,7 @@
 
 use std::{net::IpAddr, path::Path, sync::Arc, time::Duration};
 
+use hostel_linux::boot::STALLED;
 use hostel_machine_config::{MAX_PAYLOAD_BYTES, Payload, UserData};
 use hostel_reconcile::describe;
 use reqwest::{Client, NoProxy, Proxy, Response, StatusCode, redirect::Policy};
@@ -45,7 +46,7 @@ pub async fn fetch(user_data: &[u8]) -> Result<Payload, FetchError> {
     loop {
         match fetcher.attempt().await {
             Err(FetchError::Unavailable(why)) if why != logged => {
-                tracing::info!("waiting for the payload: {why}");
+                tracing::info!("{STALLED}the Ignition server has not given the payload: {why}");
                 logged = why;
             }
             Err(FetchError::Unavailable(_)) => {}

@@ -1,6 +1,7 @@
 //! Getting a machine's payload and writing it to disk: Ignition's job, where Ignition is absent.
 
 mod apply;
+mod check;
 mod fetch;
 #[doc(hidden)]
 pub mod fuzzing;
@@ -12,6 +13,7 @@ pub(crate) mod tests;
 
 pub use apply::apply;
 pub(crate) use apply::apply_and_list;
+pub(crate) use check::check;
 pub(crate) use fetch::Fetcher;
 pub use fetch::{FetchError, fetch};
 pub use hostel_machine_config::Payload;

@@ -6,6 +6,7 @@ use std::{
 };
 
 use async_trait::async_trait;
+use futures::future::BoxFuture;
 use hostel_api::node_spec::{NODE_SPEC_PATH, NodeSpec, REGISTRATION_PATH};
 use hostel_machine_config::{MIRRORS_DIR, PULL_SECRET_PATH, Payload};
 use parking_lot::Mutex;
@@ -36,6 +37,11 @@ pub trait Host: Send + Sync {
     /// The revision in effect: the one it booted with, or the last that was installed live.
     fn revision(&self) -> String;
 
+    /// Fetches what `payload` needs, and fails if the machine could not run it. It disturbs nothing.
+    async fn prepare(&self, _payload: &Payload) -> Result<(), HostError> {
+        Ok(())
+    }
+
     /// Makes `payload` what the next boot runs. May be repeated, also after a failure.
     async fn install(&self, payload: &Payload) -> Result<Installed, HostError>;
 
@@ -43,11 +49,14 @@ pub trait Host: Send + Sync {
     async fn reboot(&self) -> Result<(), HostError>;
 }
 
+type BootCheck = dyn Fn(Payload) -> BoxFuture<'static, Result<(), String>> + Send + Sync;
+
 /// A machine with a file system. Make one for each boot; clones share what it knows.
 #[derive(Clone)]
 pub struct RealHost {
     root: PathBuf,
     reboot: Arc<dyn Fn() + Send + Sync>,
+    boot_check: Option<Arc<BootCheck>>,
     boot: Arc<Mutex<Boot>>,
 }
 
@@ -66,7 +75,19 @@ impl RealHost {
         Self {
             root,
             reboot: Arc::new(reboot),
+            boot_check: None,
             boot,
+        }
+    }
+
+    /// Adds what only the node's programs can tell about a payload to [`Host::prepare`].
+    pub fn with_boot_check(
+        self,
+        check: impl Fn(Payload) -> BoxFuture<'static, Result<(), String>> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            boot_check: Some(Arc::new(check)),
+            ..self
         }
     }
 }
@@ -81,6 +102,18 @@ fn takes_effect_live(path: &str) -> bool {
 impl Host for RealHost {
     fn revision(&self) -> String {
         self.boot.lock().in_effect.revision.clone()
+    }
+
+    async fn prepare(&self, payload: &Payload) -> Result<(), HostError> {
+        let (files, root) = (payload.clone(), self.root.clone());
+        tokio::task::spawn_blocking(move || payload::check(&files, &root))
+            .await
+            .map_err(HostError::of)?
+            .map_err(HostError::of)?;
+        match &self.boot_check {
+            Some(check) => check(payload.clone()).await.map_err(HostError),
+            None => Ok(()),
+        }
     }
 
     async fn install(&self, payload: &Payload) -> Result<Installed, HostError> {

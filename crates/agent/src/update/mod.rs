@@ -1,4 +1,4 @@
-//! The node's half of an in-place update: fetch, cordon, drain, install, reboot, report, uncordon.
+//! The node's half of an in-place update: fetch, check, cordon, drain, install, reboot, report, uncordon.
 //!
 //! Each pass starts from what the Node's annotations say, so the agent may die at any step.
 
@@ -11,7 +11,7 @@ use std::time::Duration;
 
 pub use host::{Host, HostError, Installed, RealHost};
 use hostel_api::node_update::{CURRENT, NodeUpdate, REASON, STATE, State};
-use hostel_reconcile::{Connection, Filter, describe, drain};
+use hostel_reconcile::{Connection, Filter, describe, drain, quote};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Node;
 use kube::{
@@ -38,7 +38,6 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 const REBOOT_PATIENCE: Duration = Duration::from_secs(120);
 /// How long the kubelet may take to report Ready on the new revision.
 const READY_PATIENCE: Duration = Duration::from_secs(300);
-const MAX_REASON_CHARS: usize = 1000;
 
 /// Why a pass did not get to the end.
 #[derive(Debug, thiserror::Error)]
@@ -67,6 +66,7 @@ pub async fn run(connection: Connection, node_name: String, host: impl Host) {
         connection,
         host,
         offer: None,
+        drain: drain::Drain::default(),
         reboot_is_due: false,
         unready_since: None,
     };
@@ -106,7 +106,9 @@ pub async fn run(connection: Connection, node_name: String, host: impl Host) {
 struct Updater<H> {
     connection: Connection,
     host: H,
+    /// The last that the host was prepared for.
     offer: Option<Offer>,
+    drain: drain::Drain,
     reboot_is_due: bool,
     unready_since: Option<Instant>,
 }
@@ -137,8 +139,11 @@ impl<H: Host> Updater<H> {
             return self.finish(node, &update, running).await;
         }
         self.unready_since = None;
-        // Fetched first, so that a node is not emptied for a payload that it cannot get.
+        // These come first, so that a node is not emptied for a revision that it cannot get or run.
         let offer = Offer::obtain(&self.connection, node, &desired, self.offer.as_ref()).await?;
+        if self.offer.as_ref().is_none_or(|it| it.revision != desired) {
+            self.host.prepare(&offer.payload).await?;
+        }
         self.offer = Some(offer.clone());
         let node = self.cordon(node, &update).await?;
         self.drain(&node, &update, offer.drain_timeout).await?;
@@ -162,7 +167,7 @@ impl<H: Host> Updater<H> {
     }
 
     async fn drain(
-        &self,
+        &mut self,
         node: &Node,
         update: &NodeUpdate,
         limit: Option<SignedDuration>,
@@ -175,7 +180,7 @@ impl<H: Host> Updater<H> {
         );
         let pass = timeout(
             REQUEST_TIMEOUT,
-            drain::drain(self.connection.client(), &name, &options),
+            self.drain.pass(self.connection.client(), &name, &options),
         );
         let obstacle = match pass.await {
             Ok(Ok(progress)) if progress.is_done() => return Ok(()),
@@ -263,7 +268,7 @@ impl<H: Host> Updater<H> {
         update: &NodeUpdate,
         running: String,
     ) -> Result<(), Setback> {
-        self.offer = None;
+        (self.offer, self.drain) = (None, drain::Drain::default());
         let noted = |key| node.annotations().contains_key(key);
         if noted(ON_DISK) && !update.ready {
             return Err(
@@ -310,7 +315,7 @@ impl<H: Host> Updater<H> {
             Setback::Waiting(_) => working(&update),
             Setback::Failed(_) => State::Degraded,
         };
-        let reason: String = setback.to_string().chars().take(MAX_REASON_CHARS).collect();
+        let reason = quote(&setback.to_string());
         if (state, &reason) != (update.state, &update.reason) {
             tracing::info!("update is {}: {reason}", state.as_str());
             let patch = annotations(json!({STATE: state.as_str(), REASON: reason}));

@@ -280,10 +280,28 @@ async fn a_drain_ends_at_its_timeout() {
 }
 
 #[tokio::test]
-async fn a_failed_install_degrades_the_node_until_the_change_is_reverted() {
+async fn a_payload_that_cannot_be_written_is_refused_before_the_drain() {
     let mut bench = Bench::start().await;
     fs::create_dir(bench.disk.path().join("taken")).unwrap();
     bench.tell(&with_files("b", &[("/taken", "")])).await;
+    bench.says(State::Degraded, "cannot write /taken").await;
+    assert!(!bench.is_cordoned().await);
+
+    bench.tell(&revision("a")).await;
+    bench.is_done("a").await;
+    assert_eq!(bench.reboots.load(Ordering::SeqCst), 0);
+}
+
+#[tokio::test]
+async fn a_failed_install_degrades_the_node_until_the_change_is_reverted() {
+    let mut bench = Bench::start().await;
+    bench.guard_a_pod().await;
+    bench.tell(&with_files("b", &[("/taken", "")])).await;
+    bench.says(State::Working, "draining").await;
+    fs::create_dir(bench.disk.path().join("taken")).unwrap();
+    let pods = Api::<Pod>::namespaced(bench.server.client(), &bench.name);
+    let at_once = DeleteParams::default().grace_period(0);
+    pods.delete("web", &at_once).await.unwrap();
     bench.says(State::Degraded, "cannot write /taken").await;
     assert!(bench.is_cordoned().await);
 

@@ -29,6 +29,7 @@ use crate::{
 };
 
 const STATE_VERSION: u32 = 1;
+const PROGRAM_DIRS: &str = "program-dirs.json";
 const TOOLCHAIN_SETTINGS: [&str; 5] = [
     "HOSTEL_PROGRAMS",
     "HOSTEL_CONDA_CHANNEL",
@@ -55,6 +56,11 @@ pub struct Spec {
 struct State {
     address: Ipv4Addr,
     spec: Spec,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct ProgramDirs {
+    directories: Vec<PathBuf>,
 }
 
 /// A handle on a sandbox, which need not exist.
@@ -121,6 +127,27 @@ impl Sandbox {
         // Before the API servers, which would wait for the nodes' watches to end.
         unit.stop_order = -10;
         unit
+    }
+
+    /// A unit keeps the environment that it was made with. This lets the node's next boot find
+    /// programs in the directories that the operator has been given since, and has checked.
+    pub(crate) fn share_program_dirs(&self, toolchain: &Toolchain) -> Result<(), NodeError> {
+        let mut shared = self.program_dirs()?;
+        let known = shared.directories.len();
+        for directory in toolchain.program_dirs() {
+            if !shared.directories.contains(directory) {
+                shared.directories.push(directory.clone());
+            }
+        }
+        if shared.directories.len() > known {
+            home::write_state(&self.directory().join(PROGRAM_DIRS), STATE_VERSION, &shared)?;
+        }
+        Ok(())
+    }
+
+    fn program_dirs(&self) -> Result<ProgramDirs, NodeError> {
+        let shared = home::read_state(&self.directory().join(PROGRAM_DIRS), STATE_VERSION)?;
+        Ok(shared.unwrap_or_default())
     }
 
     pub fn unit_name(&self) -> String {

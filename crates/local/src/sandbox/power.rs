@@ -100,7 +100,7 @@ impl Sandbox {
         let mut visible = spec.read_only.clone();
         let mut kernel_arguments = Vec::new();
         if let Some(node) = self.node_spec()? {
-            let programs = programs_for(&node).await?;
+            let programs = self.programs_for(&node).await?;
             let json = serde_json::to_vec(&programs).to("encode the list of programs")?;
             home::write_atomic(&self.drive().join(boot::PROGRAMS), &json, 0o644)?;
             visible.extend(paths_to_show(programs));
@@ -152,6 +152,19 @@ impl Sandbox {
         }
     }
 
+    /// Programs that cannot be had are waited for: a node that gave up here would stay dead.
+    async fn programs_for(&self, node: &NodeSpec) -> Result<NodePrograms, NodeError> {
+        let version = node.kubernetes_version;
+        loop {
+            let toolchain = Toolchain::from_env()?.also_in(self.program_dirs()?.directories);
+            match toolchain.node_programs(version).await {
+                Ok(programs) => return Ok(programs),
+                Err(error) => eprintln!("{}{error}", boot::STALLED),
+            }
+            tokio::time::sleep(DOWNLOAD_RETRY).await;
+        }
+    }
+
     fn node_spec(&self) -> Result<Option<NodeSpec>, Error> {
         let path = self.on_disk(NODE_SPEC_PATH);
         let json = Error::unless_missing(fs::read(&path).on("read", &path))?;
@@ -194,22 +207,6 @@ async fn configure(inside: Netlink, network: &Network, address: Ipv4Addr) -> Res
             .await?;
     }
     Ok(())
-}
-
-/// A failed download is waited out: a node that gave up here would stay dead.
-async fn programs_for(node: &NodeSpec) -> Result<NodePrograms, NodeError> {
-    let toolchain = Toolchain::from_env()?;
-    toolchain.check_version(node.kubernetes_version)?;
-    loop {
-        match toolchain.node_programs(node.kubernetes_version).await {
-            Ok(programs) => return Ok(programs),
-            Err(error) => eprintln!(
-                "waiting for the programs of Kubernetes {}: {error}",
-                node.kubernetes_version
-            ),
-        }
-        tokio::time::sleep(DOWNLOAD_RETRY).await;
-    }
 }
 
 /// The node has a `/usr/local` of its own, so programs from the host's are shown one by one.

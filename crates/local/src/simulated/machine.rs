@@ -3,7 +3,7 @@
 use std::{future::pending, sync::Arc, time::Duration};
 
 use hostel_api::{node_spec::NodeSpec, shapes::Shape};
-use hostel_reconcile::{ConnectError, Connection, Filter};
+use hostel_reconcile::{ConnectError, Connection, Filter, node_problem};
 use jiff::Timestamp;
 use tokio::sync::Notify;
 
@@ -68,8 +68,9 @@ impl PaperMachine {
 /// Returns only when the machine can never work, with the reason.
 pub(super) async fn run(disk: Disk, software: Arc<dyn Software>) -> String {
     let (mut delay, mut logged) = (FIRST_RETRY, String::new());
+    let mut reported = None;
     loop {
-        match boot(&disk, &*software).await {
+        match boot(&disk, &*software, &mut reported).await {
             Ok(()) => delay = FIRST_RETRY,
             Err(Error::Fatal(reason)) => return reason,
             Err(error) => {
@@ -85,8 +86,12 @@ pub(super) async fn run(disk: Disk, software: Arc<dyn Software>) -> String {
     }
 }
 
-/// Returns for a reboot, or to renew the certificate.
-async fn boot(disk: &Disk, software: &dyn Software) -> Result<(), Error> {
+/// Returns for a reboot, or to renew the certificate. `reported` is the refusal that the cluster has been told of.
+async fn boot(
+    disk: &Disk,
+    software: &dyn Software,
+    reported: &mut Option<String>,
+) -> Result<(), Error> {
     let stored = disk.read();
     let shape = shape(&stored.instance_type).map_err(Error::Fatal)?;
     let image = match &stored.image {
@@ -104,7 +109,18 @@ async fn boot(disk: &Disk, software: &dyn Software) -> Result<(), Error> {
     };
     let (session, renewal) = identity::sign_in(disk, &image).await?;
     let (connection, name) = (&session.0, &stored.id.name);
-    node::register(connection, node::describe(&stored, shape, &image)).await?;
+    if let Err(error) = node::register(connection, node::describe(&stored, shape, &image)).await {
+        // Without an answer from the API server there is nobody to tell.
+        if error.code.is_some() && reported.as_ref() != Some(&error.message) {
+            let problem = format!("the cluster refuses the Node: {}", error.message);
+            node_problem::report(connection, name, &problem).await?;
+            *reported = Some(error.message.clone());
+        }
+        return Err(error.into());
+    }
+    if reported.take().is_some() {
+        node_problem::withdraw(connection, name).await?;
+    }
 
     let own = connection.cache_where(Filter::name(name));
     let reboot = Arc::new(Notify::new());

@@ -3,6 +3,7 @@
 //! A request that matches no Machine stays pending and is never denied: its Machine may not know
 //! its addresses yet, and an administrator may want to approve it by hand.
 
+mod obstacles;
 pub(crate) mod review;
 
 use std::collections::HashMap;
@@ -16,7 +17,9 @@ use kube::ResourceExt;
 use parking_lot::Mutex;
 use serde_json::json;
 
-use self::review::{CLIENT_SIGNER, Refusal, SERVING_SIGNER, review};
+pub use self::obstacles::Obstacles;
+use self::review::{CLIENT_SIGNER, Refusal, SERVING_SIGNER, node_name, review};
+use crate::machine::node::expected_name;
 use crate::world::{FEW_WORKERS, World};
 
 /// The Machine of a request that comes early is at most a few writes behind.
@@ -28,11 +31,12 @@ struct Approver {
     machines: Cache<Machine>,
     nodes: Cache<Node>,
     requests: Cache<CertificateSigningRequest>,
-    /// When each pending request was first refused, until its event has been recorded.
-    refused: Mutex<HashMap<ObjectKey, Option<tokio::time::Instant>>>,
+    obstacles: Obstacles,
+    /// When each request was first found refused or unsigned, until that has been explained.
+    waiting: Mutex<HashMap<ObjectKey, Option<tokio::time::Instant>>>,
 }
 
-pub async fn run(world: &World) {
+pub async fn run(world: &World, obstacles: &Obstacles) {
     let queues = Arc::new(Mutex::new(HashMap::<
         String,
         (Queue, Cache<CertificateSigningRequest>),
@@ -60,7 +64,8 @@ pub async fn run(world: &World) {
             nodes: guest.connection.cache(),
             requests: guest.connection.cache(),
             guest: guest.connection,
-            refused: Mutex::default(),
+            obstacles: obstacles.clone(),
+            waiting: Mutex::default(),
         };
         let queue = Queue::new("csr");
         let on_request = queue.clone();
@@ -85,6 +90,25 @@ fn is_pending(request: &CertificateSigningRequest) -> bool {
         && conditions.is_none_or(Vec::is_empty)
 }
 
+fn lacks_certificate(request: &CertificateSigningRequest) -> bool {
+    [CLIENT_SIGNER, SERVING_SIGNER].contains(&request.spec.signer_name.as_str())
+        && (request.status.as_ref()).is_none_or(|status| status.certificate.is_none())
+}
+
+/// Why a request that is no longer pending has no certificate.
+fn why_unsigned(request: &CertificateSigningRequest) -> String {
+    let mut conditions = (request.status.iter()).flat_map(|it| it.conditions.iter().flatten());
+    match conditions.find(|condition| ["Denied", "Failed"].contains(&condition.type_.as_str())) {
+        Some(end) => {
+            let why = end.message.as_deref().unwrap_or_default();
+            format!("is {}: {why}", end.type_)
+        }
+        None => {
+            "is approved, but the cluster's kube-controller-manager has not signed it".to_owned()
+        }
+    }
+}
+
 impl Approver {
     async fn reconcile(&self, key: ObjectKey) -> Result<Next> {
         // A Node that the cache lacks would be free for any new machine to claim.
@@ -95,11 +119,19 @@ impl Approver {
         let Some(request) = self
             .requests
             .find(&key)
-            .filter(|request| is_pending(request))
+            .filter(|request| lacks_certificate(request))
         else {
-            self.refused.lock().remove(&key);
+            self.waiting.lock().remove(&key);
+            self.obstacles.clear(&self.namespace, &key.name);
             return Ok(Next::Idle);
         };
+        if !is_pending(&request) {
+            if let Err(left) = self.has_waited(key) {
+                return Ok(Next::After(left));
+            }
+            self.tell_machine(&request, &why_unsigned(&request));
+            return Ok(Next::Idle);
+        }
         let machines = self.machines.in_namespace(&self.namespace);
         let machines: Vec<_> = machines.iter().map(Arc::as_ref).collect();
         match review(&request.spec, &machines, |node| {
@@ -117,12 +149,40 @@ impl Approver {
                     "metadata": {"resourceVersion": request.resource_version()},
                     "status": {"conditions": [approved]},
                 });
-                self.guest
-                    .patch_subresource(&*request, "approval", patch)
-                    .await?;
+                let approval = self.guest.patch_subresource(&*request, "approval", patch);
+                approval.await.inspect_err(|error| {
+                    if !error.is_conflict() {
+                        let state = format!("cannot be approved: {}", error.message);
+                        self.tell_machine(&request, &state);
+                    }
+                })?;
+                self.waiting.lock().remove(&key);
                 Ok(Next::Idle)
             }
             Err(refusal) => Ok(self.explain(key, &request, &refusal)),
+        }
+    }
+
+    /// Whether this is the first call after [`EXPLAIN_AFTER`]. The error is the time left until then.
+    fn has_waited(&self, key: ObjectKey) -> Result<bool, std::time::Duration> {
+        let mut waiting = self.waiting.lock();
+        let since = waiting
+            .entry(key)
+            .or_insert_with(|| Some(tokio::time::Instant::now()));
+        match since.and_then(|since| EXPLAIN_AFTER.checked_sub(since.elapsed())) {
+            Some(left) => Err(left),
+            None => Ok(since.take().is_some()),
+        }
+    }
+
+    /// Only a client certificate keeps a Node from joining.
+    fn tell_machine(&self, request: &CertificateSigningRequest, state: &str) {
+        let node = node_name(&request.spec).filter(|_| request.spec.signer_name == CLIENT_SIGNER);
+        let Some(node) = node else { return };
+        for machine in self.machines.in_namespace(&self.namespace) {
+            if machine.node_name().is_none() && expected_name(&machine) == Some(&node) {
+                (self.obstacles).note(ObjectKey::of(&*machine), &request.name_any(), state);
+            }
         }
     }
 
@@ -133,14 +193,12 @@ impl Approver {
         request: &CertificateSigningRequest,
         refusal: &Refusal,
     ) -> Next {
-        let mut refused = self.refused.lock();
-        let since = refused
-            .entry(key)
-            .or_insert_with(|| Some(tokio::time::Instant::now()));
-        if let Some(left) = since.and_then(|since| EXPLAIN_AFTER.checked_sub(since.elapsed())) {
-            return Next::After(left);
-        }
-        if since.take().is_some() {
+        let is_news = match self.has_waited(key) {
+            Ok(is_news) => is_news,
+            Err(left) => return Next::After(left),
+        };
+        self.tell_machine(request, &format!("is not approved: {refusal}"));
+        if is_news {
             self.guest.event(
                 request,
                 Severity::Warning,

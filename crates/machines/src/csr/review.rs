@@ -99,6 +99,11 @@ pub fn review(
     verdict.unwrap_or_else(|| Err(Refusal::NoMachine(bounded(&node).to_owned())))
 }
 
+/// The node that a request is for, whoever made it.
+pub fn node_name(spec: &Spec) -> Option<String> {
+    parse(&spec.request.0).ok().map(|(node, _)| node)
+}
+
 fn has_address(machine: &Machine, name: &AltName) -> bool {
     machine.addresses().iter().any(|known| {
         let is_ip = matches!(

@@ -9,6 +9,10 @@ use super::node::{Sighting, readiness};
 use super::status::{HostReport, Observed};
 use crate::objects::deadline;
 
+/// Annotation on a Machine whose host is removed without a wait for its Node's volumes.
+pub const SKIP_DETACH_ANNOTATION: &str =
+    "machine.cluster.x-k8s.io/exclude-wait-for-node-volume-detach";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
     Drain,
@@ -88,6 +92,7 @@ impl Stage {
         } else if from <= Self::DetachVolumes
             && drains
             && may_have_volumes
+            && !machine.annotations().contains_key(SKIP_DETACH_ANNOTATION)
             && in_time(
                 started.wait_for_node_volume_detach_start_time,
                 timeouts.node_volume_detach_timeout_seconds,
@@ -121,6 +126,7 @@ mod tests {
             machine,
             host: None,
             node,
+            cause: None,
             superseded: false,
             cluster_is_going,
         };

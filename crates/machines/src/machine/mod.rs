@@ -1,9 +1,11 @@
 //! The Machine controller: links Nodes, writes status, and walks a deleted Machine through its stages.
 //! Provider calls are left to [`crate::host`].
 
+mod cause;
 pub mod deletion;
 pub mod node;
 pub mod status;
+mod volumes;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,7 +13,9 @@ use std::time::Duration;
 
 use hostel_api::capi::condition;
 use hostel_api::keys;
-use hostel_reconcile::{Next, ObjectKey, Pace, Result, Severity, describe, drain, plane_of};
+use hostel_reconcile::drain::{self, Drain};
+use hostel_reconcile::node_problem::Reports;
+use hostel_reconcile::{Guest, Next, ObjectKey, Pace, Result, Severity, describe, plane_of, quote};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
@@ -22,6 +26,7 @@ use tokio::time::Instant;
 use self::deletion::Stage;
 use self::node::{Sighting, belongs_to, expected_name};
 use self::status::{HostReport, Observed};
+use crate::csr::Obstacles;
 use crate::host::Hosts;
 use crate::objects::{deadline, is_deleting};
 use crate::set::plan::SUPERSEDED_ANNOTATION;
@@ -42,11 +47,14 @@ const UNREACHABLE: &str = "the cluster cannot be reached";
 struct Controller<'a> {
     world: &'a World,
     hosts: &'a Hosts<'a>,
+    obstacles: &'a Obstacles,
+    /// The drains that are under way.
+    drains: Mutex<HashMap<ObjectKey, Drain>>,
     /// When deleting each Machine's Node first failed.
     refused_since: Mutex<HashMap<ObjectKey, Instant>>,
 }
 
-pub async fn run(world: &World, hosts: &Hosts<'_>) {
+pub async fn run(world: &World, hosts: &Hosts<'_>, obstacles: &Obstacles) {
     let queue = &hosts.reported;
     queue_changes(&world.machines, queue);
     let wake = {
@@ -73,15 +81,26 @@ pub async fn run(world: &World, hosts: &Hosts<'_>) {
         .clusters
         .on_touch(move |cluster| on_cluster(&plane_of(&ObjectKey::of(cluster)), None));
 
+    let on_report = wake.clone();
+    let follow_reports = |guest: Guest| {
+        let wake = on_report.clone();
+        Reports::of(&guest.connection)
+            .on_change(move |node| wake(&guest.control_plane_namespace, Some(node)));
+        std::future::pending()
+    };
+
     let controller = Controller {
         world,
         hosts,
+        obstacles,
+        drains: Mutex::default(),
         refused_since: Mutex::default(),
     };
     let (tenancy, pace) = (tenancy(&world.machines), Pace::default());
     let pass = |key| pace.pass(key, |key| controller.reconcile(key));
     tokio::join!(
         world.follow_nodes(wake),
+        world.guests.for_each(follow_reports),
         world.shard().run(queue, A_WORKER_EACH, tenancy, pass)
     );
 }
@@ -91,6 +110,8 @@ impl Controller<'_> {
         let Self { world, hosts, .. } = self;
         let Some(mut machine) = held(world, world.machines.find(&key), FINALIZER).await? else {
             self.refused_since.lock().remove(&key);
+            self.drains.lock().remove(&key);
+            self.obstacles.forget(&key);
             return Ok(Next::Idle);
         };
         let host = hosts.report(&machine);
@@ -109,6 +130,7 @@ impl Controller<'_> {
             world.patience(&key.namespace)
         };
         let set = world.set_of(&machine);
+        let (cause, silent_in) = cause::find(world, self.obstacles, &machine, Timestamp::now());
         let observed = Observed {
             machine: &machine,
             host: host.as_ref(),
@@ -118,6 +140,7 @@ impl Controller<'_> {
                 (None, None, Some(_)) => Sighting::Awaited,
                 (None, None, None) => Sighting::Unreachable,
             },
+            cause: cause.as_deref(),
             superseded: set
                 .is_some_and(|set| set.annotations().contains_key(SUPERSEDED_ANNOTATION)),
             cluster_is_going: is_deleting(&machine) && world.cluster_is_going(&key.namespace),
@@ -131,10 +154,10 @@ impl Controller<'_> {
         if let Some(node) = node {
             self.annotate(&key, node).await?;
         }
-        if written.is_some() && machine.node_name().is_some() {
+        if written.is_some() && (machine.node_name().is_some() || cause.is_some()) {
             self.made_news(&key).await;
         }
-        Ok(patience.map_or(Next::at(changes_at), Next::After))
+        Ok((patience.or(silent_in)).map_or(Next::at(changes_at), Next::After))
     }
 
     /// After a write of nothing but what the Machine's cluster says.
@@ -173,9 +196,12 @@ impl Controller<'_> {
                     }
                     Err(left) => break format!("draining: {left}"),
                 },
-                Stage::DetachVolumes => {
-                    break "waiting for the Node's volumes to be detached".to_owned();
-                }
+                Stage::DetachVolumes => match self.detach(key, observed).await {
+                    Ok(()) => stage = Stage::pending(Stage::DeleteHost, observed, Timestamp::now()),
+                    Err(left) => {
+                        break format!("waiting for the Node's volumes to be detached: {left}");
+                    }
+                },
                 Stage::DeleteHost => match observed.host {
                     Some(HostReport::Problem { message, .. }) => {
                         break format!("cannot remove the host: {message}");
@@ -187,7 +213,7 @@ impl Controller<'_> {
                         management.remove_finalizer(machine, FINALIZER).await?;
                         return Ok(Next::Idle);
                     }
-                    Err(why) => break format!("cannot delete the Node: {why}"),
+                    Err(why) => break format!("cannot delete the Node: {}", quote(&why)),
                 },
             }
         };
@@ -220,7 +246,7 @@ impl Controller<'_> {
                 .connection
                 .patch(node, cordon)
                 .await
-                .map_err(|error| error.to_string())?;
+                .map_err(|error| quote(&error.to_string()))?;
         }
         let options = drain::Options {
             unreachable: observed.kubelet_is_dead(),
@@ -229,11 +255,29 @@ impl Controller<'_> {
         let _turn = tokio::time::timeout(DRAIN_PASS_LIMIT, guest.turn_to_drain())
             .await
             .map_err(|_| "waiting for other Nodes of the cluster")?;
-        let pass = drain::drain(guest.connection.client(), &name, &options);
-        match tokio::time::timeout(DRAIN_PASS_LIMIT, pass).await {
+        let mut drain = self.drains.lock().remove(key).unwrap_or_default();
+        let pass = drain.pass(guest.connection.client(), &name, &options);
+        let outcome = tokio::time::timeout(DRAIN_PASS_LIMIT, pass).await;
+        self.drains.lock().insert(key.clone(), drain);
+        match outcome {
             Ok(Ok(progress)) if progress.is_done() => Ok(()),
             Ok(Ok(progress)) => Err(progress.to_string()),
-            Ok(Err(error)) => Err(describe(&error)),
+            Ok(Err(error)) => Err(quote(&describe(&error))),
+            Err(_) => Err(UNREACHABLE.to_owned()),
+        }
+    }
+
+    /// The error says what is left.
+    async fn detach(&self, key: &ObjectKey, observed: &Observed<'_>) -> Result<(), String> {
+        let (Sighting::Present(node), Some(guest)) = (
+            observed.node,
+            self.world.guests.in_namespace(&key.namespace),
+        ) else {
+            return Err(UNREACHABLE.to_owned());
+        };
+        let check = volumes::are_detached(&guest.connection, node);
+        match tokio::time::timeout(DRAIN_PASS_LIMIT, check).await {
+            Ok(outcome) => outcome.map_err(|left| quote(&left)),
             Err(_) => Err(UNREACHABLE.to_owned()),
         }
     }

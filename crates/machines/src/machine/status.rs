@@ -3,13 +3,14 @@
 use hostel_api::capi::{Machine, MachineInitialization, MachineStatus, NodeRef, condition};
 use hostel_api::conditions::{Conditions, whole_seconds};
 use hostel_api::reported::node_condition;
+use hostel_reconcile::quote;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 
 use super::deletion::Stage;
-use super::node::{Sighting, bounded, expected_name, readiness, system_info};
+use super::node::{Sighting, expected_name, readiness, system_info};
 use crate::objects::{after, flag, flag_paused, is_paused};
 use crate::provider::{Instance, InstanceState};
 use crate::unsupported;
@@ -48,6 +49,8 @@ pub struct Observed<'a> {
     /// `None` until the provider has answered in this run of the operator.
     pub host: Option<&'a HostReport>,
     pub node: Sighting<'a>,
+    /// Why the Node has not joined or is not Ready, where more is known than it says itself.
+    pub cause: Option<&'a str>,
     pub superseded: bool,
     /// The HostedCluster is gone or being deleted, so no workload is left to protect.
     pub cluster_is_going: bool,
@@ -175,7 +178,7 @@ fn describe_node(observed: &Observed, status: &mut MachineStatus, conditions: &m
                 name: node.name_any(),
             });
             status.node_info = system_info(node);
-            return describe_present(node, conditions);
+            return describe_present(node, observed.cause, conditions);
         }
         _ if name.is_empty() => (
             Some(false),
@@ -185,7 +188,10 @@ fn describe_node(observed: &Observed, status: &mut MachineStatus, conditions: &m
         _ if status.node_ref.is_none() => (
             Some(false),
             "NodeDoesNotExist",
-            format!("waiting for Node {name} to join"),
+            match observed.cause {
+                Some(cause) => format!("Node {name} has not joined: {cause}"),
+                None => format!("waiting for Node {name} to join"),
+            },
         ),
         Sighting::Absent => (
             Some(false),
@@ -203,14 +209,16 @@ fn describe_node(observed: &Observed, status: &mut MachineStatus, conditions: &m
     conditions.set(condition::NODE_HEALTHY, state, reason, &message);
 }
 
-fn describe_present(node: &Node, conditions: &mut Conditions) {
+fn describe_present(node: &Node, cause: Option<&str>, conditions: &mut Conditions) {
     let name = node.name_any();
     if readiness(node) != Some(true) {
         let why = node_condition(node, "Ready").and_then(|ready| ready.message.as_deref());
-        let message = format!(
-            "Node {name} is not ready: {}",
-            bounded(why.unwrap_or("no report yet"))
-        );
+        let why = quote(why.unwrap_or("no report yet"));
+        // The cause comes first, since a pool quotes only the start.
+        let message = match cause {
+            Some(cause) => format!("Node {name} is not ready: {cause}; {why}"),
+            None => format!("Node {name} is not ready: {why}"),
+        };
         conditions.set(
             condition::NODE_READY,
             readiness(node),
@@ -319,6 +327,7 @@ mod tests {
             machine,
             host,
             node,
+            cause: None,
             superseded: false,
             cluster_is_going: false,
         };

@@ -110,6 +110,8 @@ async fn requests_are_approved_only_when_they_match_a_machine() {
     let no_machine = ask(&newcomer(POOL), "stranger", &[]).await;
     let other_address = ask(&kubelet, &node, &[&node, "192.0.2.8"]).await;
     refused(&rig, other_pool, "nor a new machine of its pool").await;
+    let cause = "is not approved: the requester is neither";
+    rig.says::<Machine>(&node, condition::READY, cause).await;
     refused(&rig, no_machine, "no Machine has the node name stranger").await;
     refused(&rig, other_address, "does not have the address 192.0.2.8").await;
 }

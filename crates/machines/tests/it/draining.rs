@@ -119,6 +119,14 @@ async fn a_kubelet_can_drain_its_own_node() {
     for pod in [daemon, pod("web", &name, 0), pod("elsewhere", "other", 0)] {
         rig.apply(pod).await;
     }
+    // These stay, and fill the first page of the Node's pods.
+    for index in 0..250 {
+        let mut kept = pod(&format!("kept-{index}"), &name, 0);
+        kept["metadata"]["namespace"] = json!(rig.namespace);
+        kept["metadata"]["labels"] = json!({"cluster.x-k8s.io/drain": "skip"});
+        let kept: Pod = serde_json::from_value(kept).unwrap();
+        rig.api.create(&kept).await.unwrap();
+    }
     let kubelet = Connection::new(
         rig.server
             .client_as(&format!("system:node:{name}"), &["system:nodes"]),
@@ -128,7 +136,8 @@ async fn a_kubelet_can_drain_its_own_node() {
     drain::cordon(kubelet.client(), &name).await.unwrap();
     assert_eq!(unschedulable().await, Some(true));
     hostel_testkit::eventually("the drain to finish", || async {
-        let progress = drain::drain(kubelet.client(), &name, &drain::Options::default())
+        let progress = drain::Drain::default()
+            .pass(kubelet.client(), &name, &drain::Options::default())
             .await
             .unwrap();
         progress.is_done().then_some(())
@@ -139,6 +148,7 @@ async fn a_kubelet_can_drain_its_own_node() {
         .await
         .iter()
         .map(ResourceExt::name_any)
+        .filter(|name| !name.starts_with("kept-"))
         .collect();
     assert_eq!(left, ["daemon", "elsewhere"]);
     drain::uncordon(kubelet.client(), &name).await.unwrap();

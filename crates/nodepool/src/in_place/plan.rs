@@ -1,12 +1,11 @@
 //! Which nodes of a pool may update now. Pure.
 
 use hostel_api::node_update::{NodeUpdate, State};
+use hostel_reconcile::quote;
 use jiff::{SignedDuration, Timestamp};
 
 /// How long a node may be down for its update before it is treated as broken.
 const REBOOT_ALLOWANCE: SignedDuration = SignedDuration::from_mins(15);
-/// Of a node's own words, which come from the hosted cluster.
-const MAX_REASON_CHARS: usize = 300;
 const NODES_NAMED: usize = 3;
 
 /// A pool that updates in place, as its MachineSet describes it.
@@ -204,17 +203,11 @@ fn outcome(pool: &Pool, updating: &[usize]) -> Outcome {
 }
 
 fn list<'a>(mut members: impl Iterator<Item = &'a Member>) -> String {
-    let describe = |member: &Member| {
-        let reason = member.node.iter().flat_map(|node| node.reason.chars());
-        match reason
-            .filter(|c| !c.is_control())
-            .take(MAX_REASON_CHARS)
-            .collect::<String>()
-        {
+    let describe =
+        |member: &Member| match quote(member.node.as_ref().map_or("", |node| &node.reason)) {
             reason if reason.is_empty() => member.name.clone(),
             reason => format!("{} ({reason})", member.name),
-        }
-    };
+        };
     let named: Vec<_> = members.by_ref().take(NODES_NAMED).map(describe).collect();
     match members.count() {
         0 => named.join(", "),

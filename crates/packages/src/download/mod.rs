@@ -29,10 +29,7 @@ pub(crate) async fn package(
     channel: impl FnOnce() -> Result<Channel, Error>,
     progress: &Progress,
 ) -> Result<PathBuf, Error> {
-    let claim = match cache
-        .entry(&format!("{}-{}-{:.8}", pin.name, pin.version, pin.sha256))
-        .await?
-    {
+    let claim = match cache.entry(&pin.entry_name()).await? {
         Entry::Ready(directory) => return Ok(directory),
         Entry::Missing(claim) => claim,
     };

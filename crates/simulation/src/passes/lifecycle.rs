@@ -47,6 +47,7 @@ pub async fn machine(api: &Api, name: &str) -> Result {
         machine: &machine,
         host: host.as_ref(),
         node: node.as_deref().map_or(Sighting::Absent, Sighting::Present),
+        cause: None,
         superseded: set_of(api, &machine)
             .is_some_and(|set| set.annotations().contains_key(SUPERSEDED_ANNOTATION)),
         cluster_is_going: false,

@@ -3,7 +3,7 @@
 use std::{path::Path, process::ExitCode};
 
 use anyhow::ensure;
-use hostel_agent::node;
+use hostel_agent::node::{self, ProgramSource};
 use hostel_linux::{Attempt, boot};
 
 pub async fn run() -> anyhow::Result<ExitCode> {
@@ -18,6 +18,7 @@ pub async fn run() -> anyhow::Result<ExitCode> {
         return Ok(boot::PROVISIONED.into());
     }
     let identity = node::read_json(drive.join(boot::IDENTITY))?;
-    node::run_until_reboot(identity, node::read_json(drive.join(boot::PROGRAMS))?).await?;
+    let programs = node::read_json(drive.join(boot::PROGRAMS))?;
+    node::run_until_reboot(identity, programs, ProgramSource::Sandbox).await?;
     Ok(boot::REBOOT.into())
 }

@@ -8,7 +8,11 @@ use std::{
 };
 
 use anyhow::ensure;
-use hostel_agent::{ec2::Document, node, payload};
+use hostel_agent::{
+    ec2::Document,
+    node::{self, ProgramSource},
+    payload,
+};
 use hostel_linux::{Attempt, boot};
 use hostel_machine_config::PROGRAMS_PATH;
 use hostel_packages::Installed;
@@ -49,7 +53,8 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     {
         tracing::warn!("{error}");
     }
-    node::run_until_reboot(document.into_identity(shares_kernel()), installed.programs).await?;
+    let identity = document.into_identity(shares_kernel());
+    node::run_until_reboot(identity, installed.programs, ProgramSource::Payload).await?;
     if !has_systemd() {
         return Ok(boot::REBOOT.into());
     }

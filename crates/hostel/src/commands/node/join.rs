@@ -10,11 +10,11 @@ use std::{
 };
 
 use anyhow::{Context as _, bail, ensure};
-use hostel_agent::node;
+use hostel_agent::node::{self, ProgramSource};
 use hostel_api::node_spec::MachineIdentity;
 use hostel_linux::{Attempt, Error};
 use hostel_machine_config::{AGENT_SERVICE as SERVICE, Invitation, agent_unit};
-use hostel_packages::Toolchain;
+use hostel_packages::{NodePrograms, Toolchain};
 use nix::unistd::geteuid;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -93,9 +93,7 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<ExitCode> {
     let toolchain = context.toolchain()?;
     if args.service {
         // Here, so that a failed download is seen by the user and not only by the journal.
-        toolchain
-            .node_programs(node::spec()?.kubernetes_version)
-            .await?;
+        fetch_programs(&invitation.machine, &toolchain).await?;
         drop(lock);
         install_service(&toolchain, args.allow_reboot).await?;
         eprintln!("Started {SERVICE}; follow it with `journalctl -fu {SERVICE}`");
@@ -155,15 +153,27 @@ async fn run_agent(
 ) -> anyhow::Result<()> {
     identity.shares_kernel = shares_kernel();
     loop {
-        let programs = toolchain
-            .node_programs(node::spec()?.kubernetes_version)
-            .await?;
-        node::run_until_reboot(identity.clone(), programs).await?;
+        let programs = fetch_programs(&identity, toolchain).await?;
+        let source = ProgramSource::Toolchain(toolchain.clone());
+        node::run_until_reboot(identity.clone(), programs, source).await?;
         if allow_reboot {
             return systemctl(&["reboot"]).await;
         }
         eprintln!("Restarting the node's programs for an update");
     }
+}
+
+async fn fetch_programs(
+    identity: &MachineIdentity,
+    toolchain: &Toolchain,
+) -> anyhow::Result<NodePrograms> {
+    let fetched = toolchain
+        .node_programs(node::spec()?.kubernetes_version)
+        .await;
+    if let Err(error) = &fetched {
+        node::report_failure(&identity.node_name, error).await;
+    }
+    Ok(fetched?)
 }
 
 async fn install_service(toolchain: &Toolchain, allow_reboot: bool) -> anyhow::Result<()> {

@@ -1,0 +1,75 @@
+//! Nodes that cannot join, and what their pool and `hostel status` say about it.
+
+use hostel_api::names::bootstrap_group;
+use hostel_testkit::eventually;
+use serde_json::json;
+
+use super::Site;
+
+/// Installs an admission policy that refuses the writes to `resource` for which `refused` holds,
+/// and waits until it is in force.
+pub async fn refuse(site: &Site<'_>, name: &str, resource: &str, refused: &str) {
+    let rule = |resource| json!({"apiGroups": ["*"], "apiVersions": ["v1"], "operations": ["CREATE", "UPDATE"], "resources": [resource]});
+    let is_probe = format!("object.metadata.?name.orValue('') == 'probe-{name}'");
+    let policy = json!({
+        "matchConstraints": {"resourceRules": [rule(resource), rule("serviceaccounts")]},
+        "validations": [{
+            "expression": format!("request.resource.resource == 'serviceaccounts' ? !({is_probe}) : !({refused})"),
+            "message": format!("{name} is not welcome"),
+        }],
+    });
+    let binding = json!({"policyName": name, "validationActions": ["Deny"]});
+    for (kind, spec) in [("Policy", policy), ("PolicyBinding", binding)] {
+        let object = json!({
+            "apiVersion": "admissionregistration.k8s.io/v1", "kind": format!("ValidatingAdmission{kind}"),
+            "metadata": {"name": name}, "spec": spec,
+        });
+        site.guest.apply(object).await;
+    }
+    let probe = format!("create serviceaccount probe-{name} --dry-run=server");
+    eventually("the policy to be in force", || async {
+        let refusal = site.guest.kubectl(&probe).await.stderr;
+        refusal.contains("is not welcome").then_some(())
+    })
+    .await;
+}
+
+/// Waits until the pool quotes the policy that [`refuse`] named after it, and removes the policy.
+pub async fn admit(site: &Site<'_>, pool: &str) {
+    site.shows(pool, &format!("{pool} is not welcome")).await;
+    let delete = format!("delete validatingadmissionpolicybinding {pool}");
+    site.guest.kubectl(&delete).await.ok();
+}
+
+pub async fn a_policy_refuses_the_node(site: &Site<'_>) {
+    let of_pool = "object.metadata.name.startsWith('barred')";
+    refuse(site, "barred", "nodes", of_pool).await;
+    site.pool("barred", "Replace", json!({})).await;
+    admit(site, "barred").await;
+    site.node_of("barred").await;
+}
+
+pub async fn a_policy_refuses_the_approval(site: &Site<'_>) {
+    let of_pool = format!("'{}' in object.spec.groups", bootstrap_group("unsigned"));
+    refuse(
+        site,
+        "unsigned",
+        "certificatesigningrequests/approval",
+        &of_pool,
+    )
+    .await;
+    site.pool("unsigned", "Replace", json!({})).await;
+    admit(site, "unsigned").await;
+    site.node_of("unsigned").await;
+}
+
+/// Only a node knows which CPUs it has.
+pub async fn the_kubelet_cannot_start(site: &Site<'_>) {
+    let config = site
+        .kubelet_config("cpus", json!({"reservedSystemCPUs": "1000"}))
+        .await;
+    let spec = json!({"platform": {"type": "Local"}, "config": config});
+    site.pool("cpus", "Replace", spec).await;
+    site.shows("cpus", "is not a subset of online-cpus").await;
+    site.management.kubectl("delete nodepool cpus").await.ok();
+}
