@@ -79,6 +79,7 @@ operator:
 
   - controllers: [machines]
     rules:
+      - {apiGroups: [hypershift.openshift.io], resources: [hostedclusters/status], verbs: [patch]}
       - {apiGroups: [""], resources: [secrets], verbs: [create, patch]}
       - {apiGroups: [cluster.x-k8s.io], resources: [machinedeployments, machinehealthchecks], verbs: [get, list, watch, patch]}
       - {apiGroups: [cluster.x-k8s.io], resources: [clusters, machinesets, machines], verbs: [get, list, watch, create, patch, delete]}

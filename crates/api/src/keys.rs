@@ -22,6 +22,8 @@ pub const SIMULATED: &str = "hostel.dev/simulated";
 
 /// Annotation on a restored Machine with the UID that its host was made under.
 pub const HOST_UID: &str = "hostel.dev/host-uid";
+/// Annotation on a Machine whose Node is not in the restored data, which is no reason to repair it.
+pub const JOINED_AFTER_BACKUP: &str = "hostel.dev/joined-after-backup";
 /// Label `true` on a ConfigMap whose key `config` holds the KubeletConfig of a pool.
 pub const KUBELET_CONFIG: &str = "hypershift.openshift.io/kubeletconfig-config";
 /// Label `true` on the copy of a ConfigMap that holds a Tuned.

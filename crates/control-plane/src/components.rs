@@ -8,6 +8,7 @@ use std::{fmt::Display, path::PathBuf};
 pub(crate) use self::cloud::Cloud;
 use crate::{
     Component, Credential, Keys, Member, Membership, Role, Settings, Site,
+    files::KUBECONFIG,
     keys::{CLUSTER_CA, ETCD_CA, SERVICE_ACCOUNT_KEY},
 };
 
@@ -25,7 +26,6 @@ pub fn components(settings: &Settings, site: &Site, keys: &Keys) -> Vec<Componen
             args: Vec::new(),
             env: Default::default(),
             files: Default::default(),
-            reloaded: Default::default(),
             secret: None,
             membership: None,
         };
@@ -71,7 +71,7 @@ impl Builder<'_> {
 
     /// Returns the file's path.
     fn write(&mut self, name: &str, contents: String) -> PathBuf {
-        self.component.files.insert(name.to_owned(), contents);
+        self.component.files.0.insert(name.to_owned(), contents);
         self.site.files_of(self.component.role).join(name)
     }
 
@@ -92,12 +92,10 @@ impl Builder<'_> {
         self.pair(certificate_flag, key_flag, name, self.keys.credential(name));
     }
 
-    /// Every program reads the pairs that its flags name again, so renewing one restarts nothing.
     fn pair(&mut self, certificate_flag: &str, key_flag: &str, name: &str, pair: Credential) {
         let (certificate, key) = (format!("{name}.crt"), format!("{name}.key"));
         self.file(certificate_flag, &certificate, pair.certificate);
         self.file(key_flag, &key, pair.key);
-        self.component.reloaded.extend([certificate, key]);
     }
 
     fn signing_key(&self) -> String {
@@ -109,7 +107,7 @@ impl Builder<'_> {
 
     fn etcd(&mut self, member: &Member) {
         let site = self.site;
-        let seed = self.keys.restore().map(|restore| restore.first_revision);
+        let seed = self.keys.restore().first_revision;
         let all = (site.members.iter()).map(|it| format!("{}=https://{}", it.name, it.peer));
         self.flag("name", &member.name);
         self.flag("data-dir", site.etcd_data().display());
@@ -180,7 +178,7 @@ impl Builder<'_> {
         let identity = self.component.role.to_string();
         let server = &self.site.api_server.internal;
         let kubeconfig = self.keys.kubeconfig("cluster", &identity, server);
-        self.file("kubeconfig", "kubeconfig", kubeconfig);
+        self.file("kubeconfig", KUBECONFIG, kubeconfig);
         let orchestrated = self.site.orchestrated;
         let port = orchestrated.then_some(CONTROLLER_HEALTH_PORT);
         self.flag("secure-port", port.unwrap_or(0));
@@ -238,7 +236,7 @@ mod tests {
         let lines = components(settings, &site(), &keys)
             .into_iter()
             .map(|component| {
-                let files: Vec<_> = component.files.into_keys().collect();
+                let files: Vec<_> = component.files.0.into_keys().collect();
                 format!(
                     "{} reads {}\n  {}\n",
                     component.role,
@@ -264,7 +262,7 @@ mod tests {
         let [before, after] = [keys, renewed].map(|keys| components(&settings(), &site(), &keys));
         let restarted: Vec<_> = std::iter::zip(before, after)
             .inspect(|(before, after)| assert!(before.files != after.files))
-            .filter(|(before, after)| before.revision() != after.revision())
+            .filter(|(before, after)| before.files.revision() != after.files.revision())
             .map(|(component, _)| component.role)
             .collect();
         assert_eq!(restarted, [Role::ControllerManager, Role::Scheduler]);
@@ -278,7 +276,7 @@ mod tests {
         };
         let keys = Keys::default().complete(&with(1), &site(), now()).unwrap();
         let keys = keys.complete(&with(2), &site(), now()).unwrap();
-        let file = components(&with(2), &site(), &keys)[1].files["encryption.json"].clone();
+        let file = components(&with(2), &site(), &keys)[1].files.0["encryption.json"].clone();
         let config: serde_json::Value = serde_json::from_str(&file).unwrap();
         let providers = config["resources"][0]["providers"].as_array().unwrap();
         let names: Vec<_> = providers

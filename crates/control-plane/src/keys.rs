@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use hostel_api::names;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -21,6 +21,17 @@ pub(crate) const ENCRYPTION_KEY: &str = "secretbox.key";
 pub(crate) const KUBELET_CLIENT: &str = "system:kube-apiserver-kubelet-client";
 pub(crate) const FRONT_PROXY_CLIENT: &str = "front-proxy-client";
 const USER_KEY_PREFIX: &str = "aescbc-";
+/// New ones would lock out the nodes, the tokens in use and the Secrets in etcd.
+const IRREPLACEABLE: [&str; 8] = [
+    "cluster-ca.crt",
+    "cluster-ca.key",
+    "etcd-ca.crt",
+    "etcd-ca.key",
+    "front-proxy-ca.crt",
+    "front-proxy-ca.key",
+    SERVICE_ACCOUNT_KEY,
+    ENCRYPTION_KEY,
+];
 
 /// No `Debug`: these must not reach a log.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,8 +40,8 @@ pub struct Keys {
 }
 
 impl Keys {
-    /// Adds what is missing and renews certificates that are old or name other hosts. Authorities
-    /// and the keys that sign tokens or encrypt Secrets are never replaced.
+    /// Adds what is missing and renews certificates that are old or name other hosts. For a control
+    /// plane that has run, check [`Self::missing`] first.
     pub fn complete(
         &self,
         settings: &Settings,
@@ -43,11 +54,8 @@ impl Keys {
                 keys.store(authority, Credential::new_authority(authority, now)?);
             }
         }
-        for (name, authority, mut identity) in identities(settings, site) {
-            identity.lifetime = identity.lifetime.or(settings.certificate_lifetime);
-            if !keys.credential(name).still_serves(&identity, now) {
-                keys.store(name, keys.credential(authority).issue(&identity, now)?);
-            }
+        for (name, hosts) in certificates(settings, site) {
+            keys.issue_if_due(name, hosts, settings.certificate_lifetime, now)?;
         }
         if !keys.entries.contains_key(SERVICE_ACCOUNT_KEY) {
             keys.entries
@@ -62,6 +70,59 @@ impl Keys {
                 .insert(user_key_name(key), STANDARD.encode(key));
         }
         Ok(keys)
+    }
+
+    /// Issues old certificates again for the same names. It needs no spec, so it also works for a
+    /// cluster whose spec must not be acted on.
+    pub(crate) fn renewed(
+        &self,
+        lifetime: Option<SignedDuration>,
+        now: Timestamp,
+    ) -> Result<Self, PkiError> {
+        let mut keys = self.clone();
+        for name in self.entries.keys().filter_map(|it| it.strip_suffix(".crt")) {
+            if let Some(hosts) = self.credential(name).hosts() {
+                keys.issue_if_due(name, hosts, lifetime, now)?;
+            }
+        }
+        Ok(keys)
+    }
+
+    fn issue_if_due(
+        &mut self,
+        name: &str,
+        hosts: Vec<String>,
+        lifetime: Option<SignedDuration>,
+        now: Timestamp,
+    ) -> Result<(), PkiError> {
+        if let Some((authority, mut identity)) = identity(name, hosts) {
+            identity.lifetime = identity.lifetime.or(lifetime);
+            if !self.credential(name).still_serves(&identity, now) {
+                self.store(name, self.credential(authority).issue(&identity, now)?);
+            }
+        }
+        Ok(())
+    }
+
+    /// The entries that are absent or empty, and that only a backup can bring back.
+    pub fn missing(&self) -> Vec<&'static str> {
+        let lacks = |name: &&str| self.text(name).is_empty();
+        IRREPLACEABLE.into_iter().filter(lacks).collect()
+    }
+
+    /// Takes the keys that are [missing](Self::missing), and the user's encryption keys, from `backup`.
+    pub(crate) fn put_back(&mut self, backup: &Self) {
+        let user_keys = backup.user_keys().map(|(name, _)| name.as_str());
+        for name in self.missing().into_iter().chain(user_keys) {
+            self.entries.insert(name.to_owned(), backup.text(name));
+        }
+    }
+
+    /// `None` if they have no irreplaceable entry in common.
+    pub fn are_of_same_cluster(&self, other: &Self) -> Option<bool> {
+        let pairs = IRREPLACEABLE.map(|name| (self.text(name), other.text(name)));
+        let mut shared = pairs.iter().filter(|(a, b)| !a.is_empty() && !b.is_empty());
+        shared.next().map(|(a, b)| a == b)
     }
 
     fn store(&mut self, name: &str, credential: Credential) {
@@ -100,8 +161,8 @@ pub(crate) fn user_key_name(key: &[u8]) -> String {
     format!("{USER_KEY_PREFIX}{}", names::digest(key, 12))
 }
 
-/// Names, authorities and subjects.
-fn identities(settings: &Settings, site: &Site) -> Vec<(&'static str, &'static str, Identity)> {
+/// The certificates that a control plane needs, each with the hosts that it serves under.
+fn certificates(settings: &Settings, site: &Site) -> Vec<(&'static str, Vec<String>)> {
     let service_address = settings.service_address(1).to_string();
     let api_hosts = vec![
         site.api_server.published.host.as_str(),
@@ -116,59 +177,71 @@ fn identities(settings: &Settings, site: &Site) -> Vec<(&'static str, &'static s
     // Backups reach a member through a forwarded port.
     let mut etcd_hosts = vec!["127.0.0.1"];
     etcd_hosts.extend(site.members.iter().map(|it| it.client.host.as_str()));
-    let server = |name, mut hosts: Vec<&str>| {
+    let mut all = vec![("etcd", etcd_hosts), ("kube-apiserver", api_hosts)];
+    let mut clients = vec![
+        "etcd-client",
+        "front-proxy-client",
+        "kubelet-client",
+        "kube-controller-manager",
+        "kube-scheduler",
+        "admin",
+    ];
+    if settings.pods.is_some() {
+        all.push((
+            "tunnel",
+            vec![tunnel::SERVER_NAME, &site.tunnel.internal.host],
+        ));
+        clients.push("tunnel-client");
+    }
+    if settings.cloud.is_some() {
+        clients.push("cloud-controller-manager");
+    }
+    all.extend(clients.into_iter().map(|name| (name, Vec::new())));
+    let owned = |(name, mut hosts): (_, Vec<&str>)| {
         hosts.dedup();
-        Identity::server(name, hosts.into_iter().map(str::to_owned).collect())
+        (name, hosts.into_iter().map(str::to_owned).collect())
     };
+    all.into_iter().map(owned).collect()
+}
+
+/// The authority and the subject of a certificate. `None` for an authority's own.
+fn identity(name: &str, hosts: Vec<String>) -> Option<(&'static str, Identity)> {
     let peer = |name, hosts| Identity {
         client: true,
-        ..server(name, hosts)
+        ..Identity::server(name, hosts)
     };
     let master = |name| Identity {
         group: Some("system:masters"),
         ..Identity::client(name)
     };
-    let mut identities = vec![
-        ("etcd", ETCD_CA, peer("etcd", etcd_hosts)),
-        ("etcd-client", ETCD_CA, Identity::client("kube-apiserver")),
-        (
-            "front-proxy-client",
-            FRONT_PROXY_CA,
-            Identity::client(FRONT_PROXY_CLIENT),
-        ),
-    ];
-    let mut add = |name, identity| identities.push((name, CLUSTER_CA, identity));
-    add("kube-apiserver", server("kube-apiserver", api_hosts));
-    add("kubelet-client", Identity::client(KUBELET_CLIENT));
-    add(
-        "kube-controller-manager",
-        Identity::client("system:kube-controller-manager"),
-    );
-    add("kube-scheduler", Identity::client("system:kube-scheduler"));
-    add("admin", master("system:admin"));
-    if settings.pods.is_some() {
-        let hosts = vec![tunnel::SERVER_NAME, &site.tunnel.internal.host];
-        add("tunnel", peer(tunnel::SERVER, hosts));
+    let authority = match name {
+        "etcd" | "etcd-client" => ETCD_CA,
+        "front-proxy-client" => FRONT_PROXY_CA,
+        _ => CLUSTER_CA,
+    };
+    let identity = match name {
+        "etcd" => peer("etcd", hosts),
+        "etcd-client" => Identity::client("kube-apiserver"),
+        "front-proxy-client" => Identity::client(FRONT_PROXY_CLIENT),
+        "kube-apiserver" => Identity::server("kube-apiserver", hosts),
+        "kubelet-client" => Identity::client(KUBELET_CLIENT),
+        "kube-controller-manager" => Identity::client("system:kube-controller-manager"),
+        "kube-scheduler" => Identity::client("system:kube-scheduler"),
+        "admin" => master("system:admin"),
+        "cloud-controller-manager" => master("system:cloud-controller-manager"),
+        "tunnel" => peer(tunnel::SERVER, hosts),
         // Renewing it restarts the API server, which holds longer-lived keys beside it anyway.
-        let client = Identity {
+        "tunnel-client" => Identity {
             lifetime: Some(pki::AUTHORITY_LIFE),
             ..Identity::client(tunnel::CLIENT)
-        };
-        add("tunnel-client", client);
-    }
-    if settings.cloud.is_some() {
-        add(
-            "cloud-controller-manager",
-            master("system:cloud-controller-manager"),
-        );
-    }
-    identities
+        },
+        _ => return None,
+    };
+    Some((authority, identity))
 }
 
 #[cfg(test)]
 mod tests {
-    use jiff::SignedDuration;
-
     use super::*;
     use crate::fixtures::{now, settings, site};
 
@@ -230,6 +303,24 @@ mod tests {
     }
 
     #[test]
+    fn only_the_backup_fills_a_gap_and_nothing_else_is_taken_from_it() {
+        let new = || Keys::default().complete(&settings(), &site(), now());
+        let (backup, stranger) = (new().unwrap(), new().unwrap());
+        let later = now() + SignedDuration::from_hours(24 * 300);
+        let whole = backup.renewed(None, later).unwrap();
+        for name in IRREPLACEABLE {
+            let mut keys = whole.clone();
+            keys.entries.insert(name.to_owned(), String::new());
+            assert_eq!(keys.missing(), [name]);
+            assert_eq!(keys.are_of_same_cluster(&backup), Some(true));
+            assert_eq!(keys.are_of_same_cluster(&stranger), Some(false));
+            keys.put_back(&backup);
+            assert!(keys == whole);
+        }
+        assert_eq!(Keys::default().are_of_same_cluster(&backup), None);
+    }
+
+    #[test]
     fn each_identity_is_signed_by_its_own_authority_alone() {
         let keys = Keys::default()
             .complete(&settings(), &site(), now())
@@ -239,7 +330,8 @@ mod tests {
                 .unwrap()
                 .1
         };
-        for (name, signer, _) in identities(&settings(), &site()) {
+        for (name, hosts) in certificates(&settings(), &site()) {
+            let (signer, _) = identity(name, hosts).unwrap();
             for authority in [CLUSTER_CA, ETCD_CA, FRONT_PROXY_CA] {
                 let (leaf, root) = (pem(name), pem(authority));
                 let verified = leaf

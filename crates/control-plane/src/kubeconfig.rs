@@ -1,11 +1,14 @@
 //! Self-contained kubeconfigs.
 
+use std::fmt::Display;
+
 use base64::{Engine, engine::general_purpose::STANDARD};
+use jiff::Timestamp;
 use kube::config::{
     AuthInfo, Cluster, Context, Kubeconfig, NamedAuthInfo, NamedCluster, NamedContext,
 };
 
-use crate::{Address, Keys, Site, keys::CLUSTER_CA};
+use crate::{Credential, Keys, Site, keys::CLUSTER_CA};
 
 impl Keys {
     /// The administrator's kubeconfig, with one context named `cluster`.
@@ -18,7 +21,14 @@ impl Keys {
         self.kubeconfig(cluster, "admin", &site.api_server.internal)
     }
 
-    pub(crate) fn kubeconfig(&self, cluster: &str, identity: &str, server: &Address) -> String {
+    /// `old` with today's certificate of `identity`. `None` if hostel did not write it.
+    pub(crate) fn renewed_kubeconfig(&self, old: &str, identity: &str) -> Option<String> {
+        let NamedCluster { name, cluster, .. } = Kubeconfig::from_yaml(old).ok()?.clusters.pop()?;
+        let server = cluster?.server?;
+        Some(self.kubeconfig(&name, identity, server.strip_prefix("https://")?))
+    }
+
+    pub(crate) fn kubeconfig(&self, cluster: &str, identity: &str, server: impl Display) -> String {
         let credential = self.credential(identity);
         let user = format!("{cluster}-{identity}");
         let kubeconfig = Kubeconfig {
@@ -59,4 +69,15 @@ impl Keys {
         // Strings, lists and maps with string keys always serialise.
         serde_saphyr::to_string(&kubeconfig).unwrap_or_default()
     }
+}
+
+/// When the client certificate of a kubeconfig ends.
+pub(crate) fn expiry(kubeconfig: &str) -> Option<Timestamp> {
+    let user = Kubeconfig::from_yaml(kubeconfig).ok()?.auth_infos.pop()?;
+    let pem = STANDARD.decode(user.auth_info?.client_certificate_data?);
+    let credential = Credential {
+        certificate: String::from_utf8(pem.ok()?).ok()?,
+        key: String::new(),
+    };
+    Timestamp::from_second(credential.expiry()?).ok()
 }

@@ -8,6 +8,7 @@ mod api_server;
 mod checks;
 mod components;
 mod controller;
+mod files;
 #[cfg(test)]
 mod fixtures;
 mod keys;
@@ -29,15 +30,16 @@ pub use api_server::{becomes_ready, install_crds};
 pub use checks::problems;
 pub use components::components;
 pub use controller::{IgnitionEndpoint, run};
+pub use files::Files;
 pub use keys::Keys;
 pub use pki::{Credential, Identity, MIN_CERTIFICATE_LIFETIME, PkiError};
 pub use plane::Plane;
-pub use pods::{PodOptions, PodRuntime};
+pub use pods::{PodOptions, PodRuntime, data_in_claims};
 pub use release::skew_problem;
 pub use restarts::{Restart, restarts};
 pub use runtime::{
     Address, Component, ComponentState, Endpoint, Member, Membership, Role, Runtime, RuntimeError,
-    Site,
+    Site, StoredData,
 };
 pub use settings::{PodNetwork, Settings};
 

@@ -8,6 +8,7 @@ use rcgen::{
     Issuer, KeyPair, KeyUsagePurpose,
 };
 use time::OffsetDateTime;
+use x509_parser::extensions::GeneralName;
 
 pub(crate) const AUTHORITY_LIFE: SignedDuration = SignedDuration::from_hours(24 * 3650);
 const LEAF_LIFE: SignedDuration = SignedDuration::from_hours(24 * 365);
@@ -143,15 +144,10 @@ impl Credential {
         Some(pem.parse_x509().ok()?.validity().not_after.timestamp())
     }
 
-    /// Whether it names the hosts of `identity` and has between a third and all of its lifetime left.
-    pub fn still_serves(&self, identity: &Identity, now: Timestamp) -> bool {
-        use x509_parser::extensions::GeneralName;
-        let Ok((_, pem)) = x509_parser::pem::parse_x509_pem(self.certificate.as_bytes()) else {
-            return false;
-        };
-        let Ok(certificate) = pem.parse_x509() else {
-            return false;
-        };
+    /// The DNS names and addresses that it serves under.
+    pub(crate) fn hosts(&self) -> Option<Vec<String>> {
+        let (_, pem) = x509_parser::pem::parse_x509_pem(self.certificate.as_bytes()).ok()?;
+        let certificate = pem.parse_x509().ok()?;
         let names = certificate.subject_alternative_name().ok().flatten();
         let hosts = names
             .iter()
@@ -164,10 +160,17 @@ impl Credential {
                     .ok(),
                 _ => None,
             });
-        let left = certificate.validity().not_after.timestamp() - now.as_second();
+        Some(hosts.collect())
+    }
+
+    /// Whether it has its key, names the hosts of `identity`, and has between a third and all of its lifetime left.
+    pub fn still_serves(&self, identity: &Identity, now: Timestamp) -> bool {
         let life = identity.lifetime.unwrap_or(LEAF_LIFE).as_secs();
         // With room for an issuer whose clock was ahead.
-        (life / 3 + 1..=life + life / 3).contains(&left) && hosts.eq(identity.hosts.iter().cloned())
+        let allowed = life / 3 + 1..=life + life / 3;
+        (self.expiry()).is_some_and(|end| allowed.contains(&(end - now.as_second())))
+            && self.hosts().as_ref() == Some(&identity.hosts)
+            && !self.key.is_empty()
     }
 }
 

@@ -12,7 +12,7 @@ use k8s_openapi::{api::core::v1::Toleration, apimachinery::pkg::util::intstr::In
 use kube::ResourceExt;
 use serde::de::DeserializeOwned;
 
-use crate::Role;
+use crate::{Role, status};
 
 const RESTART_DATE: &str = "hypershift.openshift.io/restart-date";
 /// Followed by `<component>.<component>`.
@@ -25,8 +25,10 @@ pub struct Plane {
     pub name: String,
     /// Changing it restarts everything but etcd.
     pub(crate) restart_date: Option<String>,
-    /// The port that a restored cluster's nodes know its API server by.
+    /// The port that the cluster's nodes know its API server by.
     pub earlier_port: Option<u16>,
+    /// Set only for a cluster that has never served, and while a restore fills its etcd.
+    pub may_start_empty: bool,
     pub(crate) cluster: ObjectKey,
     pub(crate) highly_available: bool,
     /// `None` if the user runs etcd.
@@ -85,6 +87,7 @@ impl Plane {
             name: plane_of(&key),
             restart_date: cluster.annotations().get(RESTART_DATE).cloned(),
             earlier_port: None,
+            may_start_empty: !status::is_published(cluster),
             cluster: key,
             highly_available: spec.controller_availability_policy.unwrap_or_default()
                 == AvailabilityPolicy::HighlyAvailable,

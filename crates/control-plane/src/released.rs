@@ -37,10 +37,9 @@ fn later_keys_are_refused() {
 #[test]
 fn restored_data_is_known_as_such() {
     let keys = stored_keys(&opens_whole(&text("transcribed/restored-keys.json"))).unwrap();
-    let restore = keys.restore().unwrap();
-    assert!(restore.loading && restore.api_address.is_some());
-    assert!(keys.unfinished_restore().is_some());
-    let data = path("transcribed/etcd");
-    assert!(store::is_seeded(&data, restore.first_revision));
-    assert!(!store::is_seeded(&data, restore.first_revision + 1));
+    let restore = keys.restore();
+    assert!(restore.loading && restore.api_address.is_some() && restore.unfinished.is_some());
+    let (data, first) = (path("transcribed/etcd"), restore.first_revision.unwrap());
+    assert!(store::is_seeded(&data, first));
+    assert!(!store::is_seeded(&data, first + 1));
 }

@@ -1,17 +1,17 @@
 //! The boundary between what a control plane consists of and where it runs.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     fmt,
     net::{IpAddr, SocketAddr},
     path::PathBuf,
 };
 
 use async_trait::async_trait;
-use hostel_api::{names, version::KubeVersion};
+use hostel_api::version::KubeVersion;
 use ipnet::Ipv4Net;
 
-use crate::{Keys, Plane};
+use crate::{Files, Keys, Plane, keys::ETCD_CA};
 
 /// The programs of a control plane, in the order in which they depend on each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -61,9 +61,7 @@ pub struct Component {
     pub args: Vec<String>,
     pub env: BTreeMap<String, String>,
     /// By name within [`Site::files_of`].
-    pub files: BTreeMap<String, String>,
-    /// The files that the program reads again by itself when they change.
-    pub(crate) reloaded: BTreeSet<String>,
+    pub files: Files,
     /// A Secret of the plane's namespace, written by another controller, whose entries join the files.
     pub(crate) secret: Option<&'static str>,
     /// Set for etcd, which has one component for each member.
@@ -75,14 +73,6 @@ impl Component {
     pub(crate) fn name(&self) -> String {
         let member = self.membership.as_ref().map(|it| it.member.name.clone());
         member.unwrap_or_else(|| self.role.to_string())
-    }
-
-    /// Changes when a file does that the program reads only at its start.
-    pub fn revision(&self) -> String {
-        let files = self.files.iter();
-        let read_once = files.filter(|(name, _)| !self.reloaded.contains(*name));
-        let text: String = read_once.map(|(_, text)| text.as_str()).collect();
-        names::digest(text.as_bytes(), 16)
     }
 }
 
@@ -210,6 +200,23 @@ pub enum ComponentState {
     Starting,
     /// At least one copy is. With the reason, in words that change only when the reason does.
     Down(String),
+    /// An etcd member whose data is gone, and which therefore does not start. With the remedy.
+    DataLost(String),
+}
+
+/// etcd data that a runtime has for a plane, whether or not a HostedCluster is there for it.
+#[derive(Clone, Debug, Default)]
+pub struct StoredData {
+    /// Where its revisions began, if it came from a restore.
+    pub first_revision: Option<i64>,
+    /// The authority that etcd last trusted, if its files are still there.
+    pub etcd_ca: Option<String>,
+}
+
+impl StoredData {
+    pub fn may_belong_to(&self, keys: &Keys) -> bool {
+        (self.etcd_ca.as_ref()).is_none_or(|it| *it == keys.credential(ETCD_CA).certificate)
+    }
 }
 
 /// Says what is amiss and what the user can do.
@@ -256,6 +263,11 @@ pub trait Runtime: Send + Sync {
         plane: &Plane,
         component: &Component,
     ) -> Result<ComponentState, RuntimeError>;
+
+    /// Gives the components the certificates of `keys`, and changes nothing else about them.
+    async fn renew(&self, plane: &Plane, keys: &Keys) -> Result<(), RuntimeError>;
+
+    async fn stored_data(&self, plane: &str) -> Result<Option<StoredData>, RuntimeError>;
 
     /// Stops every copy and keeps its data. Returns whether they have all ended.
     async fn stop(&self, plane: &str, role: Role) -> Result<bool, RuntimeError>;

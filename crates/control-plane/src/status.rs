@@ -4,7 +4,7 @@ use hostel_api::{
     conditions::{self, AS_EXPECTED, Conditions},
     hosted_cluster::{
         ApiEndpoint, HostedCluster, HostedClusterStatus, LocalRef, ResolvedRelease, UpdateHistory,
-        UpdateState, VersionStatus,
+        UpdateState, VersionStatus, recovery,
     },
     pause::Pause,
     version::KubeVersion,
@@ -37,6 +37,10 @@ pub(crate) struct Observed {
     /// No component is held back.
     pub all_started: bool,
     pub api_ready: bool,
+    /// Whether etcd has the cluster's data, or else the remedy. Without news, the last finding stands.
+    pub data: Option<Result<(), String>>,
+    /// When certificates ended that could not be renewed.
+    pub expired: Option<Timestamp>,
     pub add_ons_installed: bool,
 }
 
@@ -52,13 +56,28 @@ impl Observed {
         running.count() * 2 > members.count()
     }
 
+    /// One member's loss is mended from the others, as long as they have a quorum.
+    pub fn data_of_members(&self) -> Option<Result<(), String>> {
+        if self.has_quorum() {
+            return Some(Ok(()));
+        }
+        self.components
+            .iter()
+            .find_map(|(role, state)| match state {
+                ComponentState::DataLost(why) => Some(Err(format!("{role} {why}"))),
+                _ => None,
+            })
+    }
+
     /// A line for each component `among` the roles that is down.
     fn down(&self, among: impl Fn(Role) -> bool) -> Option<String> {
         let lines = self
             .components
             .iter()
             .filter_map(|(role, state)| match state {
-                ComponentState::Down(why) if among(*role) => Some(format!("{role} {why}")),
+                ComponentState::Down(why) | ComponentState::DataLost(why) if among(*role) => {
+                    Some(format!("{role} {why}"))
+                }
                 _ => None,
             });
         Some(lines.collect::<Vec<_>>().join("; ")).filter(|text| !text.is_empty())
@@ -82,8 +101,13 @@ pub(crate) fn status(
     now: Timestamp,
 ) -> HostedClusterStatus {
     let mut status = cluster.status.clone().unwrap_or_default();
+    let lost = match &seen.data {
+        Some(found) => found.clone().err(),
+        None => cluster.data_loss().map(str::to_owned),
+    };
+    let available =
+        seen.api_ready && lost.is_none() && (seen.add_ons_installed || status.kubeconfig.is_some());
     // The kubeconfig is what other controllers wait for, so it appears only once the cluster can be used.
-    let available = seen.api_ready && (seen.add_ons_installed || status.kubeconfig.is_some());
     if available {
         status.kubeconfig = Some(LocalRef::new(kubeconfig_name(cluster)));
     }
@@ -157,9 +181,10 @@ pub(crate) fn status(
     }
 
     // The API server is ready only while etcd answers it.
-    match seen.down(|role| role == Role::Etcd) {
+    match (&lost, seen.down(|role| role == Role::Etcd)) {
+        (Some(why), _) => list.set("EtcdAvailable", false, recovery::DATA_LOST, why),
         _ if seen.api_ready => list.set("EtcdAvailable", true, "QuorumAvailable", ""),
-        Some(why) if !seen.has_quorum() => {
+        (None, Some(why)) if !seen.has_quorum() => {
             list.set("EtcdAvailable", false, "EtcdWaitingForQuorum", why)
         }
         _ => list.set(
@@ -170,7 +195,10 @@ pub(crate) fn status(
         ),
     }
 
-    let trouble = seen.down(|_| true).or_else(|| seen.failure.clone());
+    let expired = (seen.expired).map(|end| format!("its certificates expired at {end}"));
+    let trouble = (expired.clone())
+        .or_else(|| seen.down(|_| true))
+        .or_else(|| seen.failure.clone());
     let pause = Pause::of(cluster.spec.paused_until.as_deref(), now);
     let paused = pause
         .is_active()
@@ -179,9 +207,11 @@ pub(crate) fn status(
         .release_problem
         .clone()
         .filter(|_| seen.version.is_none());
-    let blocked = refused_release
+    let blocked = lost
+        .or(refused_release)
         .or_else(|| seen.configuration_problem.clone())
-        .or(paused);
+        .or(paused)
+        .map(|why| expired.map_or(why.clone(), |expired| format!("{expired}; {why}")));
     let serving = if seen.replicated {
         "several replicas of each component serve the cluster"
     } else {
@@ -225,7 +255,16 @@ pub(crate) fn status(
         ),
     }
     let (reason, message) = pause.explain("the cluster");
-    list.set("ReconciliationActive", !pause.is_active(), reason, message);
+    if cluster.is_restoring() {
+        list.set(
+            "ReconciliationActive",
+            false,
+            "Restoring",
+            recovery::WHILE_RESTORING,
+        );
+    } else {
+        list.set("ReconciliationActive", !pause.is_active(), reason, message);
+    }
     match checks::unsupported_fields(&cluster.spec, seen.orchestrated).as_slice() {
         [] => list.set("UnsupportedFields", false, AS_EXPECTED, ""),
         fields => list.set(

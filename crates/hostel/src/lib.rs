@@ -11,6 +11,7 @@ mod overview;
 mod program_pages;
 mod service;
 mod simulation;
+mod unknown;
 
 use std::{path::PathBuf, process::ExitCode};
 

@@ -7,10 +7,10 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, bail};
 use hostel_api::capi::{self, AddressType, Machine};
 use hostel_api::conditions::{self, Condition};
-use hostel_api::hosted_cluster::HostedCluster;
+use hostel_api::hosted_cluster::{HostedCluster, recovery};
 use hostel_api::keys;
 use hostel_api::node_pool::{AutoScaling, NodePool, PlatformType};
-use hostel_reconcile::{Cache, Connection, Filter, Object, ObjectKey};
+use hostel_reconcile::{Cache, Connection, Filter, Object, ObjectKey, plane_of};
 use hostel_scaler::Claim;
 use jiff::Timestamp;
 use kube::api::ObjectMeta;
@@ -36,6 +36,7 @@ const WARNINGS: &[(&str, &str)] = &[
     ("ReconciliationActive", "False"),
     ("ReconciliationSucceeded", "False"),
     ("RolloutBlocked", "True"),
+    (recovery::UNKNOWN_HOSTS, "True"),
     ("UnsupportedFields", "True"),
     ("ValidGeneratedPayload", "False"),
 ];
@@ -291,12 +292,15 @@ fn cluster_view(cluster: &HostedCluster, pools: Vec<PoolView>) -> ClusterView {
         meta: &cluster.metadata,
         conditions: &status.conditions,
     };
-    let standing = reported.standing("Available", || {
+    let mut standing = reported.standing("Available", || {
         let degraded = reported
             .when("Degraded", "True")
             .map(|why| (State::Degraded, why));
         degraded.or_else(|| Some((State::Updating, reported.when("Progressing", "True")?)))
     });
+    if cluster.data_loss().is_some() && standing.state == State::Pending {
+        standing.state = State::Blocked;
+    }
     ClusterView {
         standing,
         platform: cluster.spec.platform.type_,
@@ -444,6 +448,13 @@ impl Feed {
         })
     }
 
+    /// Whether a HostedCluster that is watched maps to this control plane namespace.
+    pub fn knows_plane(&self, plane: &str) -> bool {
+        let mut unreadable = self.clusters.all_malformed().into_iter();
+        !self.clusters.of_plane(plane).is_empty()
+            || unreadable.any(|it| plane_of(&ObjectKey::from_meta(&it.metadata)) == plane)
+    }
+
     pub fn is_live(&self) -> bool {
         self.clusters.is_live()
     }
@@ -485,7 +496,7 @@ impl Feed {
     }
 }
 
-async fn watch<K: Object>(management: &Connection, filter: Filter) -> Result<Cache<K>> {
+pub async fn watch<K: Object>(management: &Connection, filter: Filter) -> Result<Cache<K>> {
     // A cache retries for ever, so a refusal is first drawn out with a list that matches nothing.
     management
         .list::<K>(Filter {

@@ -1,4 +1,5 @@
 //! Control planes and nodes on this machine.
+mod etcd_data;
 #[doc(hidden)]
 pub mod fuzzing;
 pub mod home;
@@ -15,6 +16,6 @@ pub mod supervisor;
 
 pub use images::{forget_images, load_image, load_own_image};
 pub use node_error::NodeError;
-pub use provider::LocalProvider;
+pub use provider::{LocalProvider, hosts};
 pub mod management;
 pub mod runtime;

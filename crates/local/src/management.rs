@@ -2,6 +2,7 @@
 
 use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener},
+    path::PathBuf,
     time::{Duration, Instant},
 };
 
@@ -21,9 +22,10 @@ use crate::{
 };
 
 /// Control plane namespaces always hold a dash, so no hosted cluster has this name.
-const PLANE: &str = "management";
+pub(crate) const PLANE: &str = "management";
 /// The unit that runs the controllers and the Ignition server.
 pub const OPERATOR: &str = "operator";
+const STATE_FILE: &str = "state.json";
 const STATE_VERSION: u32 = 1;
 const START_LIMIT: Duration = Duration::from_secs(180);
 /// How long a component may keep failing before that is taken as final.
@@ -33,6 +35,8 @@ const CRASH_LIMIT: Duration = Duration::from_secs(10);
 pub enum Error {
     #[error(transparent)]
     Home(#[from] home::Error),
+    #[error(transparent)]
+    Supervisor(#[from] crate::supervisor::Error),
     #[error(transparent)]
     Runtime(#[from] RuntimeError),
     #[error(transparent)]
@@ -49,6 +53,13 @@ pub enum Error {
         "another program listens on {address}, which {owner} needs; stop that program and run `hostel up` again"
     )]
     PortTaken { owner: String, address: SocketAddr },
+    #[error(
+        "the management plane has lost {}. The hosted clusters' data and nodes are kept. Put that back and run \
+         `hostel up` again, or start an empty management plane with `hostel up --empty` and take each cluster \
+         over with `hostel restore -f BACKUP`",
+        .0.display()
+    )]
+    Lost(PathBuf),
 }
 
 /// What machines were told to trust and where to call, so it never changes.
@@ -117,6 +128,32 @@ struct State {
     keys: Keys,
 }
 
+/// Fails if the plane has run before and cannot resume. Its data cannot be read without its keys.
+pub fn check_nothing_is_lost(home: &Home) -> Result<(), Error> {
+    let data = runtime::etcd_data(home, PLANE);
+    let state = data.0.join(STATE_FILE);
+    let has_run = state.exists() || home.kubeconfig().exists();
+    if has_run && !data.can_start() {
+        Err(Error::Lost(data.path()))
+    } else if data.stored().is_some() && !state.exists() {
+        Err(Error::Lost(state))
+    } else {
+        Ok(())
+    }
+}
+
+/// Lets a plane that has lost its data or keys start empty. What is left of the data is set aside.
+pub async fn start_over(home: &Home) -> Result<(), Error> {
+    crate::supervisor::stop(home).await?;
+    let data = runtime::etcd_data(home, PLANE);
+    if data.stored().is_some() {
+        let aside = format!("data.{}", Timestamp::now().as_second());
+        std::fs::rename(data.path(), data.0.join(aside))
+            .map_err(home::failed_to("rename", &data.path()))?;
+    }
+    Ok(data.permit_empty_start(true)?)
+}
+
 /// Starts or resumes the plane, installs the CRDs, and writes the home's kubeconfig.
 pub async fn start(home: &Home, toolchain: &Toolchain) -> Result<Connection, Error> {
     let runtime = ProcessRuntime::new(
@@ -125,9 +162,13 @@ pub async fn start(home: &Home, toolchain: &Toolchain) -> Result<Connection, Err
         Ipv4Addr::LOCALHOST.into(),
         None,
     );
-    let plane = Plane::named(PLANE);
+    check_nothing_is_lost(home)?;
+    let mut plane = Plane::named(PLANE);
+    // Whether the data may be absent has just been checked.
+    plane.may_start_empty = true;
+    runtime::etcd_data(home, PLANE).permit_empty_start(true)?;
     let site = runtime.site(&plane).await?;
-    let path = site.directory.join("state.json");
+    let path = site.directory.join(STATE_FILE);
     let stored = home::read_state(&path, STATE_VERSION)?;
     let State {
         kubernetes_version,
@@ -177,6 +218,7 @@ pub async fn start(home: &Home, toolchain: &Toolchain) -> Result<Connection, Err
             });
         }
     }
+    runtime::etcd_data(home, PLANE).permit_empty_start(false)?;
     let neighbours = Neighbours::find(&connection).await?;
     let crds = neighbours.definitions_to_write(&connection, hostel_api::crds::management());
     install_crds(&connection, crds.await?).await?;

@@ -68,9 +68,15 @@ impl LocalProvider {
                 sandbox.share_program_dirs(&self.toolchain)?;
                 (sandbox.address()?, state_of(&unit))
             }
+            // Only the supervisor's record is lost, so the node boots again from its disk.
+            None if request.provisioned && is_ours && sandbox.root().exists() => {
+                let unit = sandbox.unit(&self.hostel, &self.toolchain);
+                let unit = supervisor.ensure(&unit).await?;
+                (sandbox.address()?, state_of(&unit))
+            }
             None if request.provisioned => (
                 None,
-                InstanceState::Failed("the node was removed from this machine".to_owned()),
+                InstanceState::Failed("its disk is gone from this machine".to_owned()),
             ),
             None => {
                 let address = self.build(&sandbox, request, spec).await?;
@@ -192,6 +198,13 @@ impl Provider for LocalProvider {
     fn release(&self, id: &MachineId) {
         self.simulated.release(id);
     }
+}
+
+/// Every host of `home`, real or simulated, whether or not it has a Machine.
+pub async fn hosts(home: &Home) -> Result<Vec<MachineId>, NodeError> {
+    let mut ids = crate::simulated::stored(home).await?;
+    ids.extend(machines(home)?.into_iter().map(|(id, _)| id));
+    Ok(ids)
 }
 
 /// The real nodes of the cluster whose Machines are in `namespace`.

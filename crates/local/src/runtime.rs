@@ -10,13 +10,15 @@ use std::{
 use async_trait::async_trait;
 use hostel_api::version::KubeVersion;
 use hostel_control_plane::{
-    Component, ComponentState, Plane, Role, Runtime, RuntimeError, Site, store,
+    Component, ComponentState, Files, Keys, Plane, Role, Runtime, RuntimeError, Site, StoredData,
+    store,
 };
 use hostel_packages::{COREDNS_IMAGE, Toolchain};
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    etcd_data::{self, EtcdData},
     home::{self, Home},
     supervisor::{self, Supervisor, Unit, UnitState},
 };
@@ -110,6 +112,56 @@ pub fn etcd_address(home: &Home, plane: &str) -> Result<Option<SocketAddr>, home
     Ok(addresses.map(|addresses| addresses.etcd))
 }
 
+pub(crate) fn etcd_data(home: &Home, plane: &str) -> EtcdData {
+    EtcdData(home.path().join(PLANES).join(plane))
+}
+
+/// The etcd data that `home` has for `plane`.
+pub fn stored_data(home: &Home, plane: &str) -> Option<StoredData> {
+    etcd_data(home, plane).stored()
+}
+
+/// Whether the etcd of `plane` has its data, or needs none.
+pub fn can_start(home: &Home, plane: &str) -> bool {
+    etcd_data(home, plane).can_start()
+}
+
+/// The control plane namespaces of the hosted clusters that `home` has a directory for.
+pub fn hosted_planes(home: &Home) -> Vec<String> {
+    let entries = std::fs::read_dir(home.path().join(PLANES));
+    let names = (entries.into_iter().flatten().flatten()).map(|entry| entry.file_name());
+    (names.filter_map(|name| name.into_string().ok()))
+        .filter(|name| name != crate::management::PLANE)
+        .collect()
+}
+
+fn without_data(data: &EtcdData, etcd: Option<&UnitState>) -> ComponentState {
+    let (path, restore) = (data.path(), store::RESTORE_DATA);
+    let loss = format!("has lost its data in {}", path.display());
+    if etcd.is_some_and(etcd_data::is_serving) {
+        let remedy = format!("take a backup now, while it runs, and {restore}");
+        ComponentState::Down(format!("{loss}, and will not start again; {remedy}"))
+    } else {
+        ComponentState::DataLost(format!("{loss}; put that back, or {restore}"))
+    }
+}
+
+fn write_files(directory: &Path, files: &Files) -> Result<(), RuntimeError> {
+    for (name, contents) in &files.0 {
+        home::write_atomic(&directory.join(name), contents.as_bytes(), 0o600).map_err(failed)?;
+    }
+    Ok(())
+}
+
+fn read_files(directory: &Path) -> Files {
+    let read = |entry: std::fs::DirEntry| {
+        let name = entry.file_name().into_string().ok()?;
+        Some((name, std::fs::read_to_string(entry.path()).ok()?))
+    };
+    let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
+    Files(entries.filter_map(read).collect())
+}
+
 impl ProcessRuntime {
     /// New API servers listen on `address`, which lies in `network` unless it is loopback.
     pub fn new(
@@ -151,12 +203,19 @@ impl ProcessRuntime {
     }
 
     /// Once chosen, they stay.
-    fn addresses(&self, plane: &Plane) -> Result<Addresses, home::Error> {
+    async fn addresses(&self, plane: &Plane) -> Result<Addresses, RuntimeError> {
         let path = self.directory(&plane.name).join(ADDRESSES_FILE);
-        if let Some(addresses) = home::read_state(&path, ADDRESSES_VERSION)? {
+        if let Some(addresses) = home::read_state(&path, ADDRESSES_VERSION).map_err(failed)? {
             return Ok(addresses);
         }
-        let free = |address| home::free_port(address).map(|port| SocketAddr::new(address, port));
+        if plane.earlier_port.is_some() {
+            // If only the file was lost, the cluster's own API server still holds the port.
+            self.stop(&plane.name, Role::ApiServer).await?;
+        }
+        let free = |address| {
+            let port = home::free_port(address).map_err(failed)?;
+            Ok::<_, RuntimeError>(SocketAddr::new(address, port))
+        };
         let earlier = (plane.earlier_port).map(|port| SocketAddr::new(self.address, port));
         let addresses = Addresses {
             api_server: match earlier.filter(|address| TcpListener::bind(address).is_ok()) {
@@ -167,7 +226,7 @@ impl ProcessRuntime {
             etcd: free(LOOPBACK)?,
             etcd_peer: free(LOOPBACK)?,
         };
-        home::write_state(&path, ADDRESSES_VERSION, &addresses)?;
+        home::write_state(&path, ADDRESSES_VERSION, &addresses).map_err(failed)?;
         Ok(addresses)
     }
 
@@ -222,7 +281,7 @@ impl Runtime for ProcessRuntime {
             tunnel,
             etcd,
             etcd_peer,
-        } = self.addresses(plane).map_err(failed)?;
+        } = self.addresses(plane).await?;
         let addresses = [api_server, tunnel, etcd, etcd_peer];
         Ok(Site::on_one_machine(addresses, self.directory(&plane.name)))
     }
@@ -237,17 +296,15 @@ impl Runtime for ProcessRuntime {
             self.program(component).await?,
         );
         let site = self.site(plane).await?;
-        if let Some(revision) = component.membership.as_ref().and_then(|it| it.seed) {
+        // Only a restore that is loading replaces data, whatever the data's own mark says.
+        let seed = component.membership.as_ref().and_then(|it| it.seed);
+        if let Some(revision) = seed.filter(|_| plane.may_start_empty) {
             self.seed(&plane.name, &site.etcd_data(), revision).await?;
         }
-        let files = site.files_of(component.role);
-        for (name, contents) in &component.files {
-            let path = files.join(name);
-            home::write_atomic(&path, contents.as_bytes(), 0o600).map_err(failed)?;
-        }
+        write_files(&site.files_of(component.role), &component.files)?;
         unit.args.clone_from(&component.args);
         unit.env.clone_from(&component.env);
-        unit.revision = component.revision() + plane.restart_mark(component.role);
+        unit.revision = component.files.revision() + plane.restart_mark(component.role);
         // Clients stop before what they depend on.
         unit.stop_order = match component.role {
             Role::ApiServer | Role::Tunnel => 20,
@@ -261,12 +318,43 @@ impl Runtime for ProcessRuntime {
                 .insert("ETCD_UNSUPPORTED_ARCH".to_owned(), "arm64".to_owned());
         }
         let supervisor = self.supervisor().await?;
+        if component.role == Role::Etcd {
+            let data = etcd_data(&self.home, &plane.name);
+            (data.permit_empty_start(plane.may_start_empty)).map_err(failed)?;
+            if !data.can_start() {
+                // The unit is left as it is: an etcd that still runs has the last copy.
+                let state = supervisor.state(&unit.name).await.map_err(failed)?;
+                return Ok(without_data(&data, state.as_ref()));
+            }
+            data.guard(&mut unit);
+        }
         let state = supervisor.ensure(&unit).await.map_err(failed)?;
         if state.running {
             return Ok(ComponentState::Running);
         }
         let with_log = supervisor.state(&unit.name).await.map_err(failed)?;
         Ok(ComponentState::Down(trouble(&with_log.unwrap_or(state))))
+    }
+
+    async fn renew(&self, plane: &Plane, keys: &Keys) -> Result<(), RuntimeError> {
+        for role in Role::ALL {
+            let name = unit_name(&plane.name, role);
+            let Some(mut unit) = Unit::load(&self.home, &name).map_err(failed)? else {
+                continue;
+            };
+            let directory = self.directory(&plane.name).join(role.to_string());
+            let files = read_files(&directory).renewed(&role.to_string(), keys);
+            write_files(&directory, &files)?;
+            if let Some(revision) = files.revision_after_renewal(&unit.revision) {
+                unit.revision = revision;
+                (self.supervisor().await?.ensure(&unit).await).map_err(failed)?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn stored_data(&self, plane: &str) -> Result<Option<StoredData>, RuntimeError> {
+        Ok(stored_data(&self.home, plane))
     }
 
     async fn stop(&self, plane: &str, role: Role) -> Result<bool, RuntimeError> {
@@ -277,8 +365,9 @@ impl Runtime for ProcessRuntime {
 
     async fn remove(&self, plane: &str) -> Result<(), RuntimeError> {
         let directory = self.directory(plane);
-        // It is made before the first unit and goes after the last.
-        if !directory.exists() {
+        let has_unit =
+            |role| matches!(Unit::load(&self.home, &unit_name(plane, role)), Ok(Some(_)));
+        if !directory.exists() && !Role::ALL.into_iter().any(has_unit) {
             return Ok(());
         }
         for role in Role::ALL.into_iter().rev() {

@@ -103,6 +103,13 @@ impl World {
         !self.clusters.of_plane(namespace).is_empty()
     }
 
+    /// See [`HostedCluster::is_recovering`]. The connection learns of its end later than the cache
+    /// does, and until then has what it saw before.
+    pub fn is_recovering(&self, namespace: &str) -> bool {
+        (self.clusters.of_plane(namespace).iter()).any(|it| it.is_recovering())
+            || (self.guests.in_namespace(namespace)).is_some_and(|guest| guest.recovering)
+    }
+
     /// Whether the HostedCluster that `namespace` belongs to is gone or being deleted.
     pub fn cluster_is_going(&self, namespace: &str) -> bool {
         // A HostedCluster that cannot be read is found only by its key.

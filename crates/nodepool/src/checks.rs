@@ -1,7 +1,7 @@
 //! Judges a pool's spec against its cluster. Each finding becomes one condition.
 
 use hostel_api::conditions::AS_EXPECTED;
-use hostel_api::hosted_cluster::HostedCluster;
+use hostel_api::hosted_cluster::{HostedCluster, recovery};
 use hostel_api::node_pool::{IntOrString, NodePool, UpgradeStrategy, UpgradeType};
 use hostel_api::version::{KubeVersion, MAX_SKEW, Release};
 use hostel_api::{duration, pause, shapes};
@@ -254,8 +254,16 @@ pub(crate) struct Pause {
 }
 
 impl Pause {
-    /// A paused cluster pauses its pools.
+    /// A cluster that is paused, or is being restored, pauses its pools.
     pub fn of(cluster: &HostedCluster, pool: &NodePool, now: Timestamp) -> Self {
+        if cluster.is_restoring() {
+            let (kind, message) = (condition::RECONCILIATION_ACTIVE, recovery::WHILE_RESTORING);
+            return Self {
+                active: true,
+                ends: None,
+                finding: Finding::new(kind, false, "Restoring", message),
+            };
+        }
         let own = pause::Pause::of(pool.spec.paused_until.as_deref(), now);
         let inherited = pause::Pause::of(cluster.spec.paused_until.as_deref(), now);
         let (pause, whose) = if inherited.is_active() && !own.is_active() {

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use futures::FutureExt;
+use futures::{FutureExt, future::OptionFuture};
 use hostel_api::{hosted_cluster::HostedCluster, names};
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
@@ -39,6 +39,9 @@ pub struct Guest {
     pub key: ObjectKey,
     pub control_plane_namespace: String,
     pub connection: Connection,
+    /// See [`HostedCluster::is_recovering`]. The connection is made anew when this changes, so
+    /// that no cache or timer outlasts a restore.
+    pub recovering: bool,
     /// Tells this connection from the one that replaces it.
     digest: String,
     allowance: Arc<Allowance>,
@@ -57,6 +60,7 @@ impl Guest {
             control_plane_namespace: plane_of(&key),
             key,
             connection,
+            recovering: false,
             digest,
             allowance: Arc::new(Allowance {
                 cpu: Arc::new(Ration::new(CPU_MICROSECONDS.0, CPU_MICROSECONDS.1)),
@@ -131,6 +135,17 @@ impl Guests {
         let first = (control_plane_namespace.to_owned(), ObjectKey::default());
         let (_, guest) = connected.range(first..).next()?;
         (guest.control_plane_namespace == control_plane_namespace).then(|| guest.clone())
+    }
+
+    /// [`Self::for_each`], for controllers that add, remove or disturb nodes. It leaves out a cluster
+    /// while its data is lost or being restored.
+    pub async fn for_each_intact<Task>(&self, serve: impl Fn(Guest) -> Task)
+    where
+        Task: Future<Output = ()> + Send + 'static,
+    {
+        let if_intact =
+            |guest: Guest| OptionFuture::from((!guest.recovering).then(|| serve(guest)));
+        self.for_each(|guest| if_intact(guest).map(drop)).await;
     }
 
     /// Runs `serve` for every guest, each in a task of its own and within its share of
@@ -218,11 +233,12 @@ impl Tracker {
 
     async fn connect(&self, key: ObjectKey) -> Result<Next> {
         let kubeconfig = self.kubeconfig(&key).await?;
-        let limit =
-            (self.clusters.find(&key)).and_then(|it| it.annotations().get(WATCH_LIMIT).cloned());
+        let cluster = self.clusters.find(&key);
+        let recovering = cluster.as_ref().is_some_and(|it| it.is_recovering());
+        let limit = cluster.and_then(|it| it.annotations().get(WATCH_LIMIT).cloned());
         let digest = kubeconfig
             .as_ref()
-            .map(|kubeconfig| format!("{} {limit:?}", names::digest(kubeconfig, 32)));
+            .map(|kubeconfig| format!("{} {limit:?} {recovering}", names::digest(kubeconfig, 32)));
         if self
             .connected
             .borrow()
@@ -238,7 +254,10 @@ impl Tracker {
                 Ok(connection) => {
                     let bytes = watch_bytes(&key, limit.as_deref());
                     let connection = connection.untrusted().bounded(bytes);
-                    guest = Some(Guest::new(key.clone(), connection, digest));
+                    guest = Some(Guest {
+                        recovering,
+                        ..Guest::new(key.clone(), connection, digest)
+                    });
                 }
                 Err(error) => {
                     tracing::warn!("the kubeconfig of HostedCluster {key} cannot be used: {error}")

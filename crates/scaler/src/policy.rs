@@ -43,8 +43,8 @@ pub async fn serve_hosted(management: Connection, guests: Guests) {
         management.machines.ready(),
         nodes.ready(),
     );
-    let workloads = guests.for_each(|guest| management.clone().serve(guest));
-    tokio::join!(workloads, management.keep_house());
+    let workloads = guests.for_each_intact(|guest| management.clone().serve(guest));
+    tokio::join!(workloads, management.report_all());
 }
 
 #[derive(Clone)]
@@ -155,44 +155,23 @@ impl Management {
             .collect()
     }
 
-    /// What needs no connection to the cluster: policies' status, and the pools of clusters that are gone.
-    async fn keep_house(&self) {
+    /// Keeps the policies' status, which needs no connection to the cluster.
+    async fn report_all(&self) {
         let queue = Queue::new("capacity-policy");
         let (on_policy, on_pool, on_cluster) = (queue.clone(), queue.clone(), queue.clone());
         (self.policies).on_touch(move |it| on_policy.push(it.cluster()));
         (self.pools).on_touch(move |it| on_pool.push(it.cluster()));
         (self.clusters).on_touch(move |it| on_cluster.push(it.cluster()));
         let tenancy = |cluster: &ObjectKey| {
-            let has_work =
-                !self.policies_of(cluster).is_empty() || !self.pools_of(cluster).is_empty();
+            let has_work = !self.policies_of(cluster).is_empty();
             has_work.then(|| Tenancy::Cluster(cluster.clone()))
         };
-        let pass = |cluster| self.tidy(cluster);
+        let pass = |cluster| self.report(cluster);
         self.connection.shard().run(&queue, 4, tenancy, pass).await;
     }
 
-    async fn tidy(&self, cluster: ObjectKey) -> Result<Next> {
+    async fn report(&self, cluster: ObjectKey) -> Result<Next> {
         let pools = self.pools_of(&cluster);
-        let ObjectKey { namespace, name } = &cluster;
-        let mut left = pools.clone();
-        left.retain(|pool| pool.metadata.deletion_timestamp.is_none());
-        // The cache may only be behind, so the server is asked.
-        if !left.is_empty()
-            && self.clusters.find(&cluster).is_none()
-            && self
-                .connection
-                .get::<HostedCluster>(namespace, name)
-                .await?
-                .is_none()
-        {
-            for pool in left {
-                self.connection.delete(&*pool).await?;
-                tracing::info!(
-                    "pool {} is deleted: cluster {cluster} is gone",
-                    pool.name_any()
-                );
-            }
-        }
         let sizes = pools.iter().filter_map(|pool| pool.spec.replicas);
         let nodes = sizes.fold(0, i32::saturating_add);
         let policies = self.policies_of(&cluster);

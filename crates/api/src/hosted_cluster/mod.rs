@@ -4,6 +4,7 @@ mod etcd;
 mod networking;
 mod other;
 mod platform;
+pub mod recovery;
 mod status;
 
 use kube::CustomResource;

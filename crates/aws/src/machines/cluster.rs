@@ -114,6 +114,9 @@ impl Controller<'_> {
                 .add_finalizer(&*cluster, CLOUD_FINALIZER)
                 .await?;
             self.provide(&cluster).await?;
+        } else if has_api_server(&cluster) {
+            // A pause must not cost the cloud controller its credentials.
+            self.renew_token(&cluster).await?;
         }
         Ok(Next::After(RECHECK))
     }

@@ -1,5 +1,5 @@
 //! When each cluster's certificates expire. It is read from the cache at each scrape, so that a
-//! cluster that is paused or blocked, whose certificates are not renewed, is reported too.
+//! cluster whose renewal fails is reported too.
 
 use std::sync::{Arc, Weak};
 

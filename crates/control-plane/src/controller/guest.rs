@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_reconcile::{ConnectError, Connection, Guests, ObjectKey};
+use jiff::Timestamp;
 use k8s_openapi::api::{core::v1 as core, discovery::v1 as discovery};
 use kube::ResourceExt;
 use tokio::time::Instant;
@@ -12,7 +13,9 @@ use super::{Controller, inputs::Inputs, objects, provision::Stop};
 use crate::{
     Address, RuntimeError,
     add_ons::{self, Pace},
-    api_server, status, tunnel,
+    api_server, kubeconfig,
+    status::{self, Observed},
+    tunnel,
 };
 
 /// How often add-ons that were edited or deleted are put back, and a load balancer's name looked up.
@@ -51,7 +54,8 @@ impl Controller {
         Ok(guest)
     }
 
-    pub(super) async fn answers(&self, cluster: &HostedCluster) -> bool {
+    /// Asks the API server for its health with the published kubeconfig, which needs no keys.
+    pub(super) async fn probe(&self, cluster: &HostedCluster, seen: &mut Observed) {
         let secret = self.secrets.get(
             &cluster.namespace().unwrap_or_default(),
             &status::kubeconfig_name(cluster),
@@ -60,15 +64,15 @@ impl Controller {
             objects::entry(&secret, Guests::INTERNAL_KUBECONFIG)
                 .or_else(|| objects::entry(&secret, "kubeconfig"))
         }) else {
-            return false;
+            return;
         };
-        let Ok(guest) = self
-            .guest(cluster, &String::from_utf8_lossy(&kubeconfig))
-            .await
-        else {
-            return false;
-        };
-        api_server::becomes_ready(&guest.connection, Duration::ZERO).await
+        let kubeconfig = String::from_utf8_lossy(&kubeconfig);
+        seen.expired = kubeconfig::expiry(&kubeconfig).filter(|end| *end < Timestamp::now());
+        if seen.expired.is_none()
+            && let Ok(guest) = self.guest(cluster, &kubeconfig).await
+        {
+            seen.api_ready = api_server::becomes_ready(&guest.connection, Duration::ZERO).await;
+        }
     }
 
     pub(super) async fn install_add_ons(

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use hostel_api::{hosted_cluster::HostedCluster, version::Release};
+use hostel_reconcile::ObjectKey;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Namespace, Secret};
 use kube::ResourceExt;
@@ -12,6 +13,7 @@ use crate::{
     Keys, Plane, RuntimeError, Settings, Site, checks,
     settings::{self, Reference},
     status::{self, Observed},
+    store::{self, Restore},
 };
 
 pub(super) struct Inputs {
@@ -19,6 +21,8 @@ pub(super) struct Inputs {
     pub settings: Settings,
     pub site: Site,
     pub keys: Keys,
+    /// Where the keys are stored.
+    pub secret: Secret,
 }
 
 impl Controller {
@@ -34,8 +38,13 @@ impl Controller {
         self.claim_namespace(cluster, &plane.name).await?;
         let (live, stored) = self.stored_keys(cluster, &plane.name).await?;
 
-        let earlier = stored.restore().and_then(|restore| restore.api_address);
-        plane.earlier_port = earlier.and_then(|address| address.rsplit_once(':')?.1.parse().ok());
+        let restore = stored.restore();
+        // A HostedCluster that a restore has made again is new, but its data is not.
+        plane.may_start_empty =
+            restore.loading || plane.may_start_empty && restore == Restore::default();
+        let published = (cluster.status.as_ref()).and_then(|it| it.control_plane_endpoint.as_ref());
+        plane.earlier_port = (published.and_then(|endpoint| endpoint.port.try_into().ok()))
+            .or_else(|| restore.api_address?.rsplit_once(':')?.1.parse().ok());
         if let Some(name) = cluster
             .spec
             .pull_secret_name()
@@ -55,20 +64,22 @@ impl Controller {
         seen.replicated = site.orchestrated && plane.highly_available;
 
         let keys = stored.complete(&settings, &site, Timestamp::now())?;
-        let desired = objects::keys_secret(cluster, &keys);
-        match live {
-            None => drop(self.management.create(&desired).await?),
-            Some(live) if keys != stored => {
-                let patch = serde_json::json!({"data": desired.data});
-                self.management.patch_unchanged(&live, patch).await?;
+        let secret = match live {
+            None => {
+                (self
+                    .management
+                    .create(&objects::keys_secret(cluster, &keys)))
+                .await?
             }
-            Some(_) => {}
-        }
+            Some(live) if keys != stored => self.update_keys(cluster, &live, &keys).await?,
+            Some(live) => live,
+        };
         Ok(Inputs {
             plane,
             settings,
             site,
             keys,
+            secret,
         })
     }
 
@@ -117,7 +128,19 @@ impl Controller {
         Ok(())
     }
 
-    async fn stored_keys(
+    /// Fails if a restore has changed the Secret since `live` was read.
+    pub(super) async fn update_keys(
+        &self,
+        cluster: &HostedCluster,
+        live: &Secret,
+        keys: &Keys,
+    ) -> Result<Secret, Stop> {
+        let patch = serde_json::json!({"data": objects::keys_secret(cluster, keys).data});
+        Ok(self.management.patch_unchanged(live, patch).await?)
+    }
+
+    /// Empty keys, for a new cluster, are given only where no data exists that they would lock out.
+    pub(super) async fn stored_keys(
         &self,
         cluster: &HostedCluster,
         plane: &str,
@@ -127,23 +150,30 @@ impl Controller {
             Some(cached) => Some(Secret::clone(&cached)),
             None => self.management.get(plane, name).await?,
         };
-        let stored = match &live {
-            Some(secret) => objects::stored_keys(secret).ok_or_else(|| {
-                Stop::Invalid(format!(
-                    "Secret {plane}/{name} has a format that this release cannot read; upgrade hostel"
-                ))
-            })?,
-            None if status::is_published(cluster) => {
-                return Err(Stop::Invalid(format!(
-                    "Secret {plane}/{name} is gone, and new keys would lock out the nodes and the cluster's Secrets; restore it"
-                )));
-            }
-            None => {
-                // An earlier cluster of this name whose finalizer was removed by hand left data under other keys.
-                self.runtime.remove(plane).await?;
-                Keys::default()
-            }
-        };
+        let stored = live
+            .as_ref()
+            .map_or(Some(Keys::default()), objects::stored_keys);
+        let stored = stored.ok_or_else(|| {
+            Stop::Invalid(format!(
+                "Secret {plane}/{name} has a format that this release cannot read; upgrade hostel"
+            ))
+        })?;
+        let missing = stored.missing();
+        if missing.is_empty() {
+            return Ok((live, stored));
+        }
+        if live.is_some() || status::is_published(cluster) {
+            let loss = live.map_or("is gone".to_owned(), |_| {
+                format!("has lost {}", missing.join(", "))
+            });
+            return Err(Stop::Invalid(format!(
+                "Secret {plane}/{name} {loss}, and new keys would lock out the nodes and the cluster's Secrets; \
+                 `hostel restore -f BACKUP` puts them back and keeps etcd's data"
+            )));
+        }
+        if self.runtime.stored_data(plane).await?.is_some() {
+            return Err(Stop::Invalid(store::unknown_data(&ObjectKey::of(cluster))));
+        }
         Ok((live, stored))
     }
 }

@@ -5,7 +5,9 @@ mod guest;
 mod inputs;
 pub(crate) mod objects;
 mod provision;
+mod renewal;
 mod teardown;
+mod unmanaged;
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -17,7 +19,7 @@ use hostel_api::{
 };
 use hostel_reconcile::{
     Cache, Connection, Filter, Next, Object, ObjectKey, OfCluster, Pace, Queue, Referenced, Result,
-    Severity, Tenancy,
+    Severity, Tenancy, plane_of,
 };
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret};
@@ -102,6 +104,10 @@ pub async fn run(
         .await;
 }
 
+fn is_adopted(cluster: &HostedCluster) -> bool {
+    (cluster.finalizers().iter()).any(|finalizer| finalizer == keys::FINALIZER)
+}
+
 fn wake_owner<K: Object>(cache: &Cache<K>, queue: &Queue) {
     let queue = queue.clone();
     cache.on_touch(move |child| {
@@ -140,8 +146,18 @@ impl Controller {
         if cluster.metadata.deletion_timestamp.is_some() {
             return self.tear_down(&cluster).await;
         }
-        let mut cluster = self.adopt(&cluster).await?;
         let mut seen = self.check(&cluster);
+        // Without the finalizer and the IDs, deleting the cluster leaves an earlier one's data
+        // alone, and a restore can give it that cluster's IDs.
+        if !is_adopted(&cluster)
+            && let Err(stop) = self.stored_keys(&cluster, &plane_of(&key)).await
+        {
+            stop.note(&mut seen);
+            let status = |it: &_| status::status(it, &seen, Timestamp::now());
+            self.report(&cluster, status).await?;
+            return Ok(Next::After(provision::HEALTH_INTERVAL));
+        }
+        let mut cluster = self.adopt(&cluster).await?;
         if cluster
             .status
             .as_ref()
@@ -165,9 +181,7 @@ impl Controller {
     /// Adds the finalizer and the IDs in one write. The IDs are derived, so a repeat gives the same.
     async fn adopt(&self, cluster: &HostedCluster) -> Result<HostedCluster> {
         let mut finalizers = cluster.finalizers().to_vec();
-        let held = finalizers
-            .iter()
-            .any(|finalizer| finalizer == keys::FINALIZER);
+        let held = is_adopted(cluster);
         if held && cluster.spec.infra_id.is_some() && cluster.spec.cluster_id.is_some() {
             return Ok(cluster.clone());
         }

@@ -70,15 +70,18 @@ pub fn keys_secret(cluster: &HostedCluster, keys: &Keys) -> Secret {
     )
 }
 
-/// `None` for a format that this release does not know.
+pub(crate) fn texts(secret: &Secret) -> BTreeMap<String, String> {
+    let entries = secret.data.iter().flatten();
+    entries
+        .map(|(name, bytes)| (name.clone(), String::from_utf8_lossy(&bytes.0).into_owned()))
+        .collect()
+}
+
+/// `None` for a format that this release does not know. A Secret that was emptied has none.
 pub fn stored_keys(secret: &Secret) -> Option<Keys> {
-    let texts = secret
-        .data
-        .iter()
-        .flatten()
-        .map(|(name, bytes)| (name.clone(), String::from_utf8_lossy(&bytes.0).into_owned()));
-    let mut entries: BTreeMap<_, _> = texts.collect();
-    (entries.remove(FORMAT_ENTRY)? == FORMAT).then_some(Keys { entries })
+    let mut entries = texts(secret);
+    let format = entries.remove(FORMAT_ENTRY).unwrap_or_default();
+    (format.is_empty() || format == FORMAT).then_some(Keys { entries })
 }
 
 pub(super) fn admin_kubeconfig(cluster: &HostedCluster, keys: &Keys, site: &Site) -> Secret {

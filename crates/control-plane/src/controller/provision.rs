@@ -18,7 +18,7 @@ use crate::{
 const PATIENCE: Duration = Duration::from_secs(1);
 const STARTING_INTERVAL: Duration = Duration::from_millis(20);
 const CHANGING_INTERVAL: Duration = Duration::from_secs(1);
-const HEALTH_INTERVAL: Duration = Duration::from_secs(5);
+pub(super) const HEALTH_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Why a pass ended early.
 #[derive(Debug, thiserror::Error)]
@@ -33,6 +33,18 @@ pub(super) enum Stop {
     Pki(#[from] PkiError),
     #[error("the admin kubeconfig cannot be used: {0}")]
     Kubeconfig(#[from] ConnectError),
+}
+
+impl Stop {
+    pub(super) fn note(self, seen: &mut Observed) {
+        match self {
+            Self::Invalid(problem) | Self::Runtime(RuntimeError::Invalid(problem)) => {
+                seen.configuration_problem.get_or_insert(problem);
+            }
+            Self::Runtime(RuntimeError::Waiting(what)) => seen.waiting = Some(what),
+            failure => seen.failure = Some(failure.to_string()),
+        }
+    }
 }
 
 impl Controller {
@@ -69,10 +81,6 @@ impl Controller {
         if let Some(release) = release.filter(|_| !paused && seen.configuration_problem.is_none()) {
             match self.bring_up(cluster, &release, seen).await {
                 Ok(interval) => return interval,
-                Err(Stop::Invalid(problem) | Stop::Runtime(RuntimeError::Invalid(problem))) => {
-                    seen.configuration_problem = Some(problem);
-                }
-                Err(Stop::Runtime(RuntimeError::Waiting(what))) => seen.waiting = Some(what),
                 // A new API server makes its namespaces and priority classes just after it is ready.
                 Err(Stop::Api(error))
                     if seen.api_ready
@@ -81,11 +89,16 @@ impl Controller {
                 {
                     return STARTING_INTERVAL;
                 }
-                Err(failure) => seen.failure = Some(failure.to_string()),
+                Err(stop) => stop.note(seen),
             }
         }
-        // What runs already is left as it is, and its health still reported.
-        seen.api_ready = seen.api_ready || self.answers(cluster).await;
+        // What runs already is left as it is, but for its certificates, and its health is still reported.
+        if let Err(stop) = self.renew_certificates(cluster).await {
+            stop.note(seen);
+        }
+        if !seen.api_ready {
+            self.probe(cluster, seen).await;
+        }
         HEALTH_INTERVAL
     }
 
@@ -101,6 +114,7 @@ impl Controller {
             settings,
             site,
             keys,
+            ..
         } = &inputs;
         let components = components(settings, site, keys);
         let run = async |role: Role, seen: &mut Observed| {
@@ -111,7 +125,8 @@ impl Controller {
             Ok::<_, Stop>(())
         };
 
-        if keys.restore().is_some_and(|restore| restore.loading) {
+        if keys.restore().loading {
+            seen.data = Some(Ok(()));
             seen.waiting = Some(store::LOADING.to_owned());
             if self.stop_all_but_etcd(&plane.name).await? {
                 run(Role::Etcd, seen).await?;
@@ -120,6 +135,7 @@ impl Controller {
         }
         run(Role::Etcd, seen).await?;
         if settings.external_etcd.is_none() {
+            seen.data = seen.data_of_members();
             if !seen.has_quorum() && !status::is_published(cluster) {
                 // An API server without etcd exits, and is then started ever more slowly.
                 return Ok(CHANGING_INTERVAL);
@@ -143,6 +159,12 @@ impl Controller {
             } else {
                 CHANGING_INTERVAL
             });
+        }
+        if settings.external_etcd.is_some() {
+            let data = (self.check_unmanaged_data(cluster, &guest.connection, &inputs)).await?;
+            if seen.data.insert(data).is_err() {
+                return Ok(HEALTH_INTERVAL);
+            }
         }
         let add_ons = self.install_add_ons(cluster, &guest, &inputs).await;
         seen.add_ons_installed = add_ons.is_ok();

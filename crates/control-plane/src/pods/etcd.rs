@@ -1,6 +1,7 @@
 //! etcd's members. Each has a StatefulSet and a claim of its own, so that hostel decides when one
 //! restarts, and a member that lost its data cannot start before the others expect it empty.
 
+use hostel_reconcile::{Connection, Filter};
 use jiff::Timestamp;
 use k8s_openapi::{
     api::{
@@ -14,21 +15,27 @@ use kube::ResourceExt;
 use super::{
     COMPONENT, INSTANCE, PodOptions, PodRuntime, Result, health, labelled,
     publish::DIRECTORY,
-    workloads::{metadata_of, mount, selector, template},
+    workloads::{FILES_SUFFIX, metadata_of, mount, selector, template},
 };
-use crate::{Component, ComponentState, Membership, Plane, Role, store};
+use crate::{
+    Component, ComponentState, Membership, Plane, Role, StoredData,
+    controller::objects,
+    store::{self, RESTORE_DATA},
+};
 
 /// Annotation on a member's StatefulSet and pod, which tells one restore's members from the next's.
 const SEED: &str = "hostel.dev/etcd-seed";
+const FORMED: &str = "etcd-formed-";
 const STATE: &str = "initial-cluster-state";
 
 fn seed_text(membership: &Membership) -> String {
     membership.seed.unwrap_or_default().to_string()
 }
 
-/// The ConfigMap that exists once all members have run together.
+/// The ConfigMap that exists once all members have run together. With it, etcd joins the others
+/// or fails, and never starts a new cluster.
 fn formed_name(membership: &Membership) -> String {
-    format!("etcd-formed-{}", seed_text(membership))
+    format!("{FORMED}{}", seed_text(membership))
 }
 
 pub(super) fn add_storage(pod: &mut core::PodSpec, membership: &Membership, options: &PodOptions) {
@@ -46,7 +53,7 @@ pub(super) fn add_storage(pod: &mut core::PodSpec, membership: &Membership, opti
     };
     (etcd.volume_mounts.get_or_insert_default()).push(mount("data", path.clone()));
     // Read at each start, so that the change from new to existing restarts no member.
-    etcd.env.get_or_insert_default().push(core::EnvVar {
+    let state = core::EnvVar {
         name: "ETCD_INITIAL_CLUSTER_STATE".to_owned(),
         value: None,
         value_from: Some(core::EnvVarSource {
@@ -57,7 +64,8 @@ pub(super) fn add_storage(pod: &mut core::PodSpec, membership: &Membership, opti
             }),
             ..Default::default()
         }),
-    });
+    };
+    etcd.env.get_or_insert_default().push(state.clone());
     let seeder = membership.seed.map(|seed| core::Container {
         name: "seed".to_owned(),
         image: Some(options.hostel_image.clone()),
@@ -67,6 +75,7 @@ pub(super) fn add_storage(pod: &mut core::PodSpec, membership: &Membership, opti
             format!("--seed-etcd={seed}"),
             path.clone(),
         ]),
+        env: Some(vec![state]),
         volume_mounts: Some(vec![mount("data", path)]),
         resources: etcd.resources.clone(),
         security_context: etcd.security_context.clone(),
@@ -126,6 +135,30 @@ fn claim(plane: &Plane, name: &str) -> Option<core::PersistentVolumeClaim> {
     })
 }
 
+/// What etcd's claims in the namespace `plane` hold, as far as that can be told without mounting them.
+pub async fn data_in_claims(
+    management: &Connection,
+    plane: &str,
+) -> hostel_reconcile::Result<Option<StoredData>> {
+    // By name, since a claim that lost its labels would still be mounted.
+    let claims = management.list::<core::PersistentVolumeClaim>(Filter::namespace(plane));
+    let is_etcds = |claim: &core::PersistentVolumeClaim| {
+        claim.name_any().starts_with("etcd-") && claim.metadata.deletion_timestamp.is_none()
+    };
+    if !claims.await?.iter().any(is_etcds) {
+        return Ok(None);
+    }
+    let markers = Filter::labels(format!("{COMPONENT}={}", Role::Etcd)).in_namespace(plane);
+    let markers = management.list::<core::ConfigMap>(markers).await?;
+    let seed = |marker: &core::ConfigMap| marker.name_any().strip_prefix(FORMED)?.parse().ok();
+    let files = format!("etcd-0{FILES_SUFFIX}");
+    let files = management.get::<core::Secret>(plane, &files).await?;
+    Ok(Some(StoredData {
+        first_revision: markers.iter().filter_map(seed).max().filter(|it| *it > 0),
+        etcd_ca: files.and_then(|files| objects::texts(&files).remove("etcd-ca.crt")),
+    }))
+}
+
 impl PodRuntime {
     pub(super) async fn run_member(
         &self,
@@ -142,9 +175,20 @@ impl PodRuntime {
         }
         let name = &membership.member.name;
         let formed = formed_name(membership);
+        let mark_formed = || {
+            let marker = core::ConfigMap {
+                metadata: metadata_of(plane, Role::Etcd, &formed),
+                data: Some([(STATE.to_owned(), "existing".to_owned())].into()),
+                ..Default::default()
+            };
+            self.apply(&self.config_maps, marker)
+        };
+        if !plane.may_start_empty {
+            mark_formed().await?;
+        }
         let is_formed = self.config_maps.get(&plane.name, &formed).is_some();
         if let Some(problem) = self.provide_volume(plane, membership, is_formed).await? {
-            return Ok(ComponentState::Down(problem));
+            return Ok(ComponentState::DataLost(problem));
         }
         let others = membership.others.iter();
         let others: Vec<_> = others
@@ -152,8 +196,10 @@ impl PodRuntime {
             .collect();
         let others_run = others.iter().all(|it| *it == ComponentState::Running);
         // One that is down may need the change to come up, or only seem so while another restarts.
-        let needs_repair = matches!(self.member_state(plane, name), ComponentState::Down(_))
-            && !(is_formed && others.contains(&ComponentState::Starting));
+        let needs_repair = matches!(
+            self.member_state(plane, name),
+            ComponentState::Down(_) | ComponentState::DataLost(_)
+        ) && !(is_formed && others.contains(&ComponentState::Starting));
         // Members restart one at a time, and never at the cost of the quorum.
         let live = self.members.get(&plane.name, name);
         if others_run || live.is_none() || needs_repair {
@@ -175,12 +221,7 @@ impl PodRuntime {
         }
         let state = self.member_state(plane, name);
         if !is_formed && others_run && state == ComponentState::Running {
-            let marker = core::ConfigMap {
-                metadata: metadata_of(plane, Role::Etcd, &formed),
-                data: Some([(STATE.to_owned(), "existing".to_owned())].into()),
-                ..Default::default()
-            };
-            self.apply(&self.config_maps, marker).await?;
+            mark_formed().await?;
         }
         Ok(state)
     }
@@ -235,14 +276,14 @@ impl PodRuntime {
         if is_formed {
             if others.is_empty() {
                 return Ok(Some(format!(
-                    "member {name} has lost its volume, and with it the cluster's data; use `hostel restore`"
+                    "member {name} has lost its volume, and with it the cluster's data; {RESTORE_DATA}"
                 )));
             }
             let others: Vec<_> = others.iter().map(|it| it.client.to_string()).collect();
             let peer = format!("https://{}", member.peer);
             if let Err(error) = store::replace_member(&others, keys, &peer).await {
                 return Ok(Some(format!(
-                    "member {name} has lost its volume, and the others have not taken it in again ({error}); if they have no quorum, use `hostel restore`"
+                    "member {name} has lost its volume, and the others have not taken it in again ({error}); if they have no quorum, {RESTORE_DATA}"
                 )));
             }
             tracing::info!(

@@ -12,7 +12,7 @@ use k8s_openapi::{
 };
 use kube::ResourceExt;
 
-use crate::ComponentState;
+use crate::{ComponentState, store::RESTORE_DATA};
 
 /// Time enough for a volume to be made.
 const SCHEDULING_LIMIT: SignedDuration = SignedDuration::from_secs(30);
@@ -51,7 +51,23 @@ pub(super) fn of_member(set: &StatefulSet, pods: &[Arc<Pod>], now: Timestamp) ->
     let settled = status.observed_generation >= set.metadata.generation
         && [status.updated_replicas, status.ready_replicas] == [Some(1); 2]
         && (pods.iter()).any(|pod| pod.metadata.deletion_timestamp.is_none());
+    if !settled && pods.iter().any(|pod| found_no_data(pod)) {
+        let name = set.name_any();
+        return ComponentState::DataLost(format!(
+            "member {name} has lost its data; if other members serve the cluster, delete pvc/{name} and pod/{name}-0, and otherwise {RESTORE_DATA}"
+        ));
+    }
     judge(settled, pods, now)
+}
+
+/// Whether etcd last ended as it does on an empty volume: with nobody to join, or behind the log
+/// that the others remember it to have.
+fn found_no_data(pod: &Pod) -> bool {
+    let containers = (pod.status.iter()).flat_map(|it| it.container_statuses.iter().flatten());
+    (containers.filter(|container| !container.ready))
+        .flat_map(|container| [&container.state, &container.last_state])
+        .filter_map(|state| state.as_ref()?.terminated.as_ref()?.message.as_ref())
+        .any(|log| log.contains("cannot fetch cluster info") || log.contains("raft log corrupted"))
 }
 
 fn judge(settled: bool, pods: &[Arc<Pod>], now: Timestamp) -> ComponentState {
@@ -130,7 +146,7 @@ pub(super) fn of_claim(
     let name = claim.name_any();
     if claim.metadata.deletion_timestamp.is_some() {
         return Some(format!(
-            "member {name} is losing its volume; delete pod {name}-0 to let that finish"
+            "member {name} is losing its volume; if it is the only member, take a backup now; then delete pod {name}-0 to let that finish"
         ));
     }
     let spec = claim.spec.as_ref().filter(|it| it.volume_name.is_none())?;

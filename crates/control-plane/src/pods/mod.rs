@@ -9,7 +9,7 @@ mod tests;
 mod workloads;
 
 use async_trait::async_trait;
-use hostel_api::{keys, names, version::KubeVersion};
+use hostel_api::{keys, version::KubeVersion};
 use hostel_reconcile::{Cache, Connection, Filter, Object, ObjectKey};
 use ipnet::Ipv4Net;
 use jiff::Timestamp;
@@ -24,10 +24,12 @@ use kube::{Resource, ResourceExt, api::ObjectMeta};
 use serde_json::json;
 use std::sync::Arc;
 
+pub use self::etcd::data_in_claims;
 pub(crate) use self::publish::site;
 pub(crate) use self::workloads::template;
 use crate::{
-    CONTROLLER, Component, ComponentState, Plane, Role, Runtime, RuntimeError, Site, add_ons,
+    CONTROLLER, Component, ComponentState, Files, Keys, Plane, Role, Runtime, RuntimeError, Site,
+    StoredData, add_ons, controller::objects,
 };
 
 /// Label with the role.
@@ -139,15 +141,14 @@ impl PodRuntime {
         labelled(&self.pods, &plane.name, INSTANCE, name)
     }
 
-    async fn deliver_files(&self, plane: &Plane, component: &Component) -> Result<()> {
-        let secret = workloads::files(plane, component);
+    async fn deliver_files(&self, plane: &Plane, component: &str, files: &Files) -> Result<()> {
+        let secret = workloads::files(plane, component, files);
         self.apply(&self.secrets, secret).await?;
-        let reloaded = (component.reloaded.iter()).filter_map(|name| component.files.get(name));
-        let reloaded: String = reloaded.map(String::as_str).collect();
-        let digest = names::digest(reloaded.as_bytes(), 16);
-        for pod in self.pods_of(plane, &component.name()) {
-            if reloaded.is_empty()
-                || pod.meta().deletion_timestamp.is_some()
+        let Some(digest) = files.reloaded_digest() else {
+            return Ok(());
+        };
+        for pod in self.pods_of(plane, component) {
+            if pod.meta().deletion_timestamp.is_some()
                 || pod.annotations().get(FILES) == Some(&digest)
             {
                 continue;
@@ -197,7 +198,8 @@ impl Runtime for PodRuntime {
     }
 
     async fn run(&self, plane: &Plane, component: &Component) -> Result<ComponentState> {
-        self.deliver_files(plane, component).await?;
+        self.deliver_files(plane, &component.name(), &component.files)
+            .await?;
         if plane.highly_available {
             let budget = policies::disruption_budget(plane, component.role);
             self.apply(&self.budgets, budget).await?;
@@ -216,6 +218,33 @@ impl Runtime for PodRuntime {
         let deployment = self.apply(&self.deployments, deployment).await?;
         let pods = self.pods_of(plane, &component.name());
         Ok(health::of_deployment(&deployment, &pods, Timestamp::now()))
+    }
+
+    async fn renew(&self, plane: &Plane, keys: &Keys) -> Result<()> {
+        self.ready().await;
+        for secret in self.secrets.in_namespace(&plane.name) {
+            let name = secret.name_any();
+            let Some(component) = name.strip_suffix(workloads::FILES_SUFFIX) else {
+                continue;
+            };
+            let files = Files(objects::texts(&secret)).renewed(component, keys);
+            self.deliver_files(plane, component, &files).await?;
+            let Some(deployment) = self.deployments.get(&plane.name, component) else {
+                continue;
+            };
+            let pod = (deployment.spec.as_ref()).and_then(|it| it.template.metadata.as_ref());
+            let running = pod.and_then(|it| it.annotations.as_ref()?.get(workloads::REVISION));
+            if let Some(revision) = running.and_then(|it| files.revision_after_renewal(it)) {
+                let pod = json!({"metadata": {"annotations": {workloads::REVISION: revision}}});
+                let patch = json!({"spec": {"template": pod}});
+                self.management.patch(deployment.as_ref(), patch).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn stored_data(&self, plane: &str) -> Result<Option<StoredData>> {
+        Ok(data_in_claims(&self.management, plane).await?)
     }
 
     async fn stop(&self, plane: &str, role: Role) -> Result<bool> {

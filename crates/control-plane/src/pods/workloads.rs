@@ -16,7 +16,7 @@ use super::{
     publish::{API_PORT, DIRECTORY, PUBLISHED, TUNNEL_PORT},
 };
 use crate::{
-    Component, Plane, Role,
+    Component, Files, Plane, Role,
     components::{CONTROLLER_HEALTH_PORT, ETCD_HEALTH_PORT},
 };
 
@@ -40,14 +40,15 @@ pub(super) fn metadata_of(plane: &Plane, role: Role, name: &str) -> ObjectMeta {
     metadata
 }
 
-fn files_name(component: &Component) -> String {
-    format!("{}-files", component.name())
-}
+/// Ends the name of the Secret with a component's files.
+pub(super) const FILES_SUFFIX: &str = "-files";
+/// Annotation on a pod template, whose change restarts the component.
+pub(super) const REVISION: &str = "hostel.dev/revision";
 
-pub(super) fn files(plane: &Plane, component: &Component) -> core::Secret {
-    let files = component.files.clone().into_iter();
+pub(super) fn files(plane: &Plane, component: &str, files: &Files) -> core::Secret {
+    let files = files.0.clone().into_iter();
     core::Secret {
-        metadata: metadata(plane, &files_name(component)),
+        metadata: metadata(plane, &format!("{component}{FILES_SUFFIX}")),
         data: Some(
             files
                 .map(|(name, text)| (name, ByteString(text.into())))
@@ -109,9 +110,9 @@ pub(crate) fn template(
     if matches!(role, Role::ApiServer | Role::Tunnel) {
         labels.insert(PUBLISHED.to_owned(), "true".to_owned());
     }
-    let revision = format!("{}{}", component.revision(), plane.restart_mark(role));
+    let revision = component.files.revision() + plane.restart_mark(role);
     let secrets = [
-        Some(files_name(component)),
+        Some(component.name() + FILES_SUFFIX),
         component.secret.map(str::to_owned),
     ];
     let sources = secrets
@@ -177,7 +178,7 @@ pub(crate) fn template(
     core::PodTemplateSpec {
         metadata: Some(ObjectMeta {
             labels: Some(labels),
-            annotations: Some([("hostel.dev/revision".to_owned(), revision)].into()),
+            annotations: Some([(REVISION.to_owned(), revision)].into()),
             ..Default::default()
         }),
         spec: Some(pod),

@@ -17,7 +17,7 @@ mod upkeep;
 pub use self::{
     etcd::{Dump, Etcd, EtcdError, Loader, replace_member},
     restore::Restore,
-    seed::{is_seeded, seed},
+    seed::{began_at, holds_data, is_seeded, seed},
     upkeep::Upkeep,
 };
 pub use crate::controller::objects::{
@@ -27,3 +27,14 @@ pub use crate::controller::objects::{
 /// Why a cluster is not available while its etcd is filled.
 pub const LOADING: &str =
     "a backup is being restored; if `hostel restore` was interrupted, run it again";
+/// The remedy for lost data.
+pub const RESTORE_DATA: &str = "bring the cluster back with `hostel restore -f BACKUP --replace`";
+
+/// Why a new cluster does not start where an earlier one of its name has left data.
+pub fn unknown_data(cluster: &hostel_reconcile::ObjectKey) -> String {
+    let (namespace, name) = (&cluster.namespace, &cluster.name);
+    format!(
+        "an earlier cluster {cluster} has left its data, which is kept; take it over with \
+         `hostel restore -f BACKUP`, or discard it with `hostel destroy cluster -n {namespace} --name {name}`"
+    )
+}

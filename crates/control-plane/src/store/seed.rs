@@ -28,6 +28,17 @@ pub fn is_seeded(data_dir: &Path, revision: i64) -> bool {
     began_at(data_dir).is_ok_and(|began| began >= revision)
 }
 
+/// Whether etcd would resume from `data_dir`. Without its log or its database it would begin anew.
+pub fn holds_data(data_dir: &Path) -> bool {
+    let member = data_dir.join(MEMBER);
+    let mut logs = fs::read_dir(member.join("wal"))
+        .into_iter()
+        .flatten()
+        .flatten();
+    logs.any(|log| log.path().extension().is_some_and(|it| it == "wal"))
+        && fs::metadata(member.join("snap/db")).is_ok_and(|database| database.len() > 0)
+}
+
 /// Replaces data from before `revision` with an empty database. etcd must not be running.
 pub fn seed(data_dir: &Path, revision: i64) -> io::Result<()> {
     if began_at(data_dir)? >= revision {
@@ -54,7 +65,7 @@ pub fn seed(data_dir: &Path, revision: i64) -> io::Result<()> {
 }
 
 /// 0 for data that was never restored. A mark that cannot be read must not pass for none.
-fn began_at(data_dir: &Path) -> io::Result<i64> {
+pub fn began_at(data_dir: &Path) -> io::Result<i64> {
     let path = data_dir.join(MEMBER).join(MARK);
     match fs::read_to_string(&path) {
         Ok(text) => (text.trim().parse())

@@ -5,13 +5,17 @@ pub(super) mod plane;
 
 use std::{
     fmt,
-    fs::File,
-    io::BufWriter,
+    fs::{self, File, Permissions},
+    io::{self, BufWriter, Seek},
+    os::{
+        fd::AsRawFd,
+        unix::fs::{OpenOptionsExt, PermissionsExt},
+    },
     path::{Path, PathBuf},
     process::ExitCode,
 };
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use hostel_api::{conditions::whole_seconds, hosted_cluster::HostedCluster};
 use hostel_control_plane::store::{
     Etcd,
@@ -19,8 +23,13 @@ use hostel_control_plane::store::{
 };
 use hostel_reconcile::ObjectKey;
 use jiff::Timestamp;
+use nix::{
+    fcntl::{AT_FDCWD, AtFlags},
+    unistd::linkat,
+};
 use serde::Serialize;
 use serde_json::Value;
+use tokio::signal::unix::{SignalKind, signal};
 
 use self::{objects::Contents, plane::Plane};
 use super::create::{dns_label, manifests::DEFAULT_NAMESPACE};
@@ -94,15 +103,21 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
     })?;
     let plane = Plane::new(context, &management, &cluster).await?;
     let status = cluster.status.clone().unwrap_or_default();
-    let (keys, version) = (plane.keys().await?.zip(status.version)).with_context(|| {
-        format!("cluster {key} has no keys or has never run; see `hostel status`")
+    let keys = plane.keys().await?.filter(|keys| keys.missing().is_empty());
+    let (keys, version) = keys.zip(status.version).with_context(|| {
+        format!("cluster {key} has lost keys or has never run; see `hostel status`")
     })?;
     ensure!(
-        keys.restore().is_none_or(|restore| !restore.loading),
+        !keys.restore().loading && !cluster.is_restoring(),
         "cluster {key} is being restored; finish that with `hostel restore` first"
     );
-    let (etcd, revision, _) = plane.etcd(&keys).await?;
+    if let Some(loss) = cluster.data_loss() {
+        bail!("cluster {key} has nothing to back up: {}", one_line(loss));
+    }
+    // Before etcd's revision is fixed, so that every Machine that has joined here has its Node there.
     let objects = objects::collect(&management, &cluster).await?;
+    let (etcd, revision, _) = (plane.etcd(&keys).await)
+        .with_context(|| format!("cannot read the etcd of cluster {key}; see `hostel status`"))?;
     let manifest = Manifest {
         namespace: key.namespace,
         name: key.name,
@@ -127,34 +142,62 @@ async fn save(
 ) -> Result<Backup> {
     let path = std::path::absolute(path)?;
     let directory = path.parent().unwrap_or(&path);
-    // It is made for its owner alone.
-    let file = tempfile::Builder::new()
-        .prefix(".hostel-backup-")
-        .tempfile_in(directory)?;
-    let copy = async {
-        let mut writer = Writer::new(BufWriter::new(file.as_file()), manifest, objects)?;
-        let mut dump = etcd.dump(manifest.revision);
-        while let Some(records) = dump.read().await? {
-            records.into_iter().try_for_each(|it| writer.add(it))?;
-        }
-        let written = writer.finish()?.into_inner();
-        anyhow::Ok(written.map_err(|it| it.into_error())?.sync_all()?)
-    };
-    tokio::select! {
-        copied = copy => copied?,
-        // Returning removes the unfinished file, which holds keys.
-        _ = tokio::signal::ctrl_c() => anyhow::bail!("interrupted"),
+    // It holds keys. Without a name, it goes with this process however that ends.
+    let mut file = tempfile::tempfile_in(directory)?;
+    file.set_permissions(Permissions::from_mode(0o600))?;
+    let mut writer = Writer::new(BufWriter::new(&file), manifest, objects)?;
+    let mut dump = etcd.dump(manifest.revision);
+    while let Some(records) = dump.read().await? {
+        records.into_iter().try_for_each(|it| writer.add(it))?;
     }
-    let backup = archive::read(file.reopen()?, |_| Ok(()))?;
+    writer
+        .finish()?
+        .into_inner()
+        .map_err(|it| it.into_error())?;
+    file.sync_all()?;
+    file.rewind()?;
+    let backup = archive::read(&file, |_| Ok(()))?;
     Contents::of(&backup)?;
+
+    // From here on these signals are ignored, because the file has a temporary name for a moment.
+    let endings = [
+        SignalKind::interrupt(),
+        SignalKind::terminate(),
+        SignalKind::hangup(),
+    ];
+    endings
+        .into_iter()
+        .try_for_each(|it| signal(it).map(drop))?;
+    let temporary = tempfile::Builder::new()
+        .prefix(".hostel-backup-")
+        .make_in(directory, |name| give_name(&file, name))?;
     let named = if overwrite {
-        file.persist(&path)
+        temporary.persist(&path)
     } else {
-        file.persist_noclobber(&path)
+        temporary.persist_noclobber(&path)
     };
     named.map_err(|failure| failure.error)?;
     File::open(directory)?.sync_all()?;
     Ok(backup)
+}
+
+fn give_name(mut file: &File, name: &Path) -> io::Result<()> {
+    let open = format!("/proc/self/fd/{}", file.as_raw_fd());
+    if linkat(
+        AT_FDCWD,
+        open.as_str(),
+        AT_FDCWD,
+        name,
+        AtFlags::AT_SYMLINK_FOLLOW,
+    )
+    .is_ok()
+    {
+        return Ok(());
+    }
+    // NFS, among others, cannot link a file that has no name.
+    let mut copy = (File::options().write(true).create_new(true).mode(0o600)).open(name)?;
+    let copied = (file.rewind()).and_then(|()| io::copy(&mut file, &mut copy));
+    (copied.and_then(|_| copy.sync_all())).inspect_err(|_| drop(fs::remove_file(name)))
 }
 
 impl Summary {

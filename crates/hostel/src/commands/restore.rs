@@ -3,11 +3,15 @@
 mod data;
 mod machines;
 pub(super) mod objects;
+mod steps;
 
 use std::{fmt, fs::File, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use hostel_api::{conditions, hosted_cluster::HostedCluster, pause::Pause, version::KubeVersion};
+use hostel_api::{
+    conditions,
+    hosted_cluster::{HostedCluster, recovery::RESTORING},
+};
 use hostel_control_plane::{
     Keys,
     store::{
@@ -18,14 +22,17 @@ use hostel_control_plane::{
 use hostel_reconcile::{ObjectKey, describe};
 use jiff::Timestamp;
 use serde::Serialize;
+use serde_json::json;
 use tokio::time::Instant;
 
+use self::steps::{Remains, Steps};
 use super::backup::{
     Summary,
     objects::Contents,
     plane::{Plane, api_address},
 };
 use crate::{
+    confirm::Confirmation,
     context::{Context, Intent},
     output::{self, OutputArgs},
     overview::one_line,
@@ -37,7 +44,7 @@ const POLL: Duration = Duration::from_millis(250);
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
-  hostel restore -f demo.tar.gz                  # make the cluster again
+  hostel restore -f demo.tar.gz                  # put back what is missing
   hostel restore -f demo.tar.gz --replace        # put its data back, and keep its nodes
   hostel restore -f demo.tar.gz --check          # only verify the file
 
@@ -51,7 +58,7 @@ pub struct Args {
         required_unless_present = "seed_etcd"
     )]
     file: Option<PathBuf>,
-    /// If the cluster exists, discard its data
+    /// Discard the data that the cluster has, and load the backup's
     #[arg(long)]
     replace: bool,
     /// Verify the file and say what it holds; no cluster is needed
@@ -60,6 +67,8 @@ pub struct Args {
     /// How long to wait for each step of the operator
     #[arg(long, default_value = "10m", value_parser = hostel_api::duration::parse, value_name = "DURATION")]
     timeout: Duration,
+    #[command(flatten)]
+    confirmation: Confirmation,
     #[command(flatten)]
     output: OutputArgs,
     /// What the etcd pods of a restored cluster run first
@@ -76,6 +85,8 @@ struct Restored {
     backup: Summary,
     #[serde(skip)]
     cluster: ObjectKey,
+    /// etcd still had its data, so the backup's was not loaded.
+    kept_data: bool,
     /// Their hosts were gone.
     deleted_machines: Vec<String>,
     warnings: Vec<String>,
@@ -83,8 +94,12 @@ struct Restored {
 
 pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
     if let (Some(revision), Some(directory)) = (args.seed_etcd, &args.data_dir) {
-        let seeded = store::seed(directory, revision);
-        seeded.with_context(|| format!("cannot prepare {}", directory.display()))?;
+        // Once the members have run together, their data is kept even if it has lost its mark.
+        let formed = std::env::var("ETCD_INITIAL_CLUSTER_STATE").is_ok_and(|it| it == "existing");
+        if !(formed && store::holds_data(directory)) {
+            let seeded = store::seed(directory, revision);
+            seeded.with_context(|| format!("cannot prepare {}", directory.display()))?;
+        }
         return Ok(ExitCode::SUCCESS);
     }
     let path = args.file.clone().unwrap_or_default();
@@ -101,16 +116,21 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
     let live: Option<HostedCluster> = management.get(&key.namespace, &key.name).await?;
     let cluster = live.clone().map_or_else(|| contents.cluster.parse(), Ok)?;
     let plane = Plane::new(context, &management, &cluster).await?;
-    let keys = plane.keys().await?;
-    let start = start(
-        live.as_ref(),
-        keys.as_ref(),
-        &backup,
-        &contents,
-        args.replace,
-    )?;
-    if start == Start::Create {
+    let remains = Remains {
+        keys: plane.keys().await?.unwrap_or_default(),
+        data: plane.stored_data().await?,
+        missing_inputs: objects::missing_inputs(&management, live.as_ref(), &contents).await?,
+        cluster: live,
+    };
+    let steps = steps::steps(&remains, &backup, &contents, args.replace)?;
+    if steps.create {
         objects::check_room(&management, &contents).await?;
+    }
+    if args.replace && remains.data.is_some() {
+        let created = backup.manifest.created;
+        (args.confirmation).ask(format_args!(
+            "Discard all that cluster {key} has stored since {created}?"
+        ))?;
     }
 
     let restore = Restore {
@@ -122,10 +142,11 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
     let mut restored = Restored {
         backup: summary,
         cluster: key,
+        kept_data: !steps.load,
         deleted_machines: Vec::new(),
         warnings: Vec::new(),
     };
-    let outcome = restore.run(start, file, &mut restored).await;
+    let outcome = restore.run(steps, &remains, file, &mut restored).await;
     for warning in &restored.warnings {
         output::note(format_args!("warning: {}", one_line(warning)));
     }
@@ -145,69 +166,6 @@ fn verify(path: &std::path::Path) -> Result<(File, Backup, Contents)> {
     Ok((file, backup, contents))
 }
 
-/// The first step that is needed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Start {
-    Create,
-    Load,
-    /// An earlier run has loaded this backup, and the cluster may have taken writes since.
-    Finish,
-}
-
-/// Refuses whatever would lose data that the user has not given up.
-fn start(
-    live: Option<&HostedCluster>,
-    keys: Option<&Keys>,
-    backup: &Backup,
-    contents: &Contents,
-    replace: bool,
-) -> Result<Start> {
-    let backed_up: HostedCluster = contents.cluster.parse()?;
-    let key = ObjectKey::of(&backed_up);
-    let is_same = match (keys, live) {
-        (Some(keys), _) => keys.are_of_same_cluster(&contents.keys),
-        (None, Some(live)) => live.spec.cluster_id == backed_up.spec.cluster_id,
-        (None, None) => true,
-    };
-    let loading = keys.and_then(Keys::restore).is_some_and(|it| it.loading);
-    let Some(live) = live else {
-        let plane = super::backup::plane::namespace_of(&backed_up);
-        ensure!(
-            is_same,
-            "namespace {plane} holds the keys of another cluster of this name; delete it first"
-        );
-        ensure!(
-            replace || loading || keys.is_none(),
-            "namespace {plane} still holds the cluster's control plane; add --replace to discard its data"
-        );
-        return Ok(Start::Create);
-    };
-    ensure!(
-        is_same,
-        "cluster {key} is not the one that was backed up, only a namesake; destroy it first"
-    );
-    ensure!(
-        !Pause::of(live.spec.paused_until.as_deref(), Timestamp::now()).is_active(),
-        "cluster {key} is paused; remove its spec.pausedUntil first"
-    );
-    let running = live.status.as_ref().and_then(|it| it.version.as_ref());
-    if let Some(running) = running.and_then(|it| it.desired.version.parse::<KubeVersion>().ok()) {
-        let saved: KubeVersion = backup.manifest.kubernetes_version.parse()?;
-        ensure!(
-            (saved.minor..=saved.minor + 1).contains(&running.minor),
-            "cluster {key} runs {running}, which cannot take the data of {saved}; destroy it first"
-        );
-    }
-    if loading || replace {
-        Ok(Start::Load)
-    } else if keys.and_then(Keys::unfinished_restore) == Some(&backup.checksum) {
-        Ok(Start::Finish)
-    } else {
-        let created = backup.manifest.created;
-        bail!("cluster {key} exists; add --replace to discard all that it stored since {created}")
-    }
-}
-
 struct Restore<'a> {
     plane: Plane<'a>,
     backup: &'a Backup,
@@ -216,18 +174,43 @@ struct Restore<'a> {
 }
 
 impl Restore<'_> {
-    async fn run(&self, start: Start, file: File, restored: &mut Restored) -> Result<()> {
-        let plane = &self.plane;
-        if start != Start::Finish {
-            objects::make_namespaces(plane).await?;
-            let begin = |keys: &mut Keys| {
-                Ok(keys.begin_restore(&self.contents.keys, self.backup, Timestamp::now()))
-            };
-            let (keys, first_revision) = plane.edit_keys(begin).await?;
-            if start == Start::Create {
-                objects::create(plane, self.contents, &mut restored.warnings).await?;
+    async fn run(
+        &self,
+        steps: Steps,
+        remains: &Remains,
+        file: File,
+        restored: &mut Restored,
+    ) -> Result<()> {
+        let (plane, contents) = (&self.plane, self.contents);
+        let mark = json!({RESTORING: self.backup.checksum});
+        if let Some(live) = &remains.cluster {
+            let mut patch = json!({"metadata": {"annotations": mark}});
+            if steps.create {
+                let spec = contents.cluster.parse::<HostedCluster>()?.spec;
+                patch["spec"] = json!({"infraID": spec.infra_id, "clusterID": spec.cluster_id});
             }
+            plane.management.patch(live, patch).await?;
+        }
+        objects::make_namespaces(plane).await?;
+        // Without its keys, or without its HostedCluster, nothing acts on the cluster's objects.
+        let items = if steps.create {
+            &contents.others
+        } else {
+            &remains.missing_inputs
+        };
+        objects::create(plane, items, &mut restored.warnings).await?;
+        let begin = |keys: &mut Keys| {
+            keys.begin_restore(&contents.keys, self.backup, remains.data.as_ref());
+            Ok((steps.load).then(|| keys.begin_loading(self.backup, Timestamp::now())))
+        };
+        let (keys, first_revision) = plane.edit_keys(begin).await?;
+        if remains.cluster.is_none() {
+            objects::create_cluster(plane, contents, self.backup, &mut restored.warnings).await?;
+        }
+        if let Some(first_revision) = first_revision {
             self.load(&keys, first_revision, file).await?;
+        } else {
+            self.await_keys_in_use().await?;
         }
         let cluster = self.await_availability(true).await?;
         let expected = &self.backup.manifest.api_address;
@@ -246,19 +229,37 @@ impl Restore<'_> {
             keys.finish_restore();
             Ok(())
         };
+        let unmark = json!({"metadata": {"annotations": {RESTORING: null}}});
+        plane.management.patch(&cluster, unmark).await?;
         plane.edit_keys(finish).await.map(drop)
     }
 
-    async fn await_availability(&self, wanted: bool) -> Result<HostedCluster> {
+    /// A cluster that has only lost its keys stays Available, so that says nothing of the operator.
+    async fn await_keys_in_use(&self) -> Result<()> {
+        wait("the operator to take the keys", self.limit, async || {
+            let status = self.live_cluster().await?.status.unwrap_or_default();
+            let valid = conditions::find(&status.conditions, "ValidConfiguration")
+                .context("no operator has seen the cluster")?;
+            ensure!(valid.status == "True", "{}", valid.message);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn live_cluster(&self) -> Result<HostedCluster> {
         let key = ObjectKey::of(self.plane.cluster);
+        let cluster = self.plane.management.get(&key.namespace, &key.name).await?;
+        cluster.context("the HostedCluster is gone")
+    }
+
+    async fn await_availability(&self, wanted: bool) -> Result<HostedCluster> {
         let what = if wanted {
             "the cluster to become available"
         } else {
             "the operator to stop the API server"
         };
         wait(what, self.limit, async || {
-            let cluster = self.plane.management.get(&key.namespace, &key.name).await?;
-            let cluster: HostedCluster = cluster.context("the HostedCluster is gone")?;
+            let cluster = self.live_cluster().await?;
             let status = cluster.status.clone().unwrap_or_default();
             let available = conditions::find(&status.conditions, "Available")
                 .context("no operator has seen the cluster")?;
@@ -293,6 +294,9 @@ async fn wait<T>(what: &str, limit: Duration, attempt: impl AsyncFn() -> Result<
 impl fmt::Display for Restored {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}\nRestored cluster {}.", self.backup, self.cluster)?;
+        if self.kept_data {
+            writeln!(f, "Its etcd still had its data, which was kept.")?;
+        }
         if !self.deleted_machines.is_empty() {
             let machines = self.deleted_machines.join(", ");
             writeln!(

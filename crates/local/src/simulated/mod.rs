@@ -29,6 +29,8 @@ use self::disk::{Disk, Stored};
 pub use self::machine::PaperMachine;
 use crate::home::Home;
 
+const DIRECTORY: &str = "simulated";
+
 /// What a pool without an `instanceType` gets.
 pub const DEFAULT_INSTANCE_TYPE: &str = "m5.xlarge";
 
@@ -79,7 +81,7 @@ impl Powered {
 impl SimulatedProvider {
     pub fn new(home: &Home, software: Arc<dyn Software>) -> Self {
         Self {
-            directory: home.path().join("simulated"),
+            directory: home.path().join(DIRECTORY),
             software,
             shard: Shard::default(),
             machines: OnceCell::new(),
@@ -202,6 +204,11 @@ impl Provider for SimulatedProvider {
             powered.disk.detach();
         }
     }
+}
+
+pub(crate) async fn stored(home: &Home) -> Result<Vec<MachineId>, crate::home::Error> {
+    let disks = Disk::all(&home.path().join(DIRECTORY)).await?;
+    Ok(disks.iter().map(|disk| disk.read().id).collect())
 }
 
 fn provider_id(id: &MachineId) -> String {

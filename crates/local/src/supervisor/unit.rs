@@ -79,6 +79,10 @@ impl Unit {
         Ok(home::write_state(&file_of(home, &self.name), FORMAT, self)?)
     }
 
+    pub(crate) fn load(home: &Home, name: &str) -> Result<Option<Self>, home::Error> {
+        home::read_state(&file_of(home, name), FORMAT)
+    }
+
     /// Every stored unit, or why it cannot be read.
     pub(super) fn stored(home: &Home) -> Vec<Result<Self, home::Error>> {
         let files = fs::read_dir(super::directory(home))

@@ -57,7 +57,7 @@ async fn reconcile(
     let Some(check) = checks.find(&key).filter(|check| !is_deleting(&**check)) else {
         return Ok(Next::Idle);
     };
-    let nodes = world.live_nodes(&key.namespace);
+    let nodes = (world.live_nodes(&key.namespace)).filter(|_| !world.is_recovering(&key.namespace));
     if nodes.is_none()
         && let Some(patience) = world.patience(&key.namespace)
     {

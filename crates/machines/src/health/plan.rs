@@ -5,6 +5,7 @@ use hostel_api::capi::{
     SKIP_REMEDIATION_ANNOTATION, condition,
 };
 use hostel_api::conditions::Conditions;
+use hostel_api::keys;
 use hostel_api::reported::node_condition;
 use hostel_api::share::{Rounding, scaled};
 use jiff::Timestamp;
@@ -43,7 +44,7 @@ struct Fault {
 }
 
 /// `candidates` are all Machines of the namespace. `reachable_since` is `None` while the cluster
-/// does not answer.
+/// does not answer, has lost its data or is being restored.
 pub fn plan<'a>(
     check: &MachineHealthCheck,
     candidates: &[Candidate<'a>],
@@ -71,7 +72,8 @@ pub fn plan<'a>(
     let verdict = reachable_since
         .ok_or((
             "ClusterUnreachable",
-            "the cluster cannot be reached, so its Nodes cannot be judged".to_owned(),
+            "the cluster cannot be reached or is being restored, so its Nodes cannot be judged"
+                .to_owned(),
         ))
         .and_then(|since| judge(check, candidates, since, now, &mut plan));
     match verdict {
@@ -136,6 +138,12 @@ fn judge<'a>(
             .map_err(|why| invalid("remediation.triggerIf.unhealthyLessThanOrEqualTo", why))?,
         None => targets.len(),
     };
+    let joined = || (candidates.iter()).filter(|it| it.machine.node_name().is_some());
+    if joined().count() > 1 && joined().all(|it| it.node.is_none()) {
+        let message = "the cluster has lost all of its Nodes at once; restore its data, \
+            or delete the Machines to replace them";
+        return Err(("AllNodesMissing", message.to_owned()));
+    }
     // Faults count before they are due: in a wide outage they fall due one by one.
     let Some(headroom) = limit.checked_sub(faulty.len()) else {
         let message = format!(
@@ -177,6 +185,14 @@ fn judge<'a>(
 fn fault(target: &Candidate, checks: &HealthChecks, reachable_since: Timestamp) -> Option<Fault> {
     let Some(node) = target.node else {
         return Some(match target.machine.node_name() {
+            Some(name)
+                if (target.machine.annotations()).contains_key(keys::JOINED_AFTER_BACKUP) =>
+            {
+                dead_host(target.machine, checks, reachable_since).unwrap_or(Fault {
+                    what: format!("Node {name} joined after the backup"),
+                    due: None,
+                })
+            }
             Some(name) => Fault {
                 what: format!("Node {name} has been deleted"),
                 due: Some(reachable_since),
@@ -347,6 +363,19 @@ mod tests {
         assert_eq!(run(json!(1), &pool, Some(0), 149).1, Some(150));
         assert_eq!(run(json!(1), &pool, Some(0), 150).0, ["a"]);
         assert!(run(json!(1), &pool, Some(100), 150).0.is_empty());
+    }
+
+    #[test]
+    fn a_node_that_went_with_the_clusters_data_is_no_reason_to_replace_its_machine() {
+        let mut pool = [(joined("a"), None), (joined("b"), None)];
+        assert_eq!(
+            run(json!(2), &pool, Some(0), 9000),
+            (vec![], None, "AllNodesMissing".to_owned())
+        );
+        pool[0] = member("a", "True", 0);
+        assert_eq!(run(json!(2), &pool, Some(0), 9000).0, ["b"]);
+        (pool[1].0.annotations_mut()).insert(keys::JOINED_AFTER_BACKUP.to_owned(), "true".into());
+        assert!(run(json!(2), &pool, Some(0), 9000).0.is_empty());
     }
 
     #[test]

@@ -28,6 +28,7 @@ pub const SUPERSEDED_ANNOTATION: &str = keys::SUPERSEDED;
 const SERIAL_ANNOTATION: &str = "hostel.dev/next-serial";
 /// Machines created in one pass, so that a huge set delays no other.
 const BATCH: usize = 50;
+const RECENT_SERIALS: u32 = 1000;
 
 #[derive(Debug, Default)]
 pub struct Plan<'a> {
@@ -110,6 +111,15 @@ pub fn plan<'a>(
         desired > 0 && !superseded && !plan.delete.iter().all(|machine| is_marked(machine));
     plan.chooses |= is_deleting(set) && !plan.delete.is_empty();
     plan
+}
+
+/// Whether this very set has given a Machine that name.
+pub fn has_made(set: &MachineSet, name: &str) -> bool {
+    let next = set.annotations().get(SERIAL_ANNOTATION);
+    let next: u32 = next.and_then(|text| text.parse().ok()).unwrap_or(0);
+    // Names have five hex digits of a hash, so among many serials one would match by chance.
+    (next.saturating_sub(RECENT_SERIALS)..next)
+        .any(|serial| child_name(set, &serial.to_string()) == name)
 }
 
 /// Whether one of the `cached` Machines is marked for deletion only among those `stored`. An

@@ -74,7 +74,7 @@ pub async fn run(management: Connection, guests: Guests) {
         let (sources, queue) = (sources.clone(), queues.open(&guest.control_plane_namespace));
         async move { serve(sources, guest, &queue).await }
     };
-    guests.for_each(serve).await;
+    guests.for_each_intact(serve).await;
 }
 
 async fn serve(sources: Sources, guest: Guest, queue: &Queue<String>) {

@@ -41,7 +41,7 @@ const MAX_REFUSALS_TOLD: usize = 20;
 
 /// Serves every hosted cluster, until dropped.
 pub async fn run(management: Connection, guests: Guests) {
-    (guests.for_each(|guest| serve(management.clone(), guest))).await;
+    (guests.for_each_intact(|guest| serve(management.clone(), guest))).await;
 }
 
 async fn serve(management: Connection, guest: Guest) {

@@ -83,7 +83,7 @@ pub async fn run(management: Connection, guests: Guests) {
             clusters.find(&key)
         )),
         shard.run(&context.pools, WORKERS, of_pool, judge),
-        guests.for_each(|guest| guest::serve(context.clone(), guest)),
+        guests.for_each_intact(|guest| guest::serve(context.clone(), guest)),
     );
 }
 

@@ -1,6 +1,6 @@
 //! What the controller says of clusters that cannot come up.
 
-use hostel_api::{conditions, node_pool::NodePool};
+use hostel_api::{conditions, names, node_pool::NodePool};
 use k8s_openapi::api::core::v1::Namespace;
 use tokio::{net::TcpSocket, task::JoinSet};
 
@@ -35,6 +35,14 @@ impl Runtime for OnLoopback {
 
     async fn run(&self, plane: &Plane, component: &Component) -> Result<ComponentState> {
         self.0.run(plane, component).await
+    }
+
+    async fn renew(&self, plane: &Plane, keys: &Keys) -> Result<()> {
+        self.0.renew(plane, keys).await
+    }
+
+    async fn stored_data(&self, plane: &str) -> Result<Option<StoredData>> {
+        self.0.stored_data(plane).await
     }
 
     async fn stop(&self, plane: &str, role: Role) -> Result<bool> {

@@ -74,7 +74,7 @@ fn the_pods_of_a_highly_available_cluster() {
     let mut text = String::new();
     for mut component in described(&cluster, &site, &mut Keys::default()) {
         // The keys are random.
-        component.files.clear();
+        component.files.0.clear();
         let pod = template(&plane, &component, &options());
         let container = &pod.spec.as_ref().unwrap().containers[0];
         text += &match component.name().as_str() {

@@ -66,7 +66,7 @@ async fn a_lone_member_that_lost_its_volume_does_not_start_empty() {
     runtime.management.delete(claim.as_ref()).await.unwrap();
     let state = bench.pass().await.remove(0);
     assert!(
-        matches!(&state, ComponentState::Down(why) if why.contains("hostel restore")),
+        matches!(&state, ComponentState::DataLost(why) if why.contains("hostel restore")),
         "{state:?}"
     );
     assert!(bench.runtime.claims.in_namespace(&plane).is_empty());

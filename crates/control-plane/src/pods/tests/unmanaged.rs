@@ -12,7 +12,7 @@ use crate::{becomes_ready, keys::ETCD_CA};
 fn spawn(program: &Path, site: &Site, component: &Component) -> Child {
     let directory = site.files_of(component.role);
     fs::create_dir_all(&directory).unwrap();
-    for (name, contents) in &component.files {
+    for (name, contents) in &component.files.0 {
         fs::write(directory.join(name), contents).unwrap();
     }
     let mut command = Command::new(program);

@@ -128,7 +128,8 @@ pub async fn collect(management: &Connection, cluster: &HostedCluster) -> Result
     items.into_iter().map(encode).collect()
 }
 
-fn references<'a>(
+/// The names of the Secrets and ConfigMaps that hostel reads for a cluster and its pools.
+pub fn references<'a>(
     cluster: &'a HostedCluster,
     pools: &'a [NodePool],
 ) -> [(ApiResource, BTreeSet<&'a str>); 2] {

@@ -8,7 +8,7 @@ use hostel_api::{
     names,
 };
 use hostel_control_plane::{
-    Keys,
+    Keys, StoredData, data_in_claims,
     store::{self, Etcd},
 };
 use hostel_local::home::Home;
@@ -71,6 +71,13 @@ impl<'a> Plane<'a> {
             cluster,
             namespace,
             home: local.map(|local| local.home),
+        })
+    }
+
+    pub async fn stored_data(&self) -> Result<Option<StoredData>> {
+        Ok(match &self.home {
+            Some(home) => hostel_local::runtime::stored_data(home, &self.namespace),
+            None => data_in_claims(self.management, &self.namespace).await?,
         })
     }
 

@@ -3,6 +3,7 @@
 mod abandoned;
 mod aws;
 mod protection;
+mod unknown;
 
 use std::fmt;
 use std::process::ExitCode;
@@ -46,6 +47,16 @@ enum What {
         /// Accepted as `create` takes it; the pool itself says which platform it is on
         #[arg(value_parser = ["local", "none", "aws"])]
         platform: Option<String>,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// Remove a host that `hostel status` reports as having no Machine
+    #[command(after_help = "Examples:
+  hostel destroy host --cluster-name dev --name dev-3f1c9-a07b2")]
+    Host {
+        /// The cluster that it was made for
+        #[arg(long)]
+        cluster_name: String,
         #[command(flatten)]
         target: Target,
     },
@@ -141,6 +152,14 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
             (None, None) => bail!("give --name"),
         },
         What::Nodepool { target, .. } => destroy_pool(target, context).await,
+        What::Host {
+            cluster_name,
+            target,
+        } => {
+            let management = context.management(Intent::Change).await?;
+            let found = unknown::destroy_host(&management, &cluster_name, &target).await?;
+            report(&target, "host", found)
+        }
         What::Infra { on } => aws::destroy_infra(on.flags(), context).await,
         What::Iam { on } => aws::destroy_iam(on.flags(), context).await,
     }?;
@@ -184,9 +203,14 @@ async fn destroy_cluster(target: Target, context: &Context) -> Result<()> {
         ));
     }
     destroy::<HostedCluster>(&management, &key, target.timeout, left_of_cluster).await?;
+    let left = unknown::destroy_cluster(&management, context, &key, target.timeout).await?;
     // Also without a cluster, since an earlier run may have stopped waiting before this point.
     let attachments = remove_all_attachments(&management, &key).await?;
-    report(&target, "cluster", cluster.is_some() || attachments > 0)
+    report(
+        &target,
+        "cluster",
+        cluster.is_some() || left || attachments > 0,
+    )
 }
 
 /// Takes [`HOLD`] off the cluster, and returns the cluster if there was one.

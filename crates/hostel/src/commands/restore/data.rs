@@ -36,6 +36,7 @@ impl Restore<'_> {
         })
         .await?;
 
+        self.mark_later_machines().await?;
         output::note(format_args!("  loading {} keys", self.backup.records));
         let (pages, mut arrivals) = mpsc::channel(1);
         let reader = tokio::task::spawn_blocking(move || {
@@ -55,7 +56,7 @@ impl Restore<'_> {
 
         let release = |keys: &mut Keys| {
             ensure!(
-                keys.restore().map(|it| it.first_revision) == Some(first_revision),
+                keys.restore().first_revision == Some(first_revision),
                 "another restore of this cluster has begun"
             );
             keys.finish_loading();

@@ -1,5 +1,7 @@
 //! Brings the restored Nodes and the Machines that exist now into agreement.
 
+use std::collections::HashSet;
+
 use anyhow::{Context as _, Result, bail};
 use hostel_api::{
     capi::{Machine, SKIP_DRAIN_ANNOTATION, condition},
@@ -34,6 +36,21 @@ fn is_accounted_for(machine: &Machine) -> bool {
 }
 
 impl Restore<'_> {
+    /// Keeps repair away from the Machines whose Nodes the backup does not have.
+    pub(super) async fn mark_later_machines(&self) -> Result<()> {
+        let saved = self.contents.others.iter().filter(|it| it.is::<Machine>());
+        let joined = saved.filter(|it| !it.object.data["status"]["nodeRef"].is_null());
+        let joined = HashSet::<String>::from_iter(joined.map(|it| it.object.name_any()));
+        for machine in self.machines().await? {
+            if machine.node_name().is_some() && !joined.contains(&machine.name_any()) {
+                let patch =
+                    json!({"metadata": {"annotations": {keys::JOINED_AFTER_BACKUP: "true"}}});
+                self.plane.management.patch(&machine, patch).await?;
+            }
+        }
+        Ok(())
+    }
+
     /// Returns the Machines that it deleted.
     pub(super) async fn settle_machines(
         &self,
@@ -90,11 +107,17 @@ impl Restore<'_> {
         let machines = self.machines().await?;
         for node in &nodes {
             let is_gone = |name: &String| machines.iter().all(|it| it.name_any() != *name);
-            if node
-                .annotations()
-                .get(keys::NODE_MACHINE)
-                .is_some_and(is_gone)
-            {
+            if !(node.annotations().get(keys::NODE_MACHINE)).is_some_and(is_gone) {
+                continue;
+            }
+            // Such a Node is from data that was kept, and its host may well be running.
+            let created = node.creation_timestamp().map(|time| time.0);
+            if created >= Some(self.backup.manifest.created) {
+                warnings.push(format!(
+                    "node {} joined after the backup and has no Machine; it is kept until `hostel destroy host`",
+                    node.name_any()
+                ));
+            } else {
                 guest.delete(node).await?;
             }
         }

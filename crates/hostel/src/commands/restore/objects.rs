@@ -8,12 +8,12 @@ use std::collections::HashMap;
 use anyhow::{Context as _, Result, ensure};
 use hostel_api::{
     capi::{Machine, MachineDeployment, MachineSet, PAUSED_ANNOTATION},
-    hosted_cluster::HostedCluster,
+    hosted_cluster::{HostedCluster, recovery::RESTORING},
     keys,
     node_pool::NodePool,
 };
-use hostel_control_plane::store;
-use hostel_reconcile::{Connection, ObjectKey};
+use hostel_control_plane::store::{self, archive::Backup};
+use hostel_reconcile::{Connection, Filter, ObjectKey};
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret};
 use kube::{
     ResourceExt,
@@ -22,7 +22,7 @@ use kube::{
 use serde_json::{Value, json};
 
 use crate::commands::backup::{
-    objects::{Contents, Item, api, kind, list},
+    objects::{Contents, Item, api, kind, list, references},
     plane::Plane,
 };
 
@@ -61,14 +61,41 @@ pub(super) async fn make_namespaces(plane: &Plane<'_>) -> Result<()> {
     Ok(())
 }
 
+pub(super) async fn missing_inputs(
+    management: &Connection,
+    cluster: Option<&HostedCluster>,
+    contents: &Contents,
+) -> Result<Vec<Item>> {
+    let Some(cluster) = cluster else {
+        return Ok(Vec::new());
+    };
+    let key = ObjectKey::of(cluster);
+    let mut pools = (management.list::<NodePool>(Filter::namespace(&key.namespace))).await?;
+    pools.retain(|pool| pool.spec.cluster_name == key.name);
+    let mut missing = Vec::new();
+    for (kind, names) in references(cluster, &pools) {
+        let api = api(management, &kind, &key.namespace);
+        for item in contents.others.iter().filter(|item| item.kind == kind) {
+            let ObjectKey { namespace, name } = ObjectKey::of(&item.object);
+            if namespace == key.namespace
+                && names.contains(name.as_str())
+                && api.get_metadata_opt(&name).await?.is_none()
+            {
+                missing.push(item.clone());
+            }
+        }
+    }
+    Ok(missing)
+}
+
 /// Leaves alone whatever exists, so it can be repeated.
 pub(super) async fn create(
     plane: &Plane<'_>,
-    contents: &Contents,
+    items: &[Item],
     warnings: &mut Vec<String>,
 ) -> Result<()> {
     let mut new_uids = HashMap::new();
-    for item in &contents.others {
+    for item in items {
         let Some(wanted) = renewed(item, &new_uids) else {
             continue;
         };
@@ -88,8 +115,18 @@ pub(super) async fn create(
             resume(plane.management, &item).await?;
         }
     }
+    Ok(())
+}
+
+pub(super) async fn create_cluster(
+    plane: &Plane<'_>,
+    contents: &Contents,
+    backup: &Backup,
+    warnings: &mut Vec<String>,
+) -> Result<()> {
     let cluster = &contents.cluster;
-    let mut wanted = renewed(cluster, &new_uids).context("the HostedCluster is not valid")?;
+    let mut wanted = renewed(cluster, &HashMap::new()).context("the HostedCluster is not valid")?;
+    (wanted.annotations_mut()).insert(RESTORING.to_owned(), backup.checksum.clone());
     make_runnable(&mut wanted, &cluster.parse()?, warnings);
     create_or_get(plane.management, cluster, &wanted).await?;
     Ok(())

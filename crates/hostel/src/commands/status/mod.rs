@@ -11,12 +11,15 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use hostel_local::runtime::trouble;
 use hostel_local::supervisor::UnitState;
+use hostel_reconcile::Cache;
+use k8s_openapi::api::core::v1::Namespace;
 use serde::Serialize;
 
 use crate::context::{Context, Intent};
 use crate::local_plane::LocalPlane;
 use crate::output::{self, Format, OutputArgs};
-use crate::overview::{Feed, Overview};
+use crate::overview::{self, Feed, Overview};
+use crate::unknown::{self, UnknownCluster};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -40,9 +43,11 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 struct Status {
     #[serde(flatten)]
     overview: Overview,
+    unknown_clusters: Vec<UnknownCluster>,
     /// Only for the local management plane.
     local: Option<Local>,
 }
@@ -65,6 +70,19 @@ struct Process {
     log: PathBuf,
 }
 
+struct Sources {
+    feed: Feed,
+    /// Absent if this user may not list them.
+    namespaces: Option<Cache<Namespace>>,
+    plane: Option<LocalPlane>,
+}
+
+impl Status {
+    fn has_no_cluster(&self) -> bool {
+        self.overview.clusters.is_empty() && self.unknown_clusters.is_empty()
+    }
+}
+
 pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
     let management = match context.management(Intent::Read).await {
         Ok(management) => management,
@@ -73,25 +91,30 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
             return Err(error);
         }
     };
-    let feed = Feed::open(&management, args.namespace.as_deref()).await?;
-    let plane = LocalPlane::behind(context, &management).await;
+    let sources = Sources {
+        feed: Feed::open(&management, args.namespace.as_deref()).await?,
+        namespaces: overview::watch(&management, unknown::control_plane_namespaces())
+            .await
+            .ok(),
+        plane: LocalPlane::behind(context, &management).await,
+    };
     if args.watch {
-        return watch(&args, &feed, plane.as_ref()).await;
+        return watch(&args, &sources).await;
     }
-    let status = look(&args, &feed, plane.as_ref()).await;
-    if let Some(name) = args.cluster.filter(|_| status.overview.clusters.is_empty()) {
+    let status = look(&args, &sources).await?;
+    if let Some(name) = args.cluster.filter(|_| status.has_no_cluster()) {
         bail!("there is no cluster {name:?}; `hostel status` lists them all");
     }
     args.output.print(&status)?;
     Ok(ExitCode::SUCCESS)
 }
 
-async fn watch(args: &Args, feed: &Feed, plane: Option<&LocalPlane>) -> Result<ExitCode> {
+async fn watch(args: &Args, sources: &Sources) -> Result<ExitCode> {
     use std::io::Write;
     let mut terminal = console::Term::stdout();
     let (mut shown, mut was_live) = (String::new(), true);
     loop {
-        let status = look(args, feed, plane).await;
+        let status = look(args, sources).await?;
         let text = match args.output.format {
             Format::Text => status.to_string(),
             Format::Json => serde_json::to_string(&status)?,
@@ -106,26 +129,45 @@ async fn watch(args: &Args, feed: &Feed, plane: Option<&LocalPlane>) -> Result<E
             }
             shown = text;
         }
-        if std::mem::replace(&mut was_live, feed.is_live()) && !was_live {
+        if std::mem::replace(&mut was_live, sources.feed.is_live()) && !was_live {
             output::note("The management cluster does not answer; this is the last that it said.");
         }
         tokio::time::sleep(WATCH_INTERVAL).await;
     }
 }
 
-async fn look(args: &Args, feed: &Feed, plane: Option<&LocalPlane>) -> Status {
+async fn look(args: &Args, sources: &Sources) -> Result<Status> {
+    let Sources {
+        feed,
+        namespaces,
+        plane,
+    } = sources;
     let mut overview = feed.overview();
+    let namespaces = namespaces.as_ref().map(Cache::all).unwrap_or_default();
+    let home = plane.as_ref().map(|plane| &plane.home);
+    let found = unknown::find(namespaces.iter().map(AsRef::as_ref), home, |it| {
+        feed.knows_plane(it)
+    });
+    let mut unknown_clusters = found.await?;
+    if let Some(namespace) = &args.namespace {
+        unknown_clusters.retain(|cluster| cluster.namespace == *namespace);
+    }
     if let Some(name) = &args.cluster {
         overview
             .clusters
             .retain(|cluster| cluster.standing.name == *name);
         overview.pools_without_cluster.clear();
+        unknown_clusters.retain(|cluster| cluster.name == *name);
     }
     let local = match plane {
         Some(plane) => processes(plane).await,
         None => None,
     };
-    Status { overview, local }
+    Ok(Status {
+        overview,
+        unknown_clusters,
+        local,
+    })
 }
 
 async fn processes(plane: &LocalPlane) -> Option<Local> {

@@ -88,6 +88,7 @@ fn the_tree_says_what_each_object_waits_for() {
     ];
     let status = Status {
         overview: Overview::of(&clusters, &pools, &machines),
+        unknown_clusters: Vec::new(),
         local: None,
     };
     let expected = "\
@@ -133,6 +134,7 @@ fn a_large_pool_shows_its_troubled_machines_first() {
         .collect();
     let text = Status {
         overview: Overview::of(&[], &[object("workers", pool("a"), &[])], &machines),
+        unknown_clusters: Vec::new(),
         local: None,
     }
     .to_string();
@@ -152,6 +154,7 @@ fn a_released_pool_is_shown_as_warm() {
     warm["spec"]["nodeLabels"] = json!(claim.to_labels("spare"));
     let status = Status {
         overview: Overview::of(&[], &[object("spare", warm, &[])], &[]),
+        unknown_clusters: Vec::new(),
         local: None,
     };
     assert!(status.to_string().contains(&format!("warm since {since}")));

@@ -4,6 +4,7 @@ use std::fmt::{self, Formatter};
 
 use super::{Local, Status};
 use crate::overview::{ClusterView, MachineView, PoolView, Standing, State, one_line};
+use crate::unknown::UnknownCluster;
 
 /// A larger pool shows the machines that are not ready first, and counts the rest.
 const MACHINES_SHOWN: usize = 20;
@@ -79,6 +80,29 @@ fn cluster(view: &ClusterView) -> Branch {
             &view.standing,
             facts,
         )
+    }
+}
+
+fn unknown(cluster: &UnknownCluster) -> Branch {
+    let UnknownCluster {
+        namespace,
+        name,
+        hosts,
+        ..
+    } = cluster;
+    let host = |name| Branch {
+        line: format!("host {name}"),
+        ..Branch::default()
+    };
+    Branch {
+        line: format!("cluster {namespace}/{name}  Unknown"),
+        notes: vec![
+            "its HostedCluster is gone; its control plane, data and hosts are kept".to_owned(),
+            format!(
+                "take them over with `hostel restore -f BACKUP`, or remove them with `hostel destroy cluster -n {namespace} --name {name}`"
+            ),
+        ],
+        children: hosts.iter().map(host).collect(),
     }
 }
 
@@ -178,6 +202,7 @@ fn processes(local: &Local) -> Branch {
 impl fmt::Display for Status {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let mut trees: Vec<Branch> = self.overview.clusters.iter().map(cluster).collect();
+        trees.extend(self.unknown_clusters.iter().map(unknown));
         if trees.is_empty() {
             trees.push(Branch {
                 line: "There are no clusters; `hostel create cluster` makes one.".to_owned(),

@@ -11,13 +11,14 @@ use hostel_api::{
     reported::node_is_ready,
     version::Release,
 };
+use hostel_control_plane::store;
 use hostel_local::{
     home::{self, Home},
-    runtime::trouble,
+    runtime::{self, trouble},
     supervisor::Supervisor,
 };
 use hostel_packages::{BUSYBOX_IMAGE, DEFAULT_VERSION};
-use hostel_reconcile::{Connection, Filter, Object, ObjectKey};
+use hostel_reconcile::{Connection, Filter, Object, ObjectKey, plane_of};
 use jiff::Timestamp;
 use k8s_openapi::api::{
     coordination::v1::Lease,
@@ -59,7 +60,7 @@ impl Demo<'_> {
     pub async fn run(mut self) -> Result<Cluster> {
         let deadline = Instant::now() + self.args.timeout;
         let pool = self.create().await?;
-        let management = self.management.clone();
+        let (management, home) = (self.management.clone(), self.home);
         let simulated = pool
             .spec
             .platform
@@ -68,7 +69,7 @@ impl Demo<'_> {
             .is_some_and(|local| local.simulated);
 
         let kubeconfig = self
-            .wait(deadline, async || available(&management).await)
+            .wait(deadline, async || available(&management, home).await)
             .await?;
         let path = self.home.path().join(format!("{NAME}.kubeconfig"));
         home::write_atomic(&path, kubeconfig.as_bytes(), 0o600)?;
@@ -107,6 +108,13 @@ impl Demo<'_> {
     async fn create(&self) -> Result<NodePool> {
         let version = self.args.kubernetes_version.unwrap_or(DEFAULT_VERSION);
         let key = ObjectKey::new(NAMESPACE, NAME);
+        let known = self
+            .management
+            .get::<HostedCluster>(NAMESPACE, NAME)
+            .await?;
+        if known.is_none() && runtime::stored_data(self.home, &plane_of(&key)).is_some() {
+            bail!(store::unknown_data(&key));
+        }
         let mut namespace = Namespace::default();
         namespace.metadata.name = Some(NAMESPACE.to_owned());
         self.keep_or_create(namespace).await?;
@@ -209,8 +217,15 @@ fn check_valid(kind: &str, list: &[Condition], generation: Option<i64>) -> Resul
 }
 
 /// Gives the cluster's kubeconfig.
-async fn available(management: &Connection) -> Look<String> {
+async fn available(management: &Connection, home: &Home) -> Look<String> {
     let cluster = management.cache::<HostedCluster>().get(NAMESPACE, NAME);
+    // The status is older than a directory that was put back while the home was down.
+    let plane = plane_of(&ObjectKey::new(NAMESPACE, NAME));
+    if let Some(loss) = cluster.as_ref().and_then(|it| it.data_loss())
+        && !runtime::can_start(home, &plane)
+    {
+        bail!("HostedCluster {NAMESPACE}/{NAME}: {loss}");
+    }
     let (generation, status) = cluster
         .map(|cluster| (cluster.metadata.generation, cluster.status.clone()))
         .unwrap_or_default();

@@ -40,7 +40,7 @@ pub struct Args {
     /// Simulated nodes, which run pods on paper and need no root
     #[arg(long)]
     simulated: bool,
-    /// Create no cluster
+    /// Create no cluster. A management plane that has lost its data starts empty
     #[arg(long)]
     empty: bool,
     /// Start the API server with the CRDs, and no operator or cluster
@@ -96,6 +96,18 @@ async fn start(args: &Args, home: &Home, toolchain: &Toolchain) -> Result<Summar
         output::note(format_args!(
             "Using simulated nodes, which run pods on paper only: {why}"
         ));
+    }
+
+    // Before the supervisor resumes anything.
+    match management::check_nothing_is_lost(home) {
+        Err(management::Error::Lost(lost)) if args.empty => {
+            output::note(format_args!(
+                "The management plane has lost {}, and starts empty. `hostel status` lists the clusters that wait for `hostel restore`.",
+                lost.display()
+            ));
+            management::start_over(home).await?;
+        }
+        checked => checked?,
     }
 
     // Fetched here, not by the operator, so that the user sees the progress.

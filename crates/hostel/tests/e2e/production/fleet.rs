@@ -126,8 +126,8 @@ impl<'a> Fleet<'a> {
         self.management.apply(list).await;
     }
 
-    /// HighlyAvailable by default, with services as OpenShift's manifests have them.
-    pub async fn create_cluster(&self) {
+    /// With services as OpenShift's manifests have them.
+    pub async fn create_cluster(&self, availability: &str) {
         let services = ["APIServer", "Konnectivity", "Ignition", "OAuthServer"].map(
             |service| json!({"service": service, "servicePublishingStrategy": {"type": "Route"}}),
         );
@@ -135,6 +135,7 @@ impl<'a> Fleet<'a> {
             json!({"type": "PersistentVolume", "persistentVolume": {"storageClassName": "disks"}});
         let spec = json!({
             "release": {"image": OLDER_VERSION}, "platform": {"type": "None"}, "services": services,
+            "controllerAvailabilityPolicy": availability,
             "etcd": {"managementType": "Managed", "managed": {"storage": storage}},
         });
         let cluster = json!({"metadata": {"namespace": "clusters", "name": NAME}, "spec": spec});

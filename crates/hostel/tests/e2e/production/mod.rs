@@ -1,5 +1,6 @@
 //! hostel installed on a cluster, with a control plane as pods. The stages share one installation.
 
+mod accidents;
 mod fleet;
 mod install;
 mod writer;
@@ -28,7 +29,7 @@ fn a_cluster_of_pods_serves_through_upgrade_losses_and_renewal() {
     Host::alone_with_root(async |host| {
         let fleet = Fleet::install(host).await;
         fleet.note("the images are loaded");
-        fleet.create_cluster().await;
+        fleet.create_cluster("HighlyAvailable").await;
         let published = fleet.becomes("InfrastructureReady", true).await;
         assert!(
             published.contains("APIServer asks for a Route, and is served by a node port"),

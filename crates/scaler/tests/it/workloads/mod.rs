@@ -309,7 +309,7 @@ async fn checking_capacity_books_room_and_buys_nothing() {
 }
 
 #[tokio::test]
-async fn what_a_vanished_workload_or_cluster_left_is_swept() {
+async fn what_a_vanished_workload_left_is_swept() {
     let Some(fixture) = Fixture::new().await else {
         return;
     };
@@ -331,8 +331,6 @@ async fn what_a_vanished_workload_or_cluster_left_is_swept() {
     fixture.delete(POLICY, "limits").await;
     let _operator = fixture.operator();
     assert!(fixture.pools(1).await[0].name_any().starts_with("stays-"));
-    fixture.delete(CLUSTER, "demo").await;
-    fixture.pools(0).await;
     assert!(fixture.get(POOL, "base").await.is_some());
 }
 

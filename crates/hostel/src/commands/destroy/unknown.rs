@@ -1,0 +1,126 @@
+//! Removes what the operator keeps because it knows no object for it.
+
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, ensure};
+use hostel_api::aws_machine::AWSMachine;
+use hostel_api::capi::Machine;
+use hostel_api::conditions;
+use hostel_api::hosted_cluster::recovery::{DESTROY_HOST, UNKNOWN_HOSTS};
+use hostel_api::hosted_cluster::{HostedCluster, PlatformType};
+use hostel_api::keys;
+use hostel_packages::DEFAULT_VERSION;
+use hostel_reconcile::{Connection, Filter, ObjectKey, plane_of};
+use k8s_openapi::api::core::v1::Namespace;
+use kube::{Resource, ResourceExt};
+use serde_json::json;
+
+use super::{Target, left_of_cluster};
+use crate::commands::create::manifests;
+use crate::context::Context;
+use crate::local_plane::LocalPlane;
+use crate::overview::{Feed, Look};
+use crate::unknown;
+
+/// Removes the control plane and hosts that a cluster without a HostedCluster has left. Returns
+/// whether there were any.
+pub async fn destroy_cluster(
+    management: &Connection,
+    context: &Context,
+    key: &ObjectKey,
+    limit: Duration,
+) -> Result<bool> {
+    let plane = plane_of(key);
+    let home = (LocalPlane::behind(context, management).await).map(|local| local.home);
+    let namespace = match management.get::<Namespace>("", &plane).await {
+        // Whoever may only delete HostedClusters has done all that they can.
+        Err(error) if error.code == Some(403) => return Ok(false),
+        found => found?,
+    };
+    let is_anothers =
+        |it: &Namespace| ObjectKey::annotated(it, keys::CLUSTER).as_ref() != Some(key);
+    let find = || unknown::find(&namespace, home.as_ref(), |it| it != plane);
+    if namespace.as_ref().is_some_and(is_anothers) || find().await?.is_empty() {
+        return Ok(false);
+    }
+    let clusters = management.list::<HostedCluster>(Filter::default()).await?;
+    if clusters
+        .iter()
+        .any(|it| plane_of(&ObjectKey::of(it)) == plane)
+    {
+        return Ok(false);
+    }
+
+    let machines = management
+        .list::<Machine>(Filter::namespace(&plane))
+        .await?;
+    ensure!(
+        (machines.iter()).all(|it| it.spec.infrastructure_ref.kind != AWSMachine::kind(&())),
+        "cluster {key} has left machines on AWS, which only its own roles can remove; \
+         first bring back its HostedCluster, from its manifest or with `hostel restore`"
+    );
+
+    // The operator destroys only on a deletion, so it is given a HostedCluster to delete. The pause
+    // keeps it from starting anything meanwhile.
+    let mut users = Namespace::default();
+    users.metadata.name = Some(key.namespace.clone());
+    if management
+        .get::<Namespace>("", &key.namespace)
+        .await?
+        .is_none()
+    {
+        management.create(&users).await?;
+    }
+    let version = DEFAULT_VERSION.to_string();
+    let mut stand_in = manifests::hosted_cluster(key, &version, PlatformType::None);
+    stand_in.spec.paused_until = Some("true".to_owned());
+    stand_in.finalizers_mut().push(keys::FINALIZER.to_owned());
+    management.create(&stand_in).await?;
+    super::destroy::<HostedCluster>(management, key, limit, left_of_cluster).await?;
+
+    let hosts_are_gone = async {
+        while find().await?.iter().any(|it| !it.hosts.is_empty()) {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+        Ok(true)
+    };
+    let waited = tokio::time::timeout(limit, hosts_are_gone).await;
+    waited.context("its hosts are still there; see `hostel status`, and run this again")?
+}
+
+/// Removes a host that has no Machine. Returns whether its cluster reports such a host.
+pub async fn destroy_host(management: &Connection, cluster: &str, host: &Target) -> Result<bool> {
+    let (key, name) = (ObjectKey::new(&host.namespace, cluster), &host.name);
+    let cluster = management.get::<HostedCluster>(&key.namespace, &key.name);
+    let cluster = (cluster.await?).with_context(|| {
+        format!("there is no cluster {key}; `hostel destroy cluster` removes all that it has left")
+    })?;
+    let is_named = |message: &str| message.split([' ', ',', ';']).any(|word| word == name);
+    let status = cluster.status.clone().unwrap_or_default();
+    if !conditions::find(&status.conditions, UNKNOWN_HOSTS).is_some_and(|it| is_named(&it.message))
+    {
+        let plane = plane_of(&key);
+        ensure!(
+            management.get::<Machine>(&plane, name).await?.is_none(),
+            "host {name} has a Machine; `kubectl -n {plane} delete machine {name}` drains and replaces it"
+        );
+        return Ok(false);
+    }
+    (host.confirmation).ask(format_args!(
+        "Destroy host {name} of cluster {key}, without a drain?"
+    ))?;
+    let order = |host: Option<&str>| json!({"metadata": {"annotations": {DESTROY_HOST: host}}});
+    management.patch(&cluster, order(Some(name))).await?;
+    let feed = Feed::open(management, Some(&key.namespace)).await?;
+    feed.wait(host.timeout, |overview| {
+        let warnings = overview.cluster(&key).map(|it| &it.standing.warnings);
+        Ok(if warnings.into_iter().flatten().any(|it| is_named(it)) {
+            Look::Waiting(format!("host {name}: not removed yet"))
+        } else {
+            Look::Done
+        })
+    })
+    .await?;
+    management.patch(&cluster, order(None)).await?;
+    Ok(true)
+}
