@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use crate::{
     error::{Error, Result},
-    fields::Fields,
+    fields::{Fields, check_metadata, unknown_field},
     ignition::{self, Budget},
     kernel::split_arguments,
     kubelet,
@@ -61,6 +61,9 @@ const MACHINE_CONFIG_API: &str = "machineconfiguration.openshift.io/v1";
 
 pub(crate) const NO_FIPS: &str =
     "hostel cannot run nodes in FIPS mode, and will not run them without it unasked; remove this";
+
+const TO_REMOVE: &str = "put the configuration back, or, to remove it from the nodes, take the \
+    ConfigMap out of the pool's spec.config";
 
 /// What one document asks for.
 #[derive(Debug, Default, PartialEq, Serialize)]
@@ -120,7 +123,11 @@ impl Source {
                 )),
             }
         };
-        values.zip(1..).map(identify).collect()
+        let documents: Vec<_> = values.zip(1..).map(identify).collect::<Result<_>>()?;
+        if documents.is_empty() {
+            return Err(Error::at(origin, format!("holds no document; {TO_REMOVE}")));
+        }
+        Ok(documents)
     }
 }
 
@@ -143,7 +150,9 @@ impl Document {
                 format!("must be {api_version} for a {given}"),
             ));
         }
-        let name: String = fields.object("metadata")?.take("name")?;
+        let metadata = fields.take("metadata")?;
+        check_metadata(&metadata)?;
+        let name: String = Fields::new("metadata", metadata).take("name")?;
         fields.take::<Value>("status")?;
         // Cut short, because it is repeated for every field that is not acted on.
         let label = format!("{origin}, {given} {name:.253}");
@@ -184,8 +193,13 @@ fn read(
     unused: &mut Vec<String>,
 ) -> Result<Fragment> {
     let mut spec = fields.object("spec")?;
+    fields.unused("")?;
     // Listing the ConfigMap in a NodePool is what selects the nodes.
     spec.take::<Value>("machineConfigPoolSelector")?;
+    if spec.is_blank() {
+        let problem = "is empty; put its settings back, or remove the document";
+        return Err(Error::at("spec", problem));
+    }
     let of_mirrors = |registries| Fragment {
         registries,
         ..Fragment::default()
@@ -193,7 +207,7 @@ fn read(
     let fragment = match kind {
         Kind::MachineConfig => machine_config(&mut spec, budget, unused)?,
         Kind::ContainerRuntimeConfig => kubelet::runtime_config(&mut spec, unused)?,
-        Kind::KubeletConfig => kubelet::kubelet_config(&mut spec, unused)?,
+        Kind::KubeletConfig => kubelet::kubelet_config(&mut spec)?,
         Kind::ImageContentSourcePolicy => {
             of_mirrors(mirrors::read(&mut spec, "repositoryDigestMirrors", unused)?)
         }
@@ -201,8 +215,13 @@ fn read(
             of_mirrors(mirrors::read(&mut spec, "imageDigestMirrors", unused)?)
         }
     };
-    unused.extend(spec.unused());
-    unused.extend(fields.unused());
+    unused.extend(spec.unused(match kind {
+        Kind::MachineConfig => "baseOSExtensionsContainerImage extensions osImageURL",
+        Kind::KubeletConfig => "autoSizingReserved",
+        Kind::ContainerRuntimeConfig
+        | Kind::ImageContentSourcePolicy
+        | Kind::ImageDigestMirrorSet => "",
+    })?);
     Ok(fragment)
 }
 
@@ -222,7 +241,11 @@ fn machine_config(
         mut system,
         appends,
         unused: more,
+        unknown,
     } = ignition::read(config, "spec.config", budget)?;
+    if let Some(field) = unknown {
+        return Err(unknown_field(field));
+    }
     unused.extend(more);
     for (index, text) in spec
         .take::<Vec<String>>("kernelArguments")?

@@ -1,4 +1,4 @@
-//! Reading loosely typed documents so that every field is either used or reported.
+//! Reading loosely typed documents so that every field is used, reported or refused.
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -49,12 +49,40 @@ impl Fields {
             .collect())
     }
 
-    /// The paths of the remaining fields that ask for something.
-    pub fn unused(self) -> Vec<String> {
+    /// Whether no field is left that has a value.
+    pub fn is_blank(&self) -> bool {
+        self.rest.values().all(Value::is_null)
+    }
+
+    /// The paths of the remaining fields that ask for something. `ignored` lists those that the
+    /// kind has and hostel does not act on. Any other is probably a misspelt one that it does.
+    pub fn unused(self, ignored: &str) -> Result<Vec<String>> {
+        if let Some(name) = self.rest.keys().find(|name| !lists(ignored, name)) {
+            return Err(unknown_field(self.path_of(&format!("{name:.100}"))));
+        }
         let asks = |value: &Value| !is_empty(value) && *value != false && *value != "";
         let names = self.rest.iter().filter(|(_, value)| asks(value));
-        names.map(|(name, _)| self.path_of(name)).collect()
+        Ok(names.map(|(name, _)| self.path_of(name)).collect())
     }
+}
+
+/// Whether `name` is among the words of `names`.
+pub(crate) fn lists(names: &str, name: &str) -> bool {
+    names.split_whitespace().any(|listed| listed == name)
+}
+
+pub(crate) fn unknown_field(path: String) -> Error {
+    let problem = "is not a known field; correct its spelling or indentation, or remove it";
+    Error::at(path, problem)
+}
+
+/// Refuses a field of a document's `metadata` that Kubernetes objects do not have.
+pub fn check_metadata(metadata: &Map<String, Value>) -> Result<()> {
+    const FIELDS: &str = "annotations creationTimestamp deletionGracePeriodSeconds \
+        deletionTimestamp finalizers generateName generation labels managedFields name namespace \
+        ownerReferences resourceVersion selfLink uid";
+    let fields = Fields::new("metadata", metadata.clone());
+    fields.unused(FIELDS).map(drop)
 }
 
 /// Converts `value`, found at `path`. An error names the field but not the value in it.

@@ -28,6 +28,7 @@ pub use config::NodeConfig;
 pub use diff::Change;
 pub use document::{Kind, Source};
 pub use error::Error;
+pub use fields::check_metadata;
 pub use invitation::{Invitation, InvitationError};
 pub use limits::MAX_PAYLOAD_BYTES;
 pub use merge::{ClusterSettings, Merged, merge};

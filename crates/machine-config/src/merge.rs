@@ -2,12 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use hostel_api::version::KubeVersion;
+
 use crate::{
     config::NodeConfig,
     document::{Fragment, Kind, NO_FIPS, Source},
     error::{Error, Result},
     fields::canonical_json,
     ignition::Budget,
+    kubelet,
     limits::{
         MAX_CONTENT_BYTES, MAX_DOCUMENTS, MAX_ENTRIES, MAX_KERNEL_ARGUMENT_BYTES, MAX_WEIGHT,
     },
@@ -40,6 +43,21 @@ pub struct Merged {
     pub config: NodeConfig,
     /// The fields that hostel does not act on, sorted, each with its ConfigMap and document.
     pub unsupported: Vec<String>,
+    /// How messages refer to the pool's KubeletConfig, if it has one.
+    kubelet_config: Option<String>,
+}
+
+impl Merged {
+    /// Checks the kubelet's settings as the kubelet of `version` would.
+    pub fn checked_for(mut self, version: KubeVersion) -> Result<Self> {
+        if let Some(label) = &self.kubelet_config {
+            let unused = kubelet::check(&self.config.kubelet, version);
+            let unused = unused.map_err(|error| error.within(label))?.into_iter();
+            (self.unsupported).extend(unused.map(|field| format!("{label}, {field}")));
+            self.unsupported.sort();
+        }
+        Ok(self)
+    }
 }
 
 struct Layer {
@@ -57,6 +75,8 @@ pub fn merge(sources: &[Source], cluster: &ClusterSettings) -> Result<Merged> {
         from_cluster(cluster, &mut unsupported).map_err(|e| e.within("HostedCluster"))?;
     let layers = layers(sources, &mut unsupported)?;
     check_conflicts(&layers)?;
+    let kubelet_config = layers.iter().find(|it| it.kind == Kind::KubeletConfig);
+    let kubelet_config = kubelet_config.map(|layer| layer.label.clone());
     for Layer {
         label, fragment, ..
     } in layers
@@ -69,6 +89,7 @@ pub fn merge(sources: &[Source], cluster: &ClusterSettings) -> Result<Merged> {
     Ok(Merged {
         config,
         unsupported,
+        kubelet_config,
     })
 }
 

@@ -74,7 +74,7 @@ pub(crate) fn read(spec: &mut Fields, list: &str, unused: &mut Vec<String>) -> R
             mirror,
             never_contact_source,
         });
-        unused.extend(item.unused());
+        unused.extend(item.unused("")?);
     }
     registries(rules, unused)
 }

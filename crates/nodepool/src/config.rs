@@ -42,17 +42,28 @@ pub enum ConfigError {
     Release(#[from] ReleaseError),
     #[error("{field} names ConfigMap {name}, which does not exist; create it or remove the entry")]
     NoConfigMap { field: &'static str, name: String },
-    #[error("ConfigMap {name} has no key {key:?}; put the documents under that key")]
-    NoKey { name: String, key: &'static str },
-    #[error("the cluster's spec.sshKey names Secret {0}, which must exist and have key {SSH_KEY}")]
+    #[error(
+        "ConfigMap {name} has no key {key:?}; put the documents under that key, or, to remove them \
+         from the nodes, take the ConfigMap out of {list}"
+    )]
+    NoKey {
+        name: String,
+        key: &'static str,
+        list: &'static str,
+    },
+    #[error(
+        "the cluster's spec.sshKey names Secret {0}, which must exist and have a public key under \
+         {SSH_KEY}; to remove the keys from the nodes, remove spec.sshKey"
+    )]
     NoSshKey(String),
     #[error(
-        "the cluster's spec.pullSecret names Secret {0}, which must exist and have key {PULL_SECRET_KEY}"
+        "the cluster's spec.pullSecret names Secret {0}, which must exist and have contents under \
+         {PULL_SECRET_KEY}"
     )]
     NoPullSecret(String),
     #[error(
         "the cluster's spec.additionalTrustBundle names ConfigMap {0}, which must exist and have \
-         key {TRUST_BUNDLE_KEY}"
+         contents under {TRUST_BUNDLE_KEY}"
     )]
     NoTrustBundle(String),
     #[error(transparent)]
@@ -71,7 +82,8 @@ pub fn revision(
     sources: &Sources,
 ) -> Result<Revision, ConfigError> {
     let release: Release = pool.spec.release.image.parse()?;
-    let config = merged(cluster, &documents(pool, sources)?, sources)?.config;
+    let config = merged(cluster, &documents(pool, sources)?, sources)?;
+    let config = config.checked_for(release.version)?.config;
     let revision = Revision {
         kubernetes_version: release.version,
         config,
@@ -97,22 +109,15 @@ impl Config {
         sources: &Sources,
     ) -> Result<Self, ConfigError> {
         let documents = documents(pool, sources)?;
-        let Merged {
-            config,
-            mut unsupported,
-        } = merged(cluster, &documents, sources)?;
+        let release = pool.spec.release.image.parse::<Release>().ok();
+        let mut merged = merged(cluster, &documents, sources)?;
+        if let Some(release) = &release {
+            merged = merged.checked_for(release.version)?;
+        }
         check_payload_inputs(cluster, &sources.secrets, &sources.config_maps)?;
-        let keyless = |map: &&Arc<ConfigMap>| text(map, CONFIG_KEY).is_err();
-        let listed = listed("spec.config", &pool.spec.config, sources)?;
-        unsupported.extend((listed.into_iter().filter(keyless)).map(|map| {
-            format!(
-                "ConfigMap {} (it has no key {CONFIG_KEY:?})",
-                map.name_any()
-            )
-        }));
+        let (config, unsupported) = (merged.config, merged.unsupported);
         let not_applied_locally = config.not_applied_locally();
         let not_applied_when_joining = config.not_applied_when_joining();
-        let release = pool.spec.release.image.parse::<Release>().ok();
         let revision = release.map(|it| {
             pack(&Revision {
                 kubernetes_version: it.version,
@@ -139,11 +144,13 @@ pub fn check_payload_inputs(
     if let Some(name) = cluster.spec.pull_secret_name() {
         named(secrets, name)
             .and_then(|it| it.data.as_ref()?.get(PULL_SECRET_KEY))
+            .filter(|it| !it.0.trim_ascii().is_empty())
             .ok_or_else(|| ConfigError::NoPullSecret(name.to_owned()))?;
     }
     if let Some(name) = cluster.spec.trust_bundle_name() {
         named(config_maps, name)
             .and_then(|it| text(it, TRUST_BUNDLE_KEY).ok())
+            .filter(|it| !it.trim().is_empty())
             .ok_or_else(|| ConfigError::NoTrustBundle(name.to_owned()))?;
     }
     Ok(())
@@ -178,6 +185,10 @@ pub(crate) fn text<'a>(map: &'a ConfigMap, key: &'static str) -> Result<&'a str,
     text.map(String::as_str).ok_or_else(|| ConfigError::NoKey {
         name: map.name_any(),
         key,
+        list: match key {
+            CONFIG_KEY => "spec.config",
+            _ => "spec.tuningConfig",
+        },
     })
 }
 
@@ -186,14 +197,14 @@ fn documents(pool: &NodePool, sources: &Sources) -> Result<Vec<Source>, ConfigEr
     let own = own.into_iter().map(|map| (map, false));
     let generated = sources.generated.iter().map(|map| (map, true));
     let source = |(map, generated): (&Arc<ConfigMap>, bool)| {
-        let text = text(map, CONFIG_KEY).ok()?.to_owned();
-        Some(Source {
+        let text = text(map, CONFIG_KEY)?.to_owned();
+        Ok(Source {
             name: map.name_any(),
             text,
             generated,
         })
     };
-    Ok(own.chain(generated).filter_map(source).collect())
+    own.chain(generated).map(source).collect()
 }
 
 fn merged(
@@ -204,7 +215,9 @@ fn merged(
     let spec = &cluster.spec;
     let ssh_keys = |name: &str| {
         let key = named(&sources.secrets, name).and_then(|it| it.data.as_ref()?.get(SSH_KEY));
+        let is_key = |line: &str| !line.is_empty() && !line.starts_with('#');
         key.map(|key| String::from_utf8_lossy(&key.0).into_owned())
+            .filter(|text| text.lines().map(str::trim).any(is_key))
             .ok_or_else(|| ConfigError::NoSshKey(name.to_owned()))
     };
     let settings = ClusterSettings {

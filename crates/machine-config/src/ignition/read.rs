@@ -38,6 +38,8 @@ pub(crate) struct Read {
     pub appends: BTreeMap<String, Contents>,
     /// The fields that were not acted on.
     pub unused: Vec<String>,
+    /// The first of them that no version of Ignition has.
+    pub unknown: Option<String>,
 }
 
 /// Reads the configuration found at `path` of some document.
@@ -56,22 +58,38 @@ pub(crate) fn read(mut value: Value, path: &str, budget: &mut Budget) -> Result<
             ));
         }
     }
-    let text = value.to_string();
-    let config = typed(value, path)?;
+    let config = typed(value.clone(), path)?;
     let mut reader = Reader {
         path,
         budget,
         read: Read::default(),
     };
-    let (_, warnings) =
-        ignition_config::Config::parse_str(&text).map_err(|error| Error::at(path, error))?;
-    for warning in warnings {
-        if let Warning::UnusedKey(key) = warning {
-            reader.unused(key.trim_start_matches("$."), true);
-        }
+    let unread = unread_keys(&value, path)?;
+    if !unread.is_empty() {
+        unread.iter().for_each(|key| reader.unused(key, true));
+        value["ignition"]["version"] = "3.6.0".into();
+        let mut unknown = unread_keys(&value, path)?.into_iter();
+        let unknown = unknown.find(|key| !is_from_ignition_2(key));
+        reader.read.unknown = unknown.map(|key| reader.place(&format!("{key:.200}")));
     }
     reader.config(config)?;
     Ok(reader.read)
+}
+
+/// The keys that the version named in `config` does not have.
+fn unread_keys(config: &Value, path: &str) -> Result<Vec<String>> {
+    let (_, warnings) = ignition_config::Config::parse_str(&config.to_string())
+        .map_err(|error| Error::at(path, error))?;
+    let keys = warnings.into_iter().filter_map(|warning| match warning {
+        Warning::UnusedKey(key) => Some(key.trim_start_matches("$.").to_owned()),
+        _ => None,
+    });
+    Ok(keys.collect())
+}
+
+/// Many MachineConfigs still carry these from the time before they were converted.
+fn is_from_ignition_2(key: &str) -> bool {
+    key == "networkd" || (key.starts_with("storage.") && key.ends_with(".filesystem"))
 }
 
 struct Reader<'a> {

@@ -1,6 +1,7 @@
 //! The crate as its callers use it.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod kubelet;
 mod merging;
 mod properties;
 mod refusals;

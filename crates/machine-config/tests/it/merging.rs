@@ -56,15 +56,9 @@ fn documents_that_ask_for_nothing_change_nothing() {
         "idle",
         json!({"fips": false, "config": null}),
     );
-    let sources = [source(""), source("# a comment\n---\n"), source(idle)];
-    let merged = merge(&sources, &ClusterSettings::default()).unwrap();
-    assert_eq!(
-        merged,
-        Merged {
-            config: NodeConfig::default(),
-            unsupported: Vec::new()
-        }
-    );
+    let merged = try_merge(&[idle]).unwrap();
+    assert_eq!(merged.config, NodeConfig::default());
+    assert!(merged.unsupported.is_empty());
 }
 
 #[test]
@@ -88,14 +82,14 @@ fn every_field_that_is_not_acted_on_is_named() {
             "ignition": {"config": {"merge": [{"source": "https://elsewhere.example"}]}},
             "storage": {
                 "disks": [{"device": "/dev/vdb"}],
-                "files": [{"path": "/etc/a", "overwrite": false, "content": "typo"}],
+                "files": [{"path": "/etc/a", "overwrite": false, "filesystem": "root"}],
             },
             "passwd": {"groups": [{"name": "g"}], "users": [{"name": "u", "gecos": "U"}]},
         }),
     );
     machine["spec"]["kernelType"] = "realtime".into();
     machine["spec"]["extensions"] = json!(["usbguard"]);
-    let kubelet = json!({"autoSizingReserved": true, "kubeletConfig": {"maxPod": 3}});
+    let kubelet = json!({"autoSizingReserved": true, "kubeletConfig": {"maxPods": 3}});
     let runtime =
         json!({"containerRuntimeConfig": {"overlaySize": "8G", "defaultRuntime": "crun"}});
     let mirrors = json!({"imageDigestMirrors": [

@@ -68,7 +68,7 @@ fn messages_name_the_config_map_the_field_and_a_remedy() {
             "systemd": {"units": [{"name": "a.service", "contents": "x"}]},
             "storage": {"files": [file("/etc/systemd/system/a.service", "y")]},
         })),
-        vec![kubelet("a", json!({})), kubelet("b", json!({}))],
+        Vec::from(["a", "b"].map(|name| kubelet(name, json!({"logLevel": 2})))),
         vec![kubelet(
             "a",
             json!({"kubeletConfig": {"authorization": {"mode": "AlwaysAllow"}}}),
@@ -145,7 +145,7 @@ fn archives_that_are_small_enough_alone_are_bounded_together() {
 
 #[test]
 fn the_numbers_of_documents_and_files_are_bounded() {
-    let documents = vec![document("MachineConfig", "m", json!({})); 257];
+    let documents = vec![document("MachineConfig", "m", json!({"fips": false})); 257];
     assert!(refusal(&documents).contains("256 documents"));
     let many = (0..2049)
         .map(|index| file(&format!("/f{index}"), ""))
@@ -199,4 +199,65 @@ fn a_cluster_that_wants_fips_or_has_a_bad_proxy_is_refused() {
         error.to_string(),
         "HostedCluster, proxy.httpProxy: must be an http:// or https:// URL"
     );
+}
+
+#[test]
+fn an_emptied_source_or_document_is_no_wish_for_less() {
+    for text in ["", "# a comment\n---\n"] {
+        let error = merge(&[source(text)], &ClusterSettings::default()).unwrap_err();
+        assert!(error.to_string().contains("out of the pool's spec.config"));
+    }
+    for spec in [json!(null), json!({}), json!({"kernelArguments": null})] {
+        let message = refusal(&[document("MachineConfig", "m", spec)]);
+        assert!(message.contains("spec: is empty"), "{message}");
+    }
+}
+
+/// Every field below `value`, as its parent's pointer and its name.
+fn fields(value: &Value, pointer: &str) -> Vec<(String, String)> {
+    match value {
+        Value::Object(map) => (map.iter())
+            .flat_map(|(key, it)| {
+                let below = fields(it, &format!("{pointer}/{key}"));
+                below.into_iter().chain([(pointer.to_owned(), key.clone())])
+            })
+            .collect(),
+        Value::Array(items) => (items.iter().enumerate())
+            .flat_map(|(index, it)| fields(it, &format!("{pointer}/{index}")))
+            .collect(),
+        _ => Vec::new(),
+    }
+}
+
+#[test]
+fn no_misspelt_field_changes_what_nodes_get() {
+    let checked = |documents: &[Value]| {
+        let merged = try_merge(documents)?.checked_for(hostel_packages::DEFAULT_VERSION)?;
+        Ok::<_, Error>(merged.config)
+    };
+    let options = serde_saphyr::options! { legacy_octal_numbers: true };
+    let documents: Vec<Value> =
+        serde_saphyr::from_multiple_with_options(EVERYTHING, options).unwrap();
+    let (good, documents) = (checked(&documents).unwrap(), Value::from(documents));
+    let all = fields(&documents, "");
+    assert!(all.len() > 80);
+    for (parent, name) in all {
+        let mut slipped = documents.clone();
+        let object = slipped.pointer_mut(&parent).unwrap();
+        let value = object.as_object_mut().unwrap().remove(&name).unwrap();
+        object[format!("{name}x")] = value;
+        if let Ok(config) = checked(slipped.as_array().unwrap()) {
+            assert_eq!(config, good, "{parent}/{name}");
+        }
+    }
+}
+
+#[test]
+fn fields_of_other_ignition_versions_do_not_count_as_misspelt() {
+    let file = json!({"path": "/etc/a", "filesystem": "root"});
+    let disk = json!({"name": "a", "device": "/dev/vdb", "discard": true});
+    let merged = try_merge(&[files("m", json!([file]))]).unwrap();
+    assert_eq!(merged.unsupported.len(), 1);
+    let message = refusal(&[ignition("m", json!({"storage": {"luks": [disk]}}))]);
+    assert!(message.contains("does not encrypt"), "{message}");
 }

@@ -1,12 +1,17 @@
 //! KubeletConfig and ContainerRuntimeConfig.
 
-use hostel_api::quantity::Quantity;
+mod gates;
+mod rules;
+mod schema;
+
+use hostel_api::{quantity::Quantity, version::KubeVersion};
 use serde_json::{Map, Value};
 
+use self::{gates::Gates, rules::Rules};
 use crate::{
     document::Fragment,
     error::{Error, Result},
-    fields::{Fields, prune, typed},
+    fields::{Fields, lists, prune, typed},
 };
 
 /// Settings that a node needs as the agent makes them, to join and to stay authenticated.
@@ -14,42 +19,62 @@ const MANAGED: &str = "authentication authorization cgroupDriver cgroupRoot clus
     clusterDomain containerRuntimeEndpoint imageServiceEndpoint providerID registerNode \
     registerWithTaints rotateCertificates serverTLSBootstrap tlsCertFile tlsPrivateKeyFile";
 
-/// The other fields of KubeletConfiguration. The kubelet skips one that it does not know with
-/// no more than a line in its log, so hostel says so on the pool.
-const KNOWN: &str = "address allowedUnsafeSysctls cgroupsPerQOS \
-    configMapAndSecretChangeDetectionStrategy containerLogMaxFiles containerLogMaxSize \
-    containerLogMaxWorkers containerLogMonitorInterval contentType cpuCFSQuota cpuCFSQuotaPeriod \
-    cpuManagerPolicy cpuManagerPolicyOptions cpuManagerReconcilePeriod crashLoopBackOff \
-    enableContentionProfiling enableControllerAttachDetach enableDebugFlagsHandler \
-    enableDebuggingHandlers enableProfilingHandler enableServer enableSystemLogHandler \
-    enableSystemLogQuery enforceNodeAllocatable eventBurst eventRecordQPS evictionHard \
-    evictionMaxPodGracePeriod evictionMinimumReclaim evictionPressureTransitionPeriod evictionSoft \
-    evictionSoftGracePeriod failCgroupV1 failSwapOn featureGates fileCheckFrequency hairpinMode \
-    healthzBindAddress healthzPort httpCheckFrequency imageGCHighThresholdPercent \
-    imageGCLowThresholdPercent imageMaximumGCAge imageMinimumGCAge \
-    imagePullCredentialsVerificationPolicy iptablesDropBit iptablesMasqueradeBit \
-    kernelMemcgNotification kubeAPIBurst kubeAPIQPS kubeReserved kubeReservedCgroup kubeletCgroups \
-    localStorageCapacityIsolation logging makeIPTablesUtilChains maxOpenFiles \
-    maxParallelImagePulls maxPods memoryManagerPolicy memorySwap memoryThrottlingFactor \
-    mergeDefaultEvictionSettings nodeLeaseDurationSeconds nodeStatusMaxImages \
-    nodeStatusReportFrequency nodeStatusUpdateFrequency oomScoreAdj podCIDR podLogsDir \
-    podPidsLimit podsPerCore port preloadedImagesVerificationAllowlist protectKernelDefaults \
-    qosReserved readOnlyPort registryBurst registryPullQPS reservedMemory reservedSystemCPUs \
-    resolvConf runOnce runtimeRequestTimeout seccompDefault serializeImagePulls \
-    showHiddenMetricsForVersion shutdownGracePeriod shutdownGracePeriodByPodPriority \
-    shutdownGracePeriodCriticalPods singleProcessOOMKill staticPodPath staticPodURL \
-    staticPodURLHeader streamingConnectionIdleTimeout syncFrequency systemCgroups systemReserved \
-    systemReservedCgroup tlsCipherSuites tlsMinVersion topologyManagerPolicy \
-    topologyManagerPolicyOptions topologyManagerScope tracing userNamespaces volumePluginDir \
-    volumeStatsAggPeriod";
+/// The fields of a ContainerRuntimeConfig's settings that hostel does not act on.
+const IGNORED_RUNTIME_SETTINGS: &str =
+    "additionalArtifactStores additionalImageStores additionalLayerStores overlaySize";
 
 const LOG_LEVELS: [&str; 7] = ["panic", "fatal", "error", "warn", "info", "debug", "trace"];
 
-fn lists(names: &str, name: &str) -> bool {
-    names.split_whitespace().any(|listed| listed == name)
+/// A setting that would keep the kubelet from starting.
+struct Fault {
+    field: String,
+    problem: String,
 }
 
-pub(crate) fn kubelet_config(spec: &mut Fields, unused: &mut Vec<String>) -> Result<Fragment> {
+impl Fault {
+    fn at(field: impl Into<String>, problem: impl ToString) -> Self {
+        Self {
+            field: field.into(),
+            problem: problem.to_string(),
+        }
+    }
+}
+
+/// Refuses the settings that the kubelet of `version` would refuse, and those that it would skip
+/// as misspelt. Returns the ones that may have no effect in this version.
+pub(crate) fn check(settings: &Map<String, Value>, version: KubeVersion) -> Result<Vec<String>> {
+    let place = |field: &str| format!("spec.kubeletConfig.{field}");
+    let refuse = |fault: Fault| Error::at(place(&fault.field), fault.problem);
+    let (mut settings, mut unused) = (settings.clone(), Vec::new());
+    settings.retain(|name, _| {
+        let later = schema::first_minor(name).filter(|first| *first > version.minor);
+        unused
+            .extend(later.map(|first| format!("{} (it needs Kubernetes 1.{first})", place(name))));
+        later.is_none()
+    });
+    let unknown = schema::check(&settings).map_err(refuse)?;
+    let settings = &Value::Object(settings);
+    let gates = Gates::new(version.minor, &settings["featureGates"]);
+    for field in unknown {
+        if gates.are_known() {
+            let problem = "is not a kubelet setting; correct or remove it";
+            return Err(Error::at(place(&field), problem));
+        }
+        // A kubelet that hostel does not know may have it.
+        let remark = "not a known kubelet setting; passed on as it is";
+        unused.push(format!("{} ({remark})", place(&field)));
+    }
+    let minor = version.minor;
+    let rules = Rules {
+        settings,
+        gates,
+        minor,
+    };
+    rules.check().map_err(refuse)?;
+    Ok(unused)
+}
+
+pub(crate) fn kubelet_config(spec: &mut Fields) -> Result<Fragment> {
     if !spec
         .take::<Map<String, Value>>("tlsSecurityProfile")?
         .is_empty()
@@ -62,15 +87,9 @@ pub(crate) fn kubelet_config(spec: &mut Fields, unused: &mut Vec<String>) -> Res
     let mut kubelet: Map<String, Value> = typed(settings, "spec.kubeletConfig")?;
     kubelet.remove("apiVersion");
     kubelet.remove("kind");
-    for name in kubelet.keys() {
+    if let Some(name) = kubelet.keys().find(|name| lists(MANAGED, name)) {
         let place = format!("spec.kubeletConfig.{name}");
-        if lists(MANAGED, name) {
-            return Err(Error::at(place, "is managed by hostel; remove it"));
-        } else if !lists(KNOWN, name) {
-            unused.push(format!(
-                "{place} (not a known kubelet setting; passed on as it is)"
-            ));
-        }
+        return Err(Error::at(place, "is managed by hostel; remove it"));
     }
     if let Some(level) = spec.take::<Option<u8>>("logLevel")?
         && let Value::Object(logging) = kubelet.entry("logging").or_insert(Map::new().into())
@@ -121,6 +140,6 @@ pub(crate) fn runtime_config(spec: &mut Fields, unused: &mut Vec<String>) -> Res
     ) {
         unused.push(settings.path_of("defaultRuntime"));
     }
-    unused.extend(settings.unused());
+    unused.extend(settings.unused(IGNORED_RUNTIME_SETTINGS)?);
     Ok(fragment)
 }
