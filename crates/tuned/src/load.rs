@@ -48,7 +48,19 @@ pub fn check(name: &str, text: &str) -> Result<(), Problem> {
             Location::new(name, 0).problem("a name may have only letters, digits and `_.-`")
         );
     }
-    ini::parse_profile(name, text).map(drop)
+    let sections = ini::parse_profile(name, text)?;
+    if sections.is_empty() {
+        let message = "it is empty; put its text back, or remove the profile";
+        return Err(Location::new(name, 0).problem(message));
+    }
+    // TuneD would pass over a misspelt `include`, and with it all that the parents set.
+    let mut main = sections.get("main").into_iter().flatten();
+    match main.find(|(key, _)| !["description", "include", "summary"].contains(&key.as_str())) {
+        Some((_, entry)) => {
+            Err((entry.at).problem("[main] may have only `include`, `summary` and `description`"))
+        }
+        None => Ok(()),
+    }
 }
 
 /// The sections of a profile that may bear on its kernel arguments, in a form to compare.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use hostel_tuned::{Rendered, boot_inputs, render};
+use hostel_tuned::{Problem, Rendered, boot_inputs, render};
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::{self, Catalog, NamedTuned};
@@ -11,8 +11,10 @@ use crate::source::Source;
 use crate::target::Target;
 use crate::{Invalid, arguments};
 
-const PLUGINS: &str = "acpi audio bootloader cpu disk eeepc_she irq irqbalance modules mounts net rtentsk \
+const PLUGINS: &str = "acpi amd_x3d audio bootloader cpu disk eeepc_she irq irqbalance kthread modules mounts net rtentsk \
     scheduler script scsi_host selinux service sysctl sysfs systemd uncore usb video vm";
+/// Those beside `cmdline*`.
+const BOOTLOADER_OPTIONS: &str = "grub2_cfg_file initrd_add_dir initrd_add_img initrd_dst_img initrd_remove_dir skip_grub_config";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -65,10 +67,23 @@ impl Accepted {
     ) -> Result<Self, Invalid> {
         let mut accepted = Self::assemble(source, copy, target, earlier)?;
         let catalog = Catalog::new(&accepted.tuneds);
+        let overrides = |name: &String| hostel_tuned::is_built_in(name);
+        let has_effect =
+            catalog.own_rules().next().is_some() || catalog.profiles.keys().any(overrides);
+        if !has_effect && !accepted.tuneds.is_empty() {
+            return Err(Invalid::Whole(
+                "no Tuned has a rule in spec.recommend, so no node would get a profile; add one, \
+                 or, to remove the tuning, take its ConfigMaps out of spec.tuningConfig"
+                    .to_owned(),
+            ));
+        }
         let named = catalog.own_rules().chain(catalog.reachable_rules());
         for profile in named.map(|rule| &rule.profile).collect::<BTreeSet<_>>() {
             let rendered = render(profile, &catalog.profiles, &target.hardware)?;
             arguments::computed(&rendered.kernel_line)?;
+            if let Some(problem) = misspellings(&rendered).into_iter().next() {
+                return Err(problem.into());
+            }
             accepted.notes.extend(warnings(&rendered));
         }
         // A profile that another one builds on does its work without winning.
@@ -109,20 +124,34 @@ impl Accepted {
     }
 }
 
+/// Names that TuneD does not know. It would skip them, and nodes would lose what they stood for.
+fn misspellings(rendered: &Rendered) -> Vec<Problem> {
+    let lists = |names: &str, name: &str| names.split(' ').any(|known| known == name);
+    let mut problems = Vec::new();
+    for section in &rendered.sections {
+        let found = if !lists(PLUGINS, &section.plugin) {
+            let message = format!("TuneD has no plug-in {:?}", section.plugin);
+            section.settings.first().map(|first| (first, message))
+        } else if section.plugin == "bootloader" {
+            let mut settings = section.settings.iter();
+            let unknown = settings.find(|it| !lists(BOOTLOADER_OPTIONS, &it.name));
+            unknown.map(|it| (it, format!("[bootloader] has no option {:?}", it.name)))
+        } else {
+            None
+        };
+        problems.extend(found.map(|(setting, message)| Problem {
+            at: setting.at.clone(),
+            message: crate::text::printable(&format!("{message}; correct or remove it"), 400),
+        }));
+    }
+    problems
+}
+
 /// What TuneD would pass over in silence or with a line in its log.
 pub(crate) fn warnings(rendered: &Rendered) -> Vec<String> {
     let mut warnings: Vec<String> = rendered.warnings.iter().map(ToString::to_string).collect();
+    warnings.extend(misspellings(rendered).iter().map(ToString::to_string));
     for section in &rendered.sections {
-        if let Some(first) = section
-            .settings
-            .first()
-            .filter(|_| !PLUGINS.split(' ').any(|known| known == section.plugin))
-        {
-            warnings.push(format!(
-                "{}: TuneD has no plug-in {:?}",
-                first.at, section.plugin
-            ));
-        }
         for setting in section.settings.iter().filter(|setting| {
             setting
                 .value

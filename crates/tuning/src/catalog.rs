@@ -69,8 +69,10 @@ impl NamedTuned {
                 "metadata.name must be a lower-case DNS name of at most {MAX_NAME} characters"
             )));
         }
-        for profile in &self.spec.profile {
-            hostel_tuned::check(&profile.name, &profile.data)?;
+        if self.spec.profile.is_empty() && self.spec.recommend.is_empty() {
+            return Err(self.invalid(
+                "its spec is empty; put it back, or take its ConfigMap out of spec.tuningConfig",
+            ));
         }
         for (index, rule) in self.spec.recommend.iter().enumerate() {
             if rule.priority < 0 {
@@ -87,6 +89,9 @@ impl NamedTuned {
                     entry.label
                 )));
             }
+        }
+        for profile in &self.spec.profile {
+            hostel_tuned::check(&profile.name, &profile.data)?;
         }
         Ok(())
     }

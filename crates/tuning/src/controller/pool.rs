@@ -1,5 +1,6 @@
 //! One pass over one pool: observe, judge, write.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use hostel_api::capi::Machine;
@@ -62,12 +63,18 @@ pub(super) async fn reconcile(context: &Context, key: ObjectKey) -> Result<Next,
         ..Case::default()
     };
     // Evaluation is bounded, but a large profile would still hold up other pools.
-    let mut case = spawn_blocking(move || {
+    let listed = BTreeSet::from_iter(pool.spec.tuning_config.iter().map(|it| &it.name)).len();
+    let case = spawn_blocking(move || {
+        if judge::lacks_copies(&record, &case, listed) {
+            return None;
+        }
         (case.record, case.refusal) =
             judge::accept(record, &case.inputs, &case.target, Timestamp::now());
-        case
-    })
-    .await?;
+        Some(case)
+    });
+    let Some(mut case) = case.await? else {
+        return writer.generated(&standing).await;
+    };
 
     let machines = management.machines(&key);
     if !machines.is_empty() {

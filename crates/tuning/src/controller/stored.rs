@@ -81,6 +81,7 @@ pub(super) fn recover_record(live: &[Arc<ConfigMap>]) -> Record {
             .filter(|map| has_role(map, ROLE_GENERATED))
             .filter_map(config)
             .collect(),
+        provisional: true,
         ..Record::default()
     }
 }

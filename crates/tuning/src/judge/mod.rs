@@ -6,6 +6,7 @@ mod status;
 mod tests;
 
 use hostel_api::conditions::{Condition, Conditions};
+use hostel_api::manifest;
 use hostel_api::node_spec::V1;
 use hostel_api::tuned::ProfileStatus;
 use hostel_api::tuning_status::{VERDICT_VERSION, Verdict, config_hash, input_hash};
@@ -27,6 +28,9 @@ pub(crate) struct Record {
     pub good: Option<Good>,
     /// Kept whole, so that an edited ConfigMap is repaired without generating it anew.
     pub generated: Generated,
+    /// The record is new or was lost, and `generated` is only what was found in the namespace.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub provisional: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -73,6 +77,16 @@ pub(crate) struct Member {
     pub line: Option<String>,
     /// Its Profile's status, if that is about the profile as it is now.
     pub status: Option<ProfileStatus>,
+}
+
+/// Whether copies are missing or emptied, of a pool that lists `listed` ConfigMaps. To judge the
+/// rest would take tuning away that the user still asks for.
+pub(crate) fn lacks_copies(record: &Record, case: &Case, listed: usize) -> bool {
+    let is_known = |good: &Good| good.inputs == hash(&case.inputs, &case.target);
+    // One that cannot be parsed is there, and will be refused.
+    let count = |text: &String| manifest::parse("", text.as_bytes()).map_or(listed, |it| it.len());
+    !record.good.as_ref().is_some_and(is_known)
+        && case.inputs.texts.iter().map(count).sum::<usize>() < listed
 }
 
 /// The first step: the record with the inputs taken in, and why not if they were refused.
@@ -148,6 +162,7 @@ pub(crate) fn judge(case: &Case, now: Timestamp) -> Judgement {
             // With nodes running, everything waits for the arguments, to make one rollout of it.
             if good.arguments.is_some() || case.members.is_empty() {
                 record.generated = generate(good, &case.target.pool, &case.record.generated);
+                record.provisional = false;
             }
         }
         consensus
@@ -162,7 +177,7 @@ pub(crate) fn judge(case: &Case, now: Timestamp) -> Judgement {
             .iter()
             .map(|(name, config)| (name.clone(), config_hash(&config.yaml)))
             .collect(),
-        bootable: record.good.is_some(),
+        bootable: record.good.is_some() && !record.provisional,
         conditions: conditions.into_vec(),
     };
     Judgement {

@@ -8,6 +8,7 @@ use hostel_api::tuning_status::{
 
 use super::consensus::Consensus;
 use super::{Case, Member, Record};
+use crate::catalog::Catalog;
 use crate::node::{APPLIED, DEGRADED};
 use crate::text::{nodes, printable};
 
@@ -81,12 +82,40 @@ pub(super) fn describe(
                 &consensus.message,
             );
             describe_nodes(conditions, &case.members, worst.as_ref());
+            if worst == Some(Progress::Applied)
+                && let Some(message) = unmatched(&record.catalog(), &case.members)
+            {
+                conditions.set(TUNING_APPLIED, false, "NoNodeMatches", message);
+            }
         }
         None => [TUNING_CONSISTENT, TUNING_APPLIED]
             .iter()
             .for_each(|kind| conditions.remove(kind)),
     }
     describe_performance(conditions, case, record, worst.as_ref());
+}
+
+/// Says so if none of the pool's own tuning is on any node. Rules about pods wait for their pods.
+fn unmatched(catalog: &Catalog, members: &[Member]) -> Option<String> {
+    let rule = catalog.own_rules().next()?;
+    let is_tuned = |member: &Member| {
+        catalog.profiles.contains_key(&member.profile)
+            || catalog.own_rules().any(|it| it.profile == member.profile)
+    };
+    if members.iter().any(is_tuned) || !catalog.pod_labels().is_empty() {
+        return None;
+    }
+    let remedy = match rule.matches.first() {
+        Some(entry) if catalog.reachable_rules().any(|it| it == rule) => format!(
+            "give the nodes label {} with spec.nodeLabels, or remove the rule's match",
+            entry.label
+        ),
+        _ => "give its rule a priority below 40".to_owned(),
+    };
+    Some(format!(
+        "No rule of the pool's tuning fits any of its nodes, so none has profile {}; {remedy}",
+        printable(&rule.profile, 255)
+    ))
 }
 
 fn describe_nodes(conditions: &mut Conditions, members: &[Member], worst: Option<&Progress>) {

@@ -17,6 +17,10 @@ fn tuned(name: &str, text: &str, priority: i64, matches: Value) -> String {
     .to_string()
 }
 
+fn with_spec(spec: Value) -> String {
+    json!({"apiVersion": "tuned.openshift.io/v1", "kind": "Tuned", "metadata": {"name": "t"}, "spec": spec}).to_string()
+}
+
 fn for_pool(text: &str) -> String {
     tuned("all", text, 10, json!([]))
 }
@@ -334,6 +338,17 @@ fn invalid_tuning_is_explained_and_the_last_good_stays() {
             "\"b=c\" is not a label key",
         ),
         (vec![for_pool(&"#".repeat(300_000))], "the limit is"),
+        (vec![for_pool("# emptied")], "it is empty"),
+        (vec![for_pool("[main]\ninclde=a")], "may have only"),
+        (vec![for_pool("[bootloder]\ncmdline=a")], "no plug-in"),
+        (vec![for_pool("[bootloader]\ncmdlin=a")], "no option"),
+        (vec![with_spec(json!({}))], "its spec is empty"),
+        (
+            vec![with_spec(
+                json!({"profile": [{"name": "a", "data": "[vm]\na=1"}]}),
+            )],
+            "no Tuned has a rule",
+        ),
         (
             vec![performance("0-2", "2-3")],
             "spec.cpu.reserved and spec.cpu.isolated overlap in CPUs 2",
@@ -354,11 +369,11 @@ fn invalid_tuning_is_explained_and_the_last_good_stays() {
 
 #[test]
 fn what_has_no_effect_is_named() {
-    let pool = Pool::with(&[tuned("late", "[sysctls]\na=1", 50, json!([]))], &[]);
+    let pool = Pool::with(&[tuned("late", "[sysctl]\na=${b}", 50, json!([]))], &[]);
     pool.assert_says(
         VALID_TUNING_CONFIG,
         "True",
-        &["no node gets profile \"late\"", "no plug-in \"sysctls\""],
+        &["no node gets profile \"late\"", "not defined"],
     );
 }
 
@@ -395,4 +410,30 @@ fn what_an_earlier_hostel_generated_stays_until_the_user_changes_its_source() {
     assert_eq!(pool.case.record.generated, older);
     pool.tune(&[performance("0", "1-2")]);
     assert!(pool.arguments().starts_with("nohz=on"));
+}
+
+#[test]
+fn a_lost_record_is_not_bootable_until_the_nodes_have_answered_again() {
+    let mut pool = Pool::with(&[for_pool(BY_HARDWARE)], &["a"]);
+    pool.case.record = Record {
+        provisional: true,
+        ..Record::default()
+    };
+    pool.pass();
+    assert!(!pool.bootable);
+    pool.report(0, "nosmt isolcpus=1");
+    assert!(pool.bootable && pool.arguments() == "nosmt isolcpus=1");
+}
+
+#[test]
+fn copies_that_are_missing_or_emptied_are_not_judged() {
+    let texts = [performance("0", "1"), for_pool("[sysctl]\na=1")];
+    let mut pool = Pool::with(&texts, &[]);
+    let mut lacks = |texts: &[String], listed| {
+        pool.case.inputs.texts = texts.to_vec();
+        lacks_copies(&pool.case.record, &pool.case, listed)
+    };
+    assert!(lacks(&texts[..1], 2) && lacks(&[texts[0].clone(), String::new()], 2));
+    // The user has taken one out, or has added one that the pool refuses to copy.
+    assert!(!lacks(&texts[..1], 1) && !lacks(&texts, 3));
 }
