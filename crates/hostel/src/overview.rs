@@ -30,6 +30,8 @@ const VERDICTS: &[&str] = &[
     "ValidReleaseImage",
     "ValidTuningConfig",
 ];
+/// Reasons for which a pool that has all its nodes is not Ready.
+const DEGRADED: &[&str] = &["InplaceUpgradeFailed", "MachineStuck", "TuningNotApplied"];
 /// Conditions worth showing when they have this status, whatever the state.
 const WARNINGS: &[(&str, &str)] = &[
     ("ClusterNetworkCIDRConflict", "True"),
@@ -37,6 +39,8 @@ const WARNINGS: &[(&str, &str)] = &[
     ("ReconciliationSucceeded", "False"),
     ("RolloutBlocked", "True"),
     (recovery::UNKNOWN_HOSTS, "True"),
+    ("SizeSpecified", "False"),
+    ("TuningApplied", "False"),
     ("UnsupportedFields", "True"),
     ("ValidGeneratedPayload", "False"),
 ];
@@ -169,9 +173,11 @@ impl Reported<'_> {
         } else if !is_current {
             Some((State::Pending, NOT_SEEN.to_owned()))
         } else {
-            self.unless(ready)
-                .map(|why| (State::Pending, why))
-                .or_else(if_ready)
+            let state = match summary.is_some_and(|it| DEGRADED.contains(&&*it.reason)) {
+                true => State::Degraded,
+                false => State::Pending,
+            };
+            self.unless(ready).map(|why| (state, why)).or_else(if_ready)
         };
         let (state, waiting_for) =
             unsettled.map_or((State::Ready, None), |(state, why)| (state, Some(why)));

@@ -13,6 +13,7 @@ pub const READY: &str = "Ready";
 pub const RECONCILIATION_ACTIVE: &str = "ReconciliationActive";
 pub const RECONCILIATION_SUCCEEDED: &str = "ReconciliationSucceeded";
 pub const ROLLOUT_BLOCKED: &str = "RolloutBlocked";
+pub const SIZE_SPECIFIED: &str = "SizeSpecified";
 pub const SUPPORTED_VERSION_SKEW: &str = "SupportedVersionSkew";
 pub const UNSUPPORTED_FIELDS: &str = "UnsupportedFields";
 pub const UPDATE_MANAGEMENT_ENABLED: &str = "UpdateManagementEnabled";
@@ -29,12 +30,13 @@ pub const VALID_RELEASE_IMAGE: &str = "ValidReleaseImage";
 pub(crate) const VALIDATION_FAILED: &str = "ValidationFailed";
 
 /// Conditions that exist only while they have something to say.
-pub(crate) const OCCASIONAL: [&str; 5] = [
+pub(crate) const OCCASIONAL: [&str; 6] = [
     AUTOREPAIR_ENABLED,
     CLUSTER_NETWORK_CIDR_CONFLICT,
     IGNITION_ENDPOINT_AVAILABLE,
     RECONCILIATION_SUCCEEDED,
     ROLLOUT_BLOCKED,
+    SIZE_SPECIFIED,
 ];
 
 /// Whether this status of this condition means that something is wrong.

@@ -29,7 +29,10 @@ pub enum TuningError {
     Source(#[from] ConfigError),
     #[error(transparent)]
     Document(#[from] manifest::Error),
-    #[error("ConfigMap {name} holds {count} objects under key tuning; it must hold exactly one")]
+    #[error(
+        "ConfigMap {name} holds {count} objects under key tuning; it must hold exactly one, or be \
+         taken out of spec.tuningConfig"
+    )]
     NotOne { name: String, count: usize },
     #[error("ConfigMaps {0} and {1} both hold a PerformanceProfile; a pool can have only one")]
     TwoProfiles(String, String),
@@ -59,6 +62,9 @@ pub(crate) fn copies(pool: &NodePool, sources: &Sources) -> Result<Vec<ConfigCop
             .flat_map(|map| map.keys());
         if let Some(field) = fields.find(|field| !TOP_FIELDS.contains(&field.as_str())) {
             return Err(document.error(format!("unknown field {field:?}")).into());
+        }
+        if let Some(metadata) = document.value["metadata"].as_object() {
+            hostel_machine_config::check_metadata(metadata).map_err(|it| document.error(it))?;
         }
         let yaml = serde_saphyr::to_string(&document.value).map_err(|it| document.error(it))?;
         match (document.api_version(), document.kind()) {
@@ -120,9 +126,6 @@ pub(crate) fn gate(
         .status
         .iter()
         .any(|it| conditions::is_true(&it.conditions, TUNING_SERVED));
-    if !served {
-        return Gate::Untuned;
-    }
     let texts: Vec<&str> = match wanted {
         Some(copies) => copies.iter().map(|copy| copy.text.as_str()).collect(),
         None => (live
@@ -137,10 +140,15 @@ pub(crate) fn gate(
         label(&map.metadata, ROLE_LABEL) != Some(ROLE_GENERATED)
             || label(&map.metadata, GENERATED_LABEL) == Some("true")
     };
-    Gate::of(
-        inputs.as_deref(),
-        live.iter().map(Arc::as_ref).filter(counts),
-    )
+    let counted = live.iter().map(Arc::as_ref).filter(counts);
+    match Gate::of(inputs.as_deref(), counted) {
+        gate if served => gate,
+        // The cluster may only have lost its status, and a verdict still says what belongs here.
+        Gate::Waiting(Some(verdict)) if inputs.as_ref() == Some(&verdict.inputs) => {
+            Gate::Waiting(Some(verdict))
+        }
+        _ => Gate::Untuned,
+    }
 }
 
 /// A condition that a tuning controller wants shown on the pool.

@@ -22,7 +22,10 @@ impl Size {
         let (least, most) = match (observed, pool.spec.auto_scaling) {
             (None, Some(bounds)) if reported.is_none() => (bounds.min, bounds.max),
             _ => {
-                let size = observed.unwrap_or_else(|| desired_replicas(pool, reported));
+                // The Machines may have outlived their MachineDeployment.
+                let machines = running.map(|it| it.machines.len() as i32);
+                let current = machines.filter(|count| *count > 0).or(reported);
+                let size = observed.unwrap_or_else(|| desired_replicas(pool, current));
                 (size, size)
             }
         };

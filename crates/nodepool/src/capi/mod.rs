@@ -18,7 +18,7 @@ use hostel_api::names;
 use hostel_api::node_pool::NodePool;
 use kube::Resource;
 pub(crate) use size::share;
-pub use size::{desired_replicas, in_place_budget, replace_budget};
+pub use size::{desired_replicas, in_place_budget, kept_size, replace_budget};
 
 use crate::owned::Owned;
 use crate::owner::PoolRef;

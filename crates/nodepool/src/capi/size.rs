@@ -14,6 +14,15 @@ pub fn desired_replicas(pool: &NodePool, current: Option<i32>) -> i32 {
     within(pool.spec.auto_scaling, pool, current)
 }
 
+/// What to tell the user about a pool of `size` nodes whose spec has no size.
+pub fn kept_size(pool: &NodePool, size: i32) -> Option<String> {
+    (pool.spec.replicas.is_none() && pool.spec.auto_scaling.is_none() && size > 0).then(|| {
+        "neither spec.replicas nor spec.autoScaling is set, so the pool keeps its size; set one of \
+         them, or replicas: 0 to remove the nodes"
+            .to_owned()
+    })
+}
+
 /// How many of `replicas` nodes may update in place at once.
 pub fn in_place_budget(pool: &NodePool, replicas: i32) -> i32 {
     share(&pool.spec.management.max_unavailable(), replicas)
@@ -41,11 +50,11 @@ fn rounded(value: &IntOrString, total: i32, rounding: Rounding) -> Option<i32> {
 
 fn within(bounds: Option<AutoScaling>, pool: &NodePool, current: Option<i32>) -> i32 {
     let current = current.unwrap_or_default();
-    match (bounds, pool.spec.replicas.unwrap_or_default()) {
+    match (bounds, pool.spec.replicas) {
         (Some(bounds), _) => current.min(bounds.max).max(bounds.min),
-        // A slip of the keyboard must not empty the pool.
-        (None, ..0) => current,
-        (None, replicas) => replicas,
+        // Only an explicit size removes nodes: a lost line or a stray sign must not empty the pool.
+        (None, None | Some(..0)) => current,
+        (None, Some(replicas)) => replicas,
     }
 }
 
@@ -65,7 +74,10 @@ impl Scope<'_> {
         })
     }
 
+    /// Without `current`, as when the pool's MachineDeployment is lost, its status still has a size.
     pub fn replicas(&self, current: Option<i32>) -> i32 {
+        let reported = self.pool.status.as_ref().filter(|_| self.makes_machines());
+        let current = current.or(reported.map(|status| status.replicas));
         within(self.bounds(), self.pool, current)
     }
 

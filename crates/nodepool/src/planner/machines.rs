@@ -9,9 +9,10 @@ use hostel_api::conditions::{AS_EXPECTED, Conditions};
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::node_pool::{NodeVersion, NodesInfo};
 use ipnet::IpNet;
+use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 
-use crate::capi::RELEASE_VERSION;
+use crate::capi::{RELEASE_VERSION, is_open_invitation};
 use crate::condition::{ALL_MACHINES_READY, ALL_NODES_HEALTHY};
 use crate::owner::annotation;
 
@@ -19,6 +20,8 @@ use crate::owner::annotation;
 const MACHINES_NAMED: usize = 5;
 const MAX_NOTE: usize = 400;
 const MAX_REASONS: usize = 1000;
+/// How long a Machine may take to get Ready or to drain before it counts as stuck.
+const GRACE_PERIOD: SignedDuration = SignedDuration::from_mins(10);
 
 /// Names the Machines of which `note` has something to say; `None` if there are none.
 pub(super) fn summary(
@@ -60,6 +63,39 @@ const NO_INFRASTRUCTURE: &str = "WaitingForInfrastructure";
 /// Why a Machine is not Ready.
 pub(super) fn unreadiness(machine: &Machine) -> Option<String> {
     lack(machine, machine_condition::READY, NO_INFRASTRUCTURE).map(explain)
+}
+
+/// When the Machine counts as stuck if it is still doing what it does now.
+fn deadline(machine: &Machine) -> Option<Timestamp> {
+    if let Some(deleted) = &machine.metadata.deletion_timestamp {
+        return deleted.0.checked_add(GRACE_PERIOD).ok();
+    }
+    if machine.is(machine_condition::READY) || is_open_invitation(machine) {
+        return None;
+    }
+    let created = machine.creation_timestamp()?.0;
+    if (machine.status.as_ref()).is_some_and(|it| it.phase.as_deref() == Some("Failed")) {
+        return Some(created);
+    }
+    // A node that has joined may have been Ready until a moment ago.
+    let ready = (machine.node_name()).and(machine.condition(machine_condition::READY));
+    let since = ready.map_or(created, |it| it.last_transition_time.0);
+    since.checked_add(GRACE_PERIOD).ok()
+}
+
+/// The Machine's own account, if it has failed or is overdue.
+pub(super) fn why_stuck(machine: &Machine, now: Timestamp) -> Option<String> {
+    deadline(machine).filter(|deadline| *deadline <= now)?;
+    let deleting = (machine.metadata.deletion_timestamp.as_ref())
+        .and(machine.condition(machine_condition::DELETING));
+    let why = deleting.map(|it| it.message.clone());
+    Some(why.or_else(|| unreadiness(machine)).unwrap_or_default())
+}
+
+/// When time alone will make another Machine count as stuck.
+pub(super) fn next_stuck(machines: &[Arc<Machine>], now: Timestamp) -> Option<Timestamp> {
+    let deadlines = machines.iter().filter_map(|it| deadline(it));
+    deadlines.filter(|deadline| *deadline > now).min()
 }
 
 pub(super) fn report(machines: &[Arc<Machine>], emptied: bool, conditions: &mut Conditions) {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use hostel_api::capi::Machine;
-use hostel_api::keys;
 use hostel_api::tuning_status::{Gate, VALID_TUNING_CONFIG};
+use hostel_api::{conditions, keys};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::Resource;
@@ -208,19 +208,37 @@ impl<'a> Pass<'a> {
         if let Some(finding) = finding(Consequence::Wait) {
             return hold("WaitingForControlPlane", &finding.message);
         }
-        // A pool that runs keeps its last good tuning. A first machine would only be replaced.
+        // A pool that runs keeps its last good tuning. Where there is none, a first machine would
+        // only be replaced, and another configuration may differ only by tuning that was lost.
+        let needs_tuning = first || self.changes_config();
         match (&self.inputs.tuning, &self.gate) {
-            (Err(error), _) if first => hold("InvalidConfiguration", &error.to_string()),
+            (Err(error), gate) if first || (needs_tuning && *gate == Gate::Untuned) => {
+                hold("InvalidConfiguration", &error.to_string())
+            }
             (_, Gate::Waiting(_)) => hold(
                 "WaitingForTuning",
                 "the tuning controller has not judged spec.tuningConfig yet",
             ),
-            (_, Gate::Judged(verdict)) if first && !verdict.bootable => hold(
-                "InvalidConfiguration",
-                "spec.tuningConfig is not valid; see ValidTuningConfig",
-            ),
+            (_, Gate::Judged(verdict)) if needs_tuning && !verdict.bootable => {
+                match conditions::is_true(&verdict.conditions, VALID_TUNING_CONFIG) {
+                    true => hold(
+                        "WaitingForTuning",
+                        "the kernel arguments of spec.tuningConfig are not settled; see TuningConsistent",
+                    ),
+                    false => hold(
+                        "InvalidConfiguration",
+                        "spec.tuningConfig is not valid; see ValidTuningConfig",
+                    ),
+                }
+            }
             _ => None,
         }
+    }
+
+    /// Whether the pool asks for another node configuration than it runs, or that is unknown.
+    fn changes_config(&self) -> bool {
+        let config = |target: Option<Target>| Some(target?.revision?.config_id);
+        config(self.wanted()) != config(self.running())
     }
 
     /// Returns when the tokens next need attention.

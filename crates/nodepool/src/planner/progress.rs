@@ -1,10 +1,7 @@
 //! The conditions that say whether a rollout is under way, and why it is not getting on.
 
-use hostel_api::capi::{self, Machine};
 use hostel_api::conditions::{AS_EXPECTED, Conditions};
-use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use kube::ResourceExt;
 
 use super::machines;
 use super::pass::{CURRENT_CONFIG, CURRENT_TEMPLATE, Pass};
@@ -12,22 +9,20 @@ use crate::capi::handshake;
 use crate::condition::*;
 use crate::owner::annotation;
 
-/// How long one machine may take to join or to drain before the rollout is called blocked.
-const PATIENCE: SignedDuration = SignedDuration::from_mins(10);
-
 impl Pass<'_> {
-    /// Returns when a machine that is taking long will have taken too long.
     pub(super) fn report_rollout(
         &self,
         metadata: &ObjectMeta,
         version: Option<&str>,
         conditions: &mut Conditions,
-    ) -> Option<Timestamp> {
+    ) {
         if let Some(hold) = &self.hold {
             conditions.set(ROLLOUT_BLOCKED, true, hold.reason, &hold.message);
         }
-        let target = self.target.as_ref()?;
-        let revision = target.revision.as_ref()?;
+        let Some(target) = &self.target else { return };
+        let Some(revision) = &target.revision else {
+            return;
+        };
         let differs =
             |key, wanted: Option<&String>| annotation(metadata, key) != wanted.map(|it| &**it);
         let template = target.blueprint.as_ref().map(|it| &it.template.name);
@@ -72,18 +67,18 @@ impl Pass<'_> {
         }
 
         if self.hold.is_some() || self.pause.active {
-            return None;
+            return;
         }
         if let Some(failure) = failure {
             conditions.set(ROLLOUT_BLOCKED, true, "InplaceUpgradeFailed", failure);
-            return None;
+            return;
         }
         let replacing = (new_config || new_version || new_template)
             && !self.fleet.updates_in_place()
             && self.scope.makes_machines();
-        replacing
-            .then(|| self.report_slow_machines(conditions))
-            .flatten()
+        if replacing {
+            self.report_stuck_machines(conditions);
+        }
     }
 
     /// Whether some node runs another revision than `revision`.
@@ -104,35 +99,15 @@ impl Pass<'_> {
         Some(format!("; delete these and invite them again: {named}"))
     }
 
-    fn report_slow_machines(&self, conditions: &mut Conditions) -> Option<Timestamp> {
-        // When it became too late for the Machine to still be doing what it is doing.
-        let deadline = |machine: &Machine| {
-            let joining = machine
-                .creation_timestamp()
-                .filter(|_| !machine.is(capi::condition::READY));
-            let since = machine.metadata.deletion_timestamp.clone().or(joining)?;
-            since.0.checked_add(PATIENCE).ok()
-        };
-        let all = &self.scope.owned.machines;
+    fn report_stuck_machines(&self, conditions: &mut Conditions) {
         for (reason, deleting) in [("DeletionBlocked", true), ("MachineNotReady", false)] {
-            let slow = machines::summary(all, |machine| {
-                let late = deadline(machine).is_some_and(|deadline| deadline <= self.now);
-                (late && machine.metadata.deletion_timestamp.is_some() == deleting).then(|| {
-                    let draining = machine
-                        .condition(capi::condition::DELETING)
-                        .filter(|_| deleting);
-                    let why = draining.map(|it| it.message.clone());
-                    why.or_else(|| machines::unreadiness(machine))
-                        .unwrap_or_default()
-                })
+            let stuck = machines::summary(&self.scope.owned.machines, |machine| {
+                machines::why_stuck(machine, self.now)
+                    .filter(|_| machine.metadata.deletion_timestamp.is_some() == deleting)
             });
-            if let Some(message) = slow {
+            if let Some(message) = stuck {
                 conditions.set(ROLLOUT_BLOCKED, true, reason, message);
             }
         }
-        all.iter()
-            .filter_map(|it| deadline(it))
-            .filter(|deadline| *deadline > self.now)
-            .min()
     }
 }

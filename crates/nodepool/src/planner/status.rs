@@ -1,16 +1,19 @@
 //! A pool's status. Its conditions follow from what the pass found and decided, and nothing else.
 
 use hostel_api::capi;
-use hostel_api::conditions::{self, AS_EXPECTED, Conditions};
+use hostel_api::conditions::{self, AS_EXPECTED, Condition, Conditions};
 use hostel_api::node_pool::{NodePool, NodePoolStatus};
-use hostel_api::tuning_status::{Gate, VALID_TUNING_CONFIG, comes_from_verdict};
+use hostel_api::tuning_status::{
+    Gate, TUNING_APPLIED, TUNING_CONSISTENT, VALID_TUNING_CONFIG, comes_from_verdict,
+};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::{machines, pass::Pass};
-use crate::capi::{fleet::State, health};
+use crate::capi::{fleet::State, handshake, health, kept_size};
 use crate::condition::*;
 use crate::owned::boots_from;
+use crate::owner::annotation;
 use crate::tokens::{TokenError, lifecycle, user_data_secret_name};
 use crate::tuning;
 
@@ -57,7 +60,7 @@ impl Pass<'_> {
         self.report_options(&mut conditions);
         self.report_tuning(&mut conditions);
         self.report_payload(&mut conditions);
-        let due = self.report_rollout(metadata, version.as_deref(), &mut conditions);
+        self.report_rollout(metadata, version.as_deref(), &mut conditions);
         machines::report(
             &owned.machines,
             pool.spec.replicas == Some(0),
@@ -83,7 +86,7 @@ impl Pass<'_> {
                 nodes_info,
                 conditions,
             },
-            due,
+            machines::next_stuck(&owned.machines, self.now),
         )
     }
 
@@ -121,6 +124,9 @@ impl Pass<'_> {
                 }
                 conditions.set(AUTOSCALING_ENABLED, true, AS_EXPECTED, message);
             }
+        }
+        if let Some(message) = kept_size(scope.pool, self.wanted_replicas()) {
+            conditions.set(SIZE_SPECIFIED, false, "SizeKept", message);
         }
         let repairs = match self.pause.active || self.target.is_none() {
             true => Some(health::repair_check(scope).is_some()),
@@ -234,12 +240,10 @@ impl Pass<'_> {
             conditions::find(&status.conditions, capi::condition::REMEDIATION_ALLOWED)
         });
         if let Some(it) = allowed.filter(|it| it.status == "False") {
-            return conditions.set(
-                READY,
-                false,
-                reason_or(&it.reason, "TooManyUnhealthy"),
-                &it.message,
-            );
+            let why = machines::summary(&self.scope.owned.machines, machines::unreadiness);
+            let why = why.map(|why| format!("; {why}")).unwrap_or_default();
+            let reason = reason_or(&it.reason, "TooManyUnhealthy");
+            return conditions.set(READY, false, reason, format!("{}{why}", it.message));
         }
         let unreported =
             self.scope.makes_machines() && !self.state.as_ref().is_some_and(|state| state.observed);
@@ -252,7 +256,10 @@ impl Pass<'_> {
             .and_then(|state| state.ready)
             .unwrap_or(available >= wanted)
         {
-            return conditions.set(READY, true, AS_EXPECTED, "");
+            return match self.stuck().or_else(|| self.dropped_tuning(conditions)) {
+                Some((reason, message)) => conditions.set(READY, false, reason, message),
+                None => conditions.set(READY, true, AS_EXPECTED, ""),
+            };
         }
         let mut message = format!("{available} of {wanted} nodes are available");
         let why = machines::summary(&self.scope.owned.machines, machines::unreadiness);
@@ -262,6 +269,32 @@ impl Pass<'_> {
             message += "; add machines with `hostel node invite`";
         }
         conditions.set(READY, false, "WaitingForAvailableMachines", message);
+    }
+
+    /// A node that does not get on although the pool has enough that are available.
+    fn stuck(&self) -> Option<(&'static str, String)> {
+        let state = self.state.as_ref();
+        if let Some(why) = state.and_then(|it| annotation(it.metadata, handshake::FAILED)) {
+            return Some(("InplaceUpgradeFailed", why.to_owned()));
+        }
+        let all = &self.scope.owned.machines;
+        let named = machines::summary(all, |machine| machines::why_stuck(machine, self.now))?;
+        Some(("MachineStuck", named))
+    }
+
+    /// Why nodes run without tuning that the pool asks for. Single settings that a node refuses,
+    /// as a local one does all of its host's, are left to `TuningApplied`.
+    fn dropped_tuning(&self, conditions: &Conditions) -> Option<(&'static str, String)> {
+        let failing = |kind| conditions.get(kind).filter(|it| it.status == "False");
+        let has_last_good = match &self.gate {
+            Gate::Judged(verdict) | Gate::Waiting(Some(verdict)) => verdict.bootable,
+            Gate::Untuned | Gate::Waiting(None) => false,
+        };
+        let is_total = |it: &&Condition| matches!(&*it.reason, "Failed" | "NoNodeMatches");
+        let cause = (failing(VALID_TUNING_CONFIG).filter(|_| !has_last_good))
+            .or(failing(TUNING_CONSISTENT))
+            .or(failing(TUNING_APPLIED).filter(is_total))?;
+        Some(("TuningNotApplied", cause.message.clone()))
     }
 }
 

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use hostel_api::node_pool::{NodePool, TaintEffect, UpgradeType};
+use hostel_api::node_pool::{NodePool, PlatformType, TaintEffect, UpgradeType};
 use hostel_nodepool::{
+    capi,
     changes::{self, Effect, FieldChange},
     tokens,
 };
@@ -84,6 +85,9 @@ impl Edit<'_> {
             plan.notes.push(
                 "the pool is autoscaled, so this is the most nodes that it can be".to_owned(),
             );
+        }
+        if pool.spec.platform.type_ != PlatformType::None {
+            plan.notes.extend(capi::kept_size(pool, size.most));
         }
         plan.notes.extend(self.side_effects());
     }

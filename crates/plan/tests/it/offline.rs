@@ -80,7 +80,12 @@ fn each_field_has_its_action() {
         ("scale", 3, 0),
         "spec.replicas: 4 -> 7",
     );
-    edit(json!({"replicas": null}), ("scale", 4, 0), "4 -> unset");
+    edit(
+        json!({"replicas": null}),
+        ("update", 0, 0),
+        "keeps its size",
+    );
+    edit(json!({"replicas": 0}), ("scale", 4, 0), "4 -> 0");
     edit(
         json!({"replicas": null, "autoScaling": {"min": 1, "max": 9}}),
         ("update", 0, 0),

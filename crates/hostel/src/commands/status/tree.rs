@@ -112,11 +112,8 @@ fn pool(name: &str, view: &PoolView) -> Branch {
             "{} nodes ({} to {})",
             view.ready_replicas, bounds.min, bounds.max
         ),
-        (None, wanted) => format!(
-            "{}/{} nodes",
-            view.ready_replicas,
-            wanted.unwrap_or_default()
-        ),
+        (None, Some(wanted)) => format!("{}/{wanted} nodes", view.ready_replicas),
+        (None, None) => format!("{} nodes", view.ready_replicas),
     };
     let mut machines: Vec<&MachineView> = view.machines.iter().collect();
     if machines.len() > MACHINES_SHOWN {

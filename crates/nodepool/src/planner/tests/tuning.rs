@@ -207,3 +207,60 @@ fn generated_configuration_that_loses_its_label_rolls_nothing() {
     assert_eq!(world.tokens().len(), 1);
     assert_eq!(world.verdict(ROLLOUT_BLOCKED), "True/WaitingForTuning");
 }
+
+#[test]
+fn generated_configuration_that_is_lost_rolls_nothing_whatever_is_lost_with_it() {
+    let tuned = || {
+        let mut world = served();
+        tune(&mut world, "one");
+        generate(&mut world, "one");
+        judge(&mut world, true, json!([]));
+        (world.owned.config_maps).retain(|map| map.name_any() != "generated");
+        world
+    };
+    let assert_held = |mut world: World, reason: &str| {
+        world.settle();
+        assert_eq!(world.tokens().len(), 1);
+        assert_eq!(world.verdict(ROLLOUT_BLOCKED), format!("True/{reason}"));
+    };
+
+    // With tuning's record, and the nodes have not said again what they need.
+    let mut world = tuned();
+    let valid = json!([said(tuning::VALID_TUNING_CONFIG, "True")]);
+    judge(&mut world, false, valid);
+    assert_held(world, "WaitingForTuning");
+
+    // With the cluster's word that a tuning controller serves it.
+    let mut world = tuned();
+    world.cluster.status.as_mut().unwrap().conditions.clear();
+    assert_held(world, "WaitingForTuning");
+
+    // With the verdict, the copies and the user's own ConfigMap.
+    let mut world = tuned();
+    world.owned.config_maps.clear();
+    world.sources.config_maps.clear();
+    assert_held(world, "InvalidConfiguration");
+}
+
+#[test]
+fn a_pool_whose_tuning_was_dropped_is_not_ready() {
+    let mut world = served();
+    tune(&mut world, "one");
+    judge(&mut world, true, json!([]));
+    world.finish();
+    for (kind, reason, ready) in [
+        (tuning::TUNING_CONSISTENT, "InvalidReport", false),
+        (tuning::TUNING_APPLIED, "NoNodeMatches", false),
+        (tuning::TUNING_APPLIED, "Failed", false),
+        (tuning::TUNING_APPLIED, "SettingsRefused", true),
+    ] {
+        let mut condition = said(kind, "False");
+        (condition["reason"], condition["message"]) = (reason.into(), "why".into());
+        judge(&mut world, true, json!([condition]));
+        let expected = match ready {
+            true => ("True/AsExpected", ""),
+            false => ("False/TuningNotApplied", "why"),
+        };
+        assert_eq!((&*world.verdict(READY), world.message(READY)), expected);
+    }
+}
