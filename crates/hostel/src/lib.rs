@@ -98,6 +98,8 @@ fn start_logging() {
     let logger = tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::try_from_env("HOSTEL_LOG").unwrap_or_else(|_| default()))
         .with_writer(std::io::stderr)
+        // A line that cannot be written, as on a full disk, would otherwise panic its task.
+        .log_internal_errors(false)
         .with_target(false);
     if logs_json() {
         logger.json().flatten_event(true).init();

@@ -31,7 +31,7 @@ pub async fn serve(home: Home) -> Result<(), Error> {
     };
     home::create_private_dir(&super::directory(&home))?;
     let socket = protocol::socket_path(&home);
-    let listener = protocol::listen(&home).map_err(failed_to("listen on", &socket))?;
+    let mut listener = protocol::listen(&home).map_err(failed_to("listen on", &socket))?;
     let daemon = Arc::new(Daemon::resume(home)?);
 
     let mut housekeeping = tokio::time::interval(HOUSEKEEPING);
@@ -44,10 +44,15 @@ pub async fn serve(home: Home) -> Result<(), Error> {
             },
             _ = housekeeping.tick() => {
                 if socket.metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
-                    // The home was deleted, and nobody could ever ask for these processes to stop.
-                    daemon.stop_all().await;
-                    return Ok(());
+                    if !daemon.home.exists() {
+                        // The home was deleted, and nobody could ever ask for these processes to stop.
+                        daemon.stop_all().await;
+                        return Ok(());
+                    }
+                    let _ = home::create_private_dir(&super::directory(&daemon.home));
+                    listener = protocol::listen(&daemon.home).unwrap_or(listener);
                 }
+                daemon.restore_files();
                 daemon.trim_logs();
             }
             () = daemon.finished.notified() => {
@@ -163,11 +168,15 @@ impl Daemon {
         let mut keeper = slot.keeper.lock().await;
         if keeper.as_ref().is_none_or(|keeper| keeper.unit != unit) {
             // Stopped before the new unit is stored, so that a successor cannot take the old process for the new one.
+            let earlier = keeper.as_ref().map(|keeper| keeper.unit.clone());
             if let Some(outdated) = keeper.take() {
                 outdated.stop().await;
             }
-            unit.store(&self.home)?;
-            *keeper = Some(Keeper::start(self.home.clone(), unit, slot.state.clone()));
+            // If the change cannot be stored, as on a full disk, the unit that is stored runs on.
+            let stored = unit.store(&self.home);
+            let unit = if stored.is_ok() { Some(unit) } else { earlier };
+            *keeper = unit.map(|it| Keeper::start(self.home.clone(), it, slot.state.clone()));
+            stored?;
         }
         Ok(slot.state.borrow().clone())
     }
@@ -240,6 +249,25 @@ impl Daemon {
             .values()
             .filter_map(|slot| slot.state.borrow().clone())
             .collect()
+    }
+
+    /// Writes back unit files and process records that were deleted or damaged. Without them the next
+    /// daemon would forget a unit, or start it twice. What fails now is tried again at the next call.
+    fn restore_files(&self) {
+        let slots: Vec<Arc<Slot>> = self.slots.lock().values().cloned().collect();
+        for slot in slots {
+            if let Ok(keeper) = slot.keeper.try_lock()
+                && let Some(Keeper { unit, .. }) = &*keeper
+                && self.home.exists()
+            {
+                let _ = unit.store(&self.home);
+                // The borrow keeps the keeper from reporting an end, and so from starting a successor.
+                let state = slot.state.borrow();
+                if let Some(pid) = state.as_ref().and_then(|state| state.pid) {
+                    let _ = process::restore_record(&self.home, &unit.name, pid);
+                }
+            }
+        }
     }
 
     fn trim_logs(&self) {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use nix::sys::statvfs::statvfs;
 use tokio::sync::{oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
@@ -14,6 +15,8 @@ const FIRST_DELAY: Duration = Duration::from_millis(100);
 const LONGEST_DELAY: Duration = Duration::from_secs(10);
 /// A process that ran for this long starts its back-off afresh.
 const STEADY: Duration = Duration::from_secs(10);
+/// Not 0, since a process that fails for lack of space gives some back as it ends.
+const MIN_FREE_BYTES: u64 = 128 << 20;
 
 pub(super) struct Keeper {
     pub unit: Unit,
@@ -86,6 +89,7 @@ impl Run {
                     }
                 },
             };
+            let exit = self.excused(exit);
             tracing::warn!("{} {exit}", self.unit.name);
             let next = delay_before_restart(self.unit.restart, &exit, started_at.elapsed(), delay);
             self.update(|state| {
@@ -102,11 +106,28 @@ impl Run {
         }
     }
 
+    /// An end that would be final is not, if the disk is full: the unit has had no chance to run.
+    fn excused(&self, exit: Exit) -> Exit {
+        let is_final = delay_before_restart(self.unit.restart, &exit, STEADY, STEADY).is_none();
+        if is_final && exit != Exit::Code(0) && is_disk_full(&self.home) {
+            let home = self.home.path().display();
+            return Exit::NotStarted(format!("the disk of {home} is full; free some space"));
+        }
+        exit
+    }
+
     fn update(&self, change: impl FnOnce(&mut UnitState)) {
         self.state.send_modify(|state| {
             state.as_mut().map(change);
         });
     }
+}
+
+fn is_disk_full(home: &Home) -> bool {
+    statvfs(home.path()).is_ok_and(|disk| {
+        disk.blocks_available().saturating_mul(disk.fragment_size()) < MIN_FREE_BYTES
+            || (disk.files() > 0 && disk.files_available() == 0)
+    })
 }
 
 /// `None` if the process stays dead.

@@ -176,6 +176,15 @@ pub(super) fn record_path(home: &Home, name: &str) -> PathBuf {
     super::directory(home).join(format!("{name}.pid"))
 }
 
+/// Records the unit's process again, if its record is gone or cannot be read.
+pub(super) fn restore_record(home: &Home, name: &str, pid: u32) -> io::Result<()> {
+    if recorded(home, name).is_some() {
+        return Ok(());
+    }
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
+    fs::write(record_path(home, name), boot_id() + &stat)
+}
+
 fn recorded(home: &Home, name: &str) -> Option<Identity> {
     let record = fs::read(record_path(home, name)).ok()?;
     Identity::from_stat(String::from_utf8_lossy(&record).strip_prefix(&boot_id())?)

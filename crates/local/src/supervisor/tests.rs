@@ -325,3 +325,20 @@ fn back_off_doubles_to_a_limit_and_ends_after_a_steady_run() {
         Some(Duration::ZERO)
     );
 }
+
+#[tokio::test]
+async fn the_supervisors_own_files_are_put_back_and_nothing_stops() {
+    let (mut scene, supervisor) = Scene::start().await;
+    let unit = scene.script("a", "exec sleep 600");
+    let state = supervisor.ensure(&unit).await.unwrap();
+    fs::remove_dir_all(directory(&scene.home)).unwrap();
+    eventually("the files to be back", || async {
+        assert!(is_alive(&state));
+        (running_units(&scene.home) == ["a"]).then_some(())
+    })
+    .await;
+    assert_eq!(supervisor.list().await.unwrap()[0].pid, state.pid);
+    scene.kill_daemon().await;
+    let adopted = scene.start_daemon().await.list().await.unwrap();
+    assert_eq!(adopted[0].pid, state.pid);
+}
