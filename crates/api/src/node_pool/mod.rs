@@ -47,7 +47,7 @@ pub struct NodePoolSpec {
     pub release: ReleaseRef,
     /// Where the machines come from.
     pub platform: NodePoolPlatform,
-    /// How many nodes to keep. Without this and autoScaling, none.
+    /// How many nodes to keep. Without this and autoScaling, as many as there are.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = rules().at_least(0))]
     pub replicas: Option<i32>,

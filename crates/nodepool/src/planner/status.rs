@@ -12,6 +12,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use super::{machines, pass::Pass};
 use crate::capi::{fleet::State, handshake, health, kept_size};
 use crate::condition::*;
+use crate::mirror::Role;
 use crate::owned::boots_from;
 use crate::owner::annotation;
 use crate::tokens::{TokenError, lifecycle, user_data_secret_name};
@@ -288,7 +289,8 @@ impl Pass<'_> {
         let failing = |kind| conditions.get(kind).filter(|it| it.status == "False");
         let has_last_good = match &self.gate {
             Gate::Judged(verdict) | Gate::Waiting(Some(verdict)) => verdict.bootable,
-            Gate::Untuned | Gate::Waiting(None) => false,
+            Gate::Untuned | Gate::Waiting(None) => (self.scope.owned.config_maps.iter())
+                .any(|map| Role::TUNING.iter().any(|role| role.marks(map))),
         };
         let is_total = |it: &&Condition| matches!(&*it.reason, "Failed" | "NoNodeMatches");
         let cause = (failing(VALID_TUNING_CONFIG).filter(|_| !has_last_good))
