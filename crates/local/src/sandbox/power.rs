@@ -60,7 +60,7 @@ impl Sandbox {
             };
             // The next boot and the deletion try again, and a reboot must not be lost to this.
             if let Err(error) = self.power_off().await {
-                eprintln!("{error}");
+                log(error);
             }
             outcome
         });
@@ -77,7 +77,7 @@ impl Sandbox {
                 Some(boot::PROVISIONED) => {}
                 Some(code) => return Ok(code),
                 None => {
-                    eprintln!("the node's init ended: {status}");
+                    log(format_args!("the node's init ended: {status}"));
                     return Ok(1);
                 }
             }
@@ -159,7 +159,7 @@ impl Sandbox {
             let toolchain = Toolchain::from_env()?.also_in(self.program_dirs()?.directories);
             match toolchain.node_programs(version).await {
                 Ok(programs) => return Ok(programs),
-                Err(error) => eprintln!("{}{error}", boot::STALLED),
+                Err(error) => log(format_args!("{}{error}", boot::STALLED)),
             }
             tokio::time::sleep(DOWNLOAD_RETRY).await;
         }
@@ -193,6 +193,11 @@ impl Sandbox {
         setns(processes, CloneFlags::CLONE_NEWPID).to("return to the host's processes")?;
         Ok((init.to("start the node's init")?, inside?))
     }
+}
+
+/// `eprintln!` would panic when the log's disk is full.
+fn log(line: impl std::fmt::Display) {
+    let _ = std::io::Write::write_fmt(&mut std::io::stderr(), format_args!("{line}\n"));
 }
 
 async fn configure(inside: Netlink, network: &Network, address: Ipv4Addr) -> Result<(), Error> {

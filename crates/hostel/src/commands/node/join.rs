@@ -159,7 +159,7 @@ async fn run_agent(
         if allow_reboot {
             return systemctl(&["reboot"]).await;
         }
-        eprintln!("Restarting the node's programs for an update");
+        crate::output::note("Restarting the node's programs for an update");
     }
 }
 

@@ -59,7 +59,7 @@ pub fn run_before_runtime(arguments: &[OsString]) -> Option<ExitCode> {
         .and_then(|home| stage(&Sandbox::named(&home, &name.to_string_lossy())));
     Some(outcome.map_or_else(
         |error| {
-            eprintln!("error: {error}");
+            crate::output::note(format_args!("error: {error}"));
             ExitCode::FAILURE
         },
         ExitCode::from,
