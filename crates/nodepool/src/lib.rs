@@ -27,5 +27,5 @@ pub mod tokens;
 mod tuning;
 mod write;
 
-pub use controller::run;
+pub use controller::{run, run_with_programs};
 pub use owner::PoolRef;

@@ -67,6 +67,7 @@ fn observe(pool: NodePool) -> (Observed, Sources) {
     let ca = ca.unwrap().data.as_ref().unwrap()["tls.crt"].0.clone();
     let observed = Observed {
         ignition_ca: Some(String::from_utf8(ca).unwrap()),
+        programs: Default::default(),
         inputs: Arc::new(Inputs::read(&cluster, &pool, &sources)),
         owned: Owned {
             secrets: owned_by(&pool),

@@ -223,6 +223,25 @@ impl Sandbox {
 }
 
 #[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_keeps_every_directory_of_programs_that_an_operator_has_had() {
+        let scratch = tempfile::tempdir().unwrap();
+        let sandbox = Sandbox::named(&Home::at(scratch.path()).unwrap(), "node");
+        fs::create_dir_all(sandbox.directory()).unwrap();
+        for directories in [&["/a"][..], &[], &["/b", "/a"]] {
+            let directories = directories.iter().map(PathBuf::from).collect();
+            let toolchain = Toolchain::new("/cache").also_in(directories);
+            sandbox.share_program_dirs(&toolchain).unwrap();
+        }
+        let shared = sandbox.program_dirs().unwrap().directories;
+        assert_eq!(shared, ["/a", "/b"].map(PathBuf::from));
+    }
+}
+
+#[cfg(test)]
 mod released {
     use super::*;
     use crate::released::{assert_opens, home};

@@ -5,9 +5,11 @@ mod events;
 mod metrics;
 mod observe;
 mod parsed;
+mod programs;
 mod waker;
 
 use hostel_api::node_pool::NodePool;
+use hostel_packages::Toolchain;
 use hostel_reconcile::{Connection, Next, ObjectKey, Tenancy};
 use jiff::Timestamp;
 
@@ -32,7 +34,16 @@ enum Error {
 /// Keeps every NodePool's tokens, Cluster API objects and status, until dropped. It talks to
 /// nothing but the management API server.
 pub async fn run(management: Connection) {
-    let view = View::watch(management.clone()).await;
+    run_with(management, None).await;
+}
+
+/// [`run`], which also fetches a version's node programs before it lets a pool move to that version.
+pub async fn run_with_programs(management: Connection, toolchain: Toolchain) {
+    run_with(management, Some(toolchain)).await;
+}
+
+async fn run_with(management: Connection, toolchain: Option<Toolchain>) {
+    let view = View::watch(management.clone(), toolchain).await;
     let shard = management.shard();
     let _published = metrics::publish(view.pools.clone(), view.clusters.clone(), shard.clone());
     let tenancy = |key: &ObjectKey| Some(Tenancy::of_pool(&*view.pools.find(key)?));

@@ -9,6 +9,7 @@ use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::infra::LocalMachineTemplate;
 use hostel_api::keys;
 use hostel_api::node_pool::{NodePool, PlatformType};
+use hostel_packages::Toolchain;
 use hostel_reconcile::{
     Cache, Connection, Filter, Index, Object, ObjectKey, OfCluster, Referenced,
 };
@@ -17,7 +18,7 @@ use kube::ResourceExt;
 use tokio::sync::OnceCell;
 
 use super::waker::{Waker, config_map_names, secret_names};
-use super::{Error, parsed::Parsed};
+use super::{Error, parsed::Parsed, programs::Fetcher};
 use crate::config::{CORE_LABEL, GENERATED_LABEL, Sources};
 use crate::owned::{Owned, boots_from};
 use crate::owner::label;
@@ -46,6 +47,7 @@ pub(super) struct View {
     user_config_maps: Referenced<ConfigMap>,
     user_secrets: Referenced<Secret>,
     parsed: Parsed,
+    programs: Fetcher,
 }
 
 async fn by_owner<K: Object>(cache: Cache<K>, waker: &Waker) -> Index<K> {
@@ -59,7 +61,7 @@ async fn by_owner<K: Object>(cache: Cache<K>, waker: &Waker) -> Index<K> {
 
 impl View {
     /// Returns when every cache has its first list, so that a restart mistakes nothing for missing.
-    pub async fn watch(management: Connection) -> Self {
+    pub async fn watch(management: Connection, toolchain: Option<Toolchain>) -> Self {
         let all = Filter::default;
         let pools = management.compact_cache::<NodePool>(all());
         let clusters = management.cache::<HostedCluster>();
@@ -92,6 +94,7 @@ impl View {
         // Their pools may have vanished while no operator ran.
         waker.pools(secrets.groups());
         let view = Self {
+            programs: Fetcher::new(toolchain, waker.queue.clone()),
             management,
             waker,
             pools,
@@ -133,6 +136,7 @@ impl View {
         let Some(cluster) = cluster.filter(|it| it.metadata.deletion_timestamp.is_none()) else {
             return Ok(None);
         };
+        let programs = self.programs.programs_of(pool).await;
         let home = control_plane_namespace(pool);
         let mut sources = Sources::default();
         for name in config_map_names(pool).chain(cluster.spec.trust_bundle_name()) {
@@ -169,6 +173,7 @@ impl View {
             pool: pool.clone(),
             cluster,
             ignition_ca,
+            programs,
             inputs,
             owned,
             taken_names,

@@ -59,17 +59,7 @@ impl Shelf {
         else {
             return Ok(None);
         };
-        let own = match std::env::consts::ARCH {
-            "x86_64" => "amd64",
-            "aarch64" => "arm64",
-            other => other,
-        };
-        if pool.spec.arch.as_str() != own {
-            return Err(Obstacle::InvalidConfig(format!(
-                "spec.arch is {}, but the operator has programs only for its own architecture, {own}",
-                pool.spec.arch.as_str()
-            )));
-        }
+        check_arch(pool).map_err(Obstacle::InvalidConfig)?;
         let mut stock = self.stock.lock();
         let obstacle = match stock.versions.get(&version).cloned() {
             Some(Supply::Ready(software)) => return Ok(Some(software)),
@@ -88,6 +78,21 @@ impl Shelf {
         while tasks.try_join_next().is_some() {}
         tasks.spawn(fetch(toolchain.clone(), version, Arc::clone(&self.stock)));
         Err(obstacle)
+    }
+}
+
+/// Refuses a pool on AWS that could not run the operator's own programs.
+pub(crate) fn check_arch(pool: &NodePool) -> Result<(), String> {
+    let own = match std::env::consts::ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        other => other,
+    };
+    match pool.spec.arch.as_str() {
+        arch if arch != own && pool.spec.platform.type_ == PlatformType::Aws => Err(format!(
+            "spec.arch is {arch}, but the operator has programs only for its own architecture, {own}"
+        )),
+        _ => Ok(()),
     }
 }
 

@@ -111,7 +111,7 @@ fn one_degraded_node_halts_the_pool_and_follows_a_correction() {
     assert_eq!(told(&halted), [0; 0]);
     assert_eq!(
         says(&halted),
-        "FAILED 1 of 3 nodes updated; halted by n1 (diskfull); correct or revert the change, or delete the Machine"
+        "FAILED 1 of 3 nodes updated; halted by n1 (disk full); correct or revert the change, or delete the Machine"
     );
     halted.target = "a".into();
     assert_eq!(told(&halted), [1]);

@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::node_pool::{NodePool, NodePoolStatus};
+use hostel_api::version::KubeVersion;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
@@ -50,10 +51,20 @@ impl Inputs {
     }
 }
 
+/// Whether nodes could get the programs of the version in a pool's spec.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Programs {
+    #[default]
+    Available,
+    Fetching(KubeVersion),
+    Unavailable(String),
+}
+
 pub struct Observed {
     pub pool: Arc<NodePool>,
     pub cluster: Arc<HostedCluster>,
     pub ignition_ca: Option<String>,
+    pub programs: Programs,
     pub inputs: Arc<Inputs>,
     pub owned: Owned,
     /// The names of [`Inputs::copies`] that a ConfigMap of any pool has.

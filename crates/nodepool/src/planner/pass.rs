@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::Resource;
 
-use super::{Inputs, Observed};
+use super::{Inputs, Observed, Programs};
 use crate::capi::fleet::{self, Blueprint, Fleet, State};
 use crate::capi::is_open_invitation;
 use crate::capi::{Scope, health, infra_id};
@@ -129,6 +129,7 @@ impl<'a> Pass<'a> {
         let settled = settled.is_some_and(|(wanted, now)| wanted.identity() == now.identity());
         pass.hold = pass
             .reason_to_hold(running.is_none())
+            .or_else(|| lack_of(&observed.programs))
             .filter(|_| !settled || pass.is_refused());
         let held = pass.hold.is_some() || pass.pause.active;
         pass.target = if held {
@@ -378,6 +379,19 @@ impl<'a> Pass<'a> {
         }
         meta
     }
+}
+
+/// A node that is drained or deleted for programs that cannot be had would be lost.
+fn lack_of(programs: &Programs) -> Option<Hold> {
+    let (reason, message) = match programs {
+        Programs::Available => return None,
+        Programs::Fetching(version) => (
+            "FetchingPrograms",
+            format!("fetching the node programs of Kubernetes {version}"),
+        ),
+        Programs::Unavailable(why) => ("ProgramsUnavailable", why.clone()),
+    };
+    Some(Hold { reason, message })
 }
 
 fn endpoint(observed: &Observed) -> Result<Endpoint, Finding> {

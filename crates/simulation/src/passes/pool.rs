@@ -38,6 +38,7 @@ pub async fn pool(api: &Api, name: &str) -> Result {
             pool: pool.clone(),
             cluster: world.fixtures.cluster.clone(),
             ignition_ca: Some("CA".to_owned()),
+            programs: Default::default(),
             inputs: world.fixtures.inputs(&pool, config),
             owned,
             taken_names: BTreeSet::new(),

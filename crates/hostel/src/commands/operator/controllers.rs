@@ -75,7 +75,10 @@ impl<'a> Operator<'a> {
             let management = self.management.clone();
             match controller {
                 Controller::ControlPlane => self.control_planes(service).await?,
-                Controller::Nodepool => service.spawn(hostel_nodepool::run(management)),
+                Controller::Nodepool => {
+                    let toolchain = hostel_packages::Toolchain::from_env()?;
+                    service.spawn(hostel_nodepool::run_with_programs(management, toolchain));
+                }
                 Controller::Ignition => self.ignition(service).await?,
                 Controller::Machines => self.machines(service).await?,
                 Controller::Tuning => service.spawn(hostel_tuning::run(management, self.guests())),

@@ -24,7 +24,6 @@ fn drains_lose_no_pod_and_end_and_a_refused_node_says_why() {
         host.up("--simulated --nodes 1").await;
         let site = &Site::of(host).await;
         let mut cases = vec![
-            drains::finished_pods_hide_no_budget(site).boxed_local(),
             drains::a_daemon_sets_volume_is_not_waited_for(site).boxed_local(),
             drains::an_annotation_ends_the_wait_for_volumes(site).boxed_local(),
             joining::a_policy_refuses_the_node(site).boxed_local(),
@@ -35,6 +34,8 @@ fn drains_lose_no_pod_and_end_and_a_refused_node_says_why() {
             cases.push(drains::a_pod_is_left_to_complete(site, upgrade).boxed_local());
         }
         side_by_side(cases).await;
+        // It comes last, since its load would keep evicted pods from coming back in time.
+        drains::finished_pods_hide_no_budget(site).await;
     });
 }
 
@@ -47,7 +48,7 @@ fn no_node_is_given_up_for_what_it_cannot_run_and_a_kubelet_says_why_it_fails() 
             versions::a_replace_pool_without_surge_keeps_its_node(site).boxed_local(),
             versions::an_in_place_pool_keeps_its_node(site).boxed_local(),
             versions::a_users_machine_keeps_its_pods(site).boxed_local(),
-            joining::the_kubelet_cannot_start(site).boxed_local(),
+            joining::a_real_kubelet_fails_and_is_then_refused(site).boxed_local(),
         ])
         .await;
     });

@@ -3,6 +3,7 @@ use serde_json::{Value, json};
 
 use super::world::{World, file, typed};
 use crate::changes::{self, Effect};
+use crate::planner::Programs;
 use crate::{capi, config};
 
 fn revision(world: &World) -> String {
@@ -17,6 +18,32 @@ fn aws(options: Value) -> Value {
         .unwrap()
         .extend(options.as_object().unwrap().clone());
     json!({"platform": {"type": "AWS", "aws": aws}})
+}
+
+#[test]
+fn a_version_reaches_no_machine_before_its_programs_are_at_hand() {
+    let unavailable = Programs::Unavailable("no download".to_owned());
+    let mut new = World::new(json!({}));
+    new.programs = unavailable.clone();
+    new.settle();
+    assert!(new.owned.deployments.is_empty());
+    assert_eq!(new.message("Ready"), "no download");
+
+    // A pool that stays on its version is not told of programs that it already runs.
+    let mut world = World::settled(json!({}));
+    world.programs = unavailable;
+    assert_eq!(world.settle(), [""; 0]);
+
+    let before = world.deployment().spec.template.clone();
+    world.set(json!({"release": {"image": "1.34.1"}, "replicas": 3}));
+    world.settle();
+    assert_eq!(world.message("RolloutBlocked"), "no download");
+    assert_eq!(world.deployment().spec.template, before);
+    assert_eq!(world.deployment().spec.replicas, Some(3));
+
+    world.programs = Programs::Available;
+    world.settle();
+    assert_ne!(world.deployment().spec.template, before);
 }
 
 /// If this fails, upgrading hostel would replace its users' nodes. Do not update the values.

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use crate::config::{GENERATED_LABEL, Sources};
 use crate::owned::Owned;
-use crate::planner::{self, Inputs, Observed, teardown};
+use crate::planner::{self, Inputs, Observed, Programs, teardown};
 use crate::tokens::{Credential, Token, lifecycle};
 use crate::write::{Change, Write};
 
@@ -42,6 +42,7 @@ pub struct World {
     pub cluster: HostedCluster,
     pub pool: NodePool,
     pub sources: Sources,
+    pub programs: Programs,
     pub owned: Owned,
     pub now: Timestamp,
     pub due: Option<Timestamp>,
@@ -71,6 +72,7 @@ impl World {
                 },
             })),
             sources: Sources::default(),
+            programs: Programs::Available,
             owned: Owned::default(),
             now: "2030-01-01T00:00:00.5Z".parse().unwrap(),
             due: None,
@@ -120,6 +122,7 @@ impl World {
                 pool: Arc::new(self.pool.clone()),
                 cluster: Arc::new(self.cluster.clone()),
                 ignition_ca: Some("CA".to_owned()),
+                programs: self.programs.clone(),
                 inputs: Arc::new(Inputs::read(&self.cluster, &self.pool, &self.sources)),
                 owned: self.owned.clone(),
                 taken_names: self

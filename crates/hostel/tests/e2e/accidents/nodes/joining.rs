@@ -8,7 +8,7 @@ use super::Site;
 
 /// Installs an admission policy that refuses the writes to `resource` for which `refused` holds,
 /// and waits until it is in force.
-pub async fn refuse(site: &Site<'_>, name: &str, resource: &str, refused: &str) {
+async fn refuse(site: &Site<'_>, name: &str, resource: &str, refused: &str) {
     let rule = |resource| json!({"apiGroups": ["*"], "apiVersions": ["v1"], "operations": ["CREATE", "UPDATE"], "resources": [resource]});
     let is_probe = format!("object.metadata.?name.orValue('') == 'probe-{name}'");
     let policy = json!({
@@ -35,7 +35,7 @@ pub async fn refuse(site: &Site<'_>, name: &str, resource: &str, refused: &str) 
 }
 
 /// Waits until the pool quotes the policy that [`refuse`] named after it, and removes the policy.
-pub async fn admit(site: &Site<'_>, pool: &str) {
+async fn admit(site: &Site<'_>, pool: &str) {
     site.shows(pool, &format!("{pool} is not welcome")).await;
     let delete = format!("delete validatingadmissionpolicybinding {pool}");
     site.guest.kubectl(&delete).await.ok();
@@ -64,12 +64,22 @@ pub async fn a_policy_refuses_the_approval(site: &Site<'_>) {
 }
 
 /// Only a node knows which CPUs it has.
-pub async fn the_kubelet_cannot_start(site: &Site<'_>) {
+pub async fn a_real_kubelet_fails_and_is_then_refused(site: &Site<'_>) {
     let config = site
         .kubelet_config("cpus", json!({"reservedSystemCPUs": "1000"}))
         .await;
     let spec = json!({"platform": {"type": "Local"}, "config": config});
     site.pool("cpus", "Replace", spec).await;
     site.shows("cpus", "is not a subset of online-cpus").await;
-    site.management.kubectl("delete nodepool cpus").await.ok();
+
+    refuse(
+        site,
+        "cpus",
+        "nodes",
+        "object.metadata.name.startsWith('cpus')",
+    )
+    .await;
+    site.edit("cpus", json!({"config": null})).await;
+    admit(site, "cpus").await;
+    site.node_of("cpus").await;
 }

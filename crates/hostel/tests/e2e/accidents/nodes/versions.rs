@@ -6,7 +6,7 @@ use hostel_testkit::eventually;
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::json;
 
-use super::{Site, joining};
+use super::Site;
 use crate::harness::UsersMachine;
 
 const UNKNOWN: &str = "1.34.1";
@@ -25,11 +25,9 @@ pub async fn an_in_place_pool_keeps_its_node(site: &Site<'_>) {
     keeps_its_pod_through_a_slip(site, "kept").await;
 }
 
-/// On its way in, the machine's real kubelet is refused by a policy.
 pub async fn a_users_machine_keeps_its_pods(site: &Site<'_>) {
     site.pool("rack", "InPlace", json!({"platform": {"type": "None"}}))
         .await;
-    joining::refuse(site, "rack", "nodes", "object.metadata.name == 'rack-1'").await;
     let machine = UsersMachine::new(site.host).await;
     let invite = format!(
         "node invite rack --name rack-1 --address {}",
@@ -38,7 +36,6 @@ pub async fn a_users_machine_keeps_its_pods(site: &Site<'_>) {
     machine
         .boot_with(&site.host.hostel(&invite).await.ok())
         .await;
-    joining::admit(site, "rack").await;
     keeps_its_pod_through_a_slip(site, "rack").await;
 }
 

@@ -1,0 +1,127 @@
+//! Fetches the node programs of each pool's version, so that no node is given up for a version that cannot be had.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use hostel_api::{
+    node_pool::{NodePool, PlatformType},
+    version::{KubeVersion, Release},
+};
+use hostel_packages::Toolchain;
+use hostel_reconcile::{ObjectKey, Queue};
+use parking_lot::Mutex;
+use tokio::{
+    sync::watch,
+    task::JoinSet,
+    time::{Instant, sleep, timeout_at},
+};
+
+use crate::{ignition::check_arch, planner::Programs};
+
+/// Programs in the cache are found well within this, so a pool does not report a download of them.
+const LOOKUP_TIME: Duration = Duration::from_secs(2);
+const RETRY: Duration = Duration::from_secs(30);
+
+type Fetches = Arc<Mutex<HashMap<KubeVersion, Fetch>>>;
+
+struct Fetch {
+    state: watch::Receiver<Programs>,
+    began: Instant,
+    /// The pools to wake after the next attempt.
+    waiting: HashSet<ObjectKey>,
+}
+
+pub(super) struct Fetcher {
+    /// Without one, nodes are taken to come with their programs.
+    toolchain: Option<Toolchain>,
+    queue: Queue,
+    fetches: Fetches,
+    tasks: Mutex<JoinSet<()>>,
+}
+
+impl Fetcher {
+    pub fn new(toolchain: Option<Toolchain>, queue: Queue) -> Self {
+        Self {
+            toolchain,
+            queue,
+            fetches: Fetches::default(),
+            tasks: Mutex::default(),
+        }
+    }
+
+    /// The pool is queued again when the answer may have changed.
+    pub async fn programs_of(&self, pool: &NodePool) -> Programs {
+        let platform = &pool.spec.platform;
+        let come_from_operator = match platform.type_ {
+            PlatformType::Aws => true,
+            PlatformType::Local => !platform.local.as_ref().is_some_and(|it| it.simulated),
+            // The agent of a user's machine fetches its own, before it drains.
+            PlatformType::None => false,
+        };
+        let toolchain = self.toolchain.as_ref().filter(|_| come_from_operator);
+        let release = pool.spec.release.image.parse::<Release>();
+        let (Some(toolchain), Ok(Release { version, .. })) = (toolchain, release) else {
+            return Programs::Available;
+        };
+        if let Err(problem) = check_arch(pool) {
+            return Programs::Unavailable(problem);
+        }
+        let (mut state, began) = {
+            let mut fetches = self.fetches.lock();
+            let fetch = (fetches.entry(version)).or_insert_with(|| self.start(toolchain, version));
+            if *fetch.state.borrow() != Programs::Available {
+                fetch.waiting.insert(ObjectKey::of(pool));
+            }
+            (fetch.state.clone(), fetch.began)
+        };
+        let answered = state.wait_for(|state| !matches!(state, Programs::Fetching(_)));
+        drop(timeout_at(began + LOOKUP_TIME, answered).await);
+        state.borrow().clone()
+    }
+
+    fn start(&self, toolchain: &Toolchain, version: KubeVersion) -> Fetch {
+        let (sender, state) = watch::channel(Programs::Fetching(version));
+        let (toolchain, queue) = (toolchain.clone(), self.queue.clone());
+        let fetches = Arc::clone(&self.fetches);
+        let mut tasks = self.tasks.lock();
+        while tasks.try_join_next().is_some() {}
+        tasks.spawn(keep_trying(toolchain, version, sender, fetches, queue));
+        Fetch {
+            state,
+            began: Instant::now(),
+            waiting: HashSet::new(),
+        }
+    }
+}
+
+/// Ends with the programs, or when no pool wants them any more.
+async fn keep_trying(
+    toolchain: Toolchain,
+    version: KubeVersion,
+    state: watch::Sender<Programs>,
+    fetches: Fetches,
+    queue: Queue,
+) {
+    loop {
+        let outcome = toolchain.node_programs(version).await;
+        state.send_replace(match &outcome {
+            Ok(_) => Programs::Available,
+            Err(error) => Programs::Unavailable(format!("spec.release.image: {error}")),
+        });
+        if let Some(fetch) = fetches.lock().get_mut(&version) {
+            fetch.waiting.drain().for_each(|pool| queue.push(pool));
+        }
+        if outcome.is_ok() {
+            return;
+        }
+        sleep(RETRY).await;
+        let mut fetches = fetches.lock();
+        if fetches.get(&version).is_none_or(|it| it.waiting.is_empty()) {
+            fetches.remove(&version);
+            return;
+        }
+    }
+}
