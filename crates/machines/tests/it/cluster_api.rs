@@ -99,6 +99,21 @@ async fn hosts_follow_their_objects(rig: &Rig<'_>) {
     assert_eq!(rig.hosts(), ["a", "b"]);
 
     rig.api.delete(&host).await.unwrap();
+    // While its Machine stays, the host is looked after as before. A pause and its end bring a pass.
+    let host = rig.get::<LocalMachine>("a").await.unwrap();
+    let unknown = json!({"status": {"conditions": null}});
+    rig.api
+        .patch_subresource(&host, "status", unknown)
+        .await
+        .unwrap();
+    for paused in [json!("true"), json!(null)] {
+        let machine = rig.get::<Machine>("a").await.unwrap();
+        let patch = json!({"metadata": {"annotations": {"cluster.x-k8s.io/paused": paused}}});
+        rig.api.patch(&machine, patch).await.unwrap();
+    }
+    host_that_says(rig, "a", "Ready").await;
+    assert_eq!(rig.hosts(), ["a", "b"]);
+
     let stage = condition("Deleting", "WaitingForInfrastructureDeletion");
     let machine = rig.get::<Machine>("a").await.unwrap();
     assert!(machine.finalizers().is_empty() && machine.status.is_none());

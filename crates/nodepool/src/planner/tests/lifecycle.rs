@@ -334,8 +334,12 @@ fn deletion_resumes_a_paused_pool_and_takes_secrets_after_machines() {
     world.settle();
     world.pool.metadata.deletion_timestamp = Some(Time(world.now));
     assert_eq!(
-        world.pass()[..2],
-        ["update MachineDeployment p", "delete MachineDeployment p"]
+        world.pass()[..3],
+        [
+            "update MachineSet m",
+            "update MachineDeployment p",
+            "delete MachineDeployment p"
+        ]
     );
     world.settle();
     assert_eq!(
@@ -351,6 +355,32 @@ fn deletion_resumes_a_paused_pool_and_takes_secrets_after_machines() {
     // What a cache shows until it learns that the pool is gone.
     world.pool.metadata.finalizers = None;
     assert!(world.pass().is_empty());
+}
+
+#[test]
+fn an_orphaning_deletion_only_lets_the_pool_go() {
+    let mut world = running();
+    world.launch("m", joined());
+    world.settle();
+    world.pool.metadata.deletion_timestamp = Some(Time(world.now));
+    world.pool.finalizers_mut().push("orphan".to_owned());
+    assert!(world.pass().is_empty());
+    assert_eq!(world.pool.finalizers(), ["orphan"]);
+    // Someone else's finalizer keeps the pool after the garbage collector is done.
+    world.pool.metadata.finalizers = Some(vec!["example.com/other".to_owned()]);
+    assert!(world.pass().is_empty());
+}
+
+#[test]
+fn an_autoscaled_pool_that_lost_its_deployment_keeps_its_size() {
+    let mut world = running();
+    world.set(json!({"replicas": null, "autoScaling": {"min": 1, "max": 5}}));
+    for name in ["a", "b", "c"] {
+        world.launch(name, joined());
+    }
+    world.owned.deployments.clear();
+    world.settle();
+    assert_eq!(world.deployment().spec.replicas, Some(3));
 }
 
 #[test]

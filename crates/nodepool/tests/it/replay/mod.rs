@@ -150,7 +150,14 @@ impl Replay<'_> {
             ["action", "kind", "namespace", "name"].map(|key| text(&document[key]).to_owned());
         match action.as_str() {
             "wait" => {}
-            "delete" => self.operator.delete(&namespace, &kind, &target).await,
+            "delete" => {
+                self.operator.delete(&namespace, &kind, &target).await;
+                if kind == "Machine" {
+                    let drained = json!({"metadata": {"finalizers": null}});
+                    let released = self.operator.patch(&namespace, &kind, &target, drained);
+                    released.await?;
+                }
+            }
             "patch" => {
                 let mut patch = document["mergePatch"].take();
                 if let Some(generation) = patch.pointer_mut("/status/observedGeneration") {
@@ -165,6 +172,10 @@ impl Replay<'_> {
                 if kind == "NodePool" {
                     self.pool = name(&document).to_owned();
                     give_ami(&mut document["spec"]);
+                }
+                // As its controller would, which was not running when the scenario was recorded.
+                if kind == "Machine" {
+                    document["metadata"]["finalizers"] = json!(["machine.cluster.x-k8s.io"]);
                 }
                 for path in [
                     "/spec/infrastructureRef",

@@ -46,6 +46,13 @@ fn destroying_needs_a_yes_at_a_terminal() {
         assert!(!shown.ok().contains("[y/N]"));
         assert!(!there().await.contains("/one"));
         host.hostel("destroy nodepool --name two").await.ok();
+        host.hostel("destroy cluster --name two").await.ok();
+
+        host.hostel("install --image none --no-wait").await.ok();
+        let kept = at_terminal(host, "uninstall", "no\n").await;
+        assert!(kept.stdout.contains("nothing was changed"), "{kept:?}");
+        let operator = "-n hostel get deployment hostel-operator";
+        management.kubectl(operator).await.ok();
 
         at_terminal(host, "down --purge", "YES\n").await.ok();
         assert!(!host.home.path().exists());

@@ -24,7 +24,10 @@ fn slips_are_refused_with_their_remedy_and_orderly_deletions_are_not() {
         assert_eq!(hosts(host), before);
 
         host.hostel("destroy nodepool --name kept").await.ok();
-        host.hostel("destroy cluster --name demo").await.ok();
+        late_protection_holds_everything(host, management).await;
+        host.hostel("destroy cluster --name demo --ignore-not-found")
+            .await
+            .ok();
         gone(management, &format!("namespace {PLANE}")).await;
         assert!(hosts(host).is_empty());
         eventually("the empty namespace to be deletable", || async {
@@ -126,4 +129,24 @@ async fn protection_holds(host: &Host, management: &Cluster) {
     }
     assert_eq!(names(management, "nodepools").await, ["demo", "kept"]);
     annotate("nodepool kept hostel.dev/protected=false --overwrite").await;
+}
+
+/// The cluster's deletion was accepted, and the operator has yet to act on it.
+async fn late_protection_holds_everything(host: &Host, management: &Cluster) {
+    let create = "create nodepool local --name spare --cluster-name demo --simulated --replicas 0";
+    host.hostel(create).await.ok();
+    host.up("--no-operator").await;
+    let protect = "annotate nodepool spare hostel.dev/protected";
+    management.kubectl("delete hc demo --wait=false").await.ok();
+    management.kubectl(&format!("{protect}=true")).await.ok();
+    host.up("--empty").await;
+    eventually("the status to name the pool", || async {
+        let status = host.hostel("status").await.stdout;
+        status.contains("protected NodePool spare").then_some(())
+    })
+    .await;
+    let deleted = "get nodepools -o jsonpath={..deletionTimestamp}";
+    assert_eq!(management.kubectl(deleted).await.ok(), "");
+    assert_eq!(hosts(host).len(), 1);
+    management.kubectl(&format!("{protect}-")).await.ok();
 }
