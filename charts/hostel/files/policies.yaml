@@ -34,17 +34,17 @@ hostel-protected-pools:
         request.namespace + ' annotate nodepools ' + params.metadata.name + ' hostel.dev/protected-`'
 
 # The garbage collector takes the finalizer `orphan` off at once. An operator that had not seen it
-# would then destroy the machines that the user asked to keep.
-hostel-orphaning-pools:
+# would then destroy what the user asked to keep.
+hostel-orphaning:
   matchConstraints:
     resourceRules:
-      - {operations: [UPDATE], apiGroups: [hypershift.openshift.io], apiVersions: ["*"], resources: [nodepools]}
+      - {operations: [UPDATE], apiGroups: [hypershift.openshift.io], apiVersions: ["*"], resources: [hostedclusters, nodepools]}
   validations:
     - expression: >-
         !has(oldObject.metadata.deletionTimestamp) ||
         !('orphan' in oldObject.metadata.?finalizers.orValue([])) ||
         'orphan' in object.metadata.?finalizers.orValue([]) ||
-        !('hypershift.openshift.io/finalizer' in object.metadata.?finalizers.orValue([]))
+        !object.metadata.?finalizers.orValue([]).exists(it, it in ['hypershift.openshift.io/finalizer', 'hostel.dev/cloud-resources'])
       reason: Forbidden
       message: the finalizer `orphan` stays until hostel's operator has seen it; start the operator
 

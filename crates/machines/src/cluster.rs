@@ -18,7 +18,7 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::Resource;
 use kube::api::ObjectMeta;
 
-use crate::objects::is_deleting;
+use crate::objects::{is_deleting, leaves_orphans};
 use crate::world::{FEW_WORKERS, World, queue_changes};
 
 const MANAGER: &str = "machines";
@@ -78,10 +78,10 @@ fn queue_owner<K: Object>(cache: &Cache<K>, queue: &Queue) {
 impl Controller<'_> {
     async fn reconcile(&self, key: ObjectKey) -> Result<Next> {
         if let Some(hosted) = self.world.clusters.find(&key) {
-            if is_deleting(&*hosted) {
-                self.withdraw(&key).await?;
-            } else {
+            if !is_deleting(&*hosted) {
                 self.publish(&key, &hosted).await?;
+            } else if !leaves_orphans(&*hosted) {
+                self.withdraw(&key).await?;
             }
         }
         Ok(Next::Idle)

@@ -103,10 +103,19 @@ impl World {
         !self.clusters.of_plane(namespace).is_empty()
     }
 
+    /// The clusters that may own `namespace`. One that was refused because another has it is left
+    /// out, since it must have no say over that cluster's machines.
+    pub fn clusters_of(&self, namespace: &str) -> Vec<Arc<HostedCluster>> {
+        match self.clusters.owner_of_plane(namespace) {
+            Some(owner) => vec![owner],
+            None => self.clusters.of_plane(namespace),
+        }
+    }
+
     /// See [`HostedCluster::is_recovering`]. The connection learns of its end later than the cache
     /// does, and until then has what it saw before.
     pub fn is_recovering(&self, namespace: &str) -> bool {
-        (self.clusters.of_plane(namespace).iter()).any(|it| it.is_recovering())
+        (self.clusters_of(namespace).iter()).any(|it| it.is_recovering())
             || (self.guests.in_namespace(namespace)).is_some_and(|guest| guest.recovering)
     }
 
@@ -119,7 +128,7 @@ impl World {
                 .malformed(&key)
                 .is_some_and(|cluster| cluster.metadata.deletion_timestamp.is_none())
         });
-        !unreadable && (self.clusters.of_plane(namespace).iter()).all(|it| is_deleting(&**it))
+        !unreadable && (self.clusters_of(namespace).iter()).all(|it| is_deleting(&**it))
     }
 
     /// Calls `notify` with a control plane namespace and the name of a Node that changed there, or

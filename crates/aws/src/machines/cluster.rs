@@ -229,6 +229,13 @@ impl Controller<'_> {
         if !cluster.finalizers().iter().any(|it| it == CLOUD_FINALIZER) {
             return Ok(Next::Idle);
         }
+        if hostel_api::deletion::leaves_orphans(cluster) {
+            let management = self.accounts.management();
+            management
+                .remove_finalizer(cluster, CLOUD_FINALIZER)
+                .await?;
+            return Ok(Next::Idle);
+        }
         // Machines can outlive a pool that was forced out. Without the issuer's documents, their
         // provider could never confirm that their instances are gone.
         let plane = accounts::plane_namespace(cluster);

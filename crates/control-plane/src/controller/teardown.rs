@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use hostel_api::{
     capi::{Machine, MachineDeployment, MachineSet},
-    deletion::{PROTECTED, is_protected},
+    deletion::{PROTECTED, is_protected, leaves_orphans},
     hosted_cluster::HostedCluster,
     keys,
 };
@@ -25,6 +25,11 @@ impl Controller {
             .iter()
             .any(|finalizer| finalizer == keys::FINALIZER)
         {
+            return Ok(Next::Idle);
+        }
+        // All that it has stays, as for any cluster whose object is lost.
+        if leaves_orphans(cluster) {
+            (self.management.remove_finalizer(cluster, keys::FINALIZER)).await?;
             return Ok(Next::Idle);
         }
         let mut left = self.delete_pools(cluster).await;

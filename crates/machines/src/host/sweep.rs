@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{Driver, Problem, WHILE_CHANGING, call, contract, id_of};
-use crate::objects::is_deleting;
+use crate::objects::{is_deleting, leaves_orphans};
 use crate::provider::{MachineId, Provider, Providers, Removal};
 use crate::set;
 use crate::world::{A_WORKER_EACH, World, exists, has_finalizer};
@@ -80,7 +80,7 @@ fn internal(error: hostel_reconcile::Error) -> Problem {
 
 /// A cluster without the finalizer never took over what is in its control plane namespace.
 fn is_torn_down(cluster: &HostedCluster) -> bool {
-    is_deleting(cluster) && has_finalizer(cluster, keys::FINALIZER)
+    is_deleting(cluster) && has_finalizer(cluster, keys::FINALIZER) && !leaves_orphans(cluster)
 }
 
 impl Sweep<'_> {
@@ -170,7 +170,7 @@ impl Sweep<'_> {
     }
 
     fn reason_to_remove(&self, id: &MachineId) -> Option<&'static str> {
-        let clusters = self.world.clusters.of_plane(&id.namespace);
+        let clusters = self.world.clusters_of(&id.namespace);
         let mut staying = clusters.iter().filter(|it| !is_deleting(&***it)).peekable();
         let sets = self.world.sets.in_namespace(&id.namespace);
         let deletions = self.deletions.lock();

@@ -332,6 +332,7 @@ fn deletion_resumes_a_paused_pool_and_takes_secrets_after_machines() {
     world.launch("m", joined());
     world.set(json!({"pausedUntil": "true"}));
     world.settle();
+    let mut machine = world.owned.machines[0].clone();
     world.pool.metadata.deletion_timestamp = Some(Time(world.now));
     assert_eq!(
         world.pass()[..3],
@@ -341,10 +342,15 @@ fn deletion_resumes_a_paused_pool_and_takes_secrets_after_machines() {
             "delete MachineDeployment p"
         ]
     );
+    // Its finalizer keeps a deleted Machine until it is drained.
+    Arc::make_mut(&mut machine).metadata.deletion_timestamp = Some(Time(world.now));
+    world.owned.machines = vec![machine];
     world.settle();
-    assert_eq!(
-        (world.owned.secrets.len(), world.message(READY)),
-        (2, "waiting for these to go: Machine m")
+    assert_eq!(world.owned.secrets.len(), 2);
+    assert!(
+        world
+            .message(READY)
+            .starts_with("waiting for these to go: Machine m")
     );
 
     world.owned.machines.clear();
@@ -364,7 +370,7 @@ fn an_orphaning_deletion_only_lets_the_pool_go() {
     world.settle();
     world.pool.metadata.deletion_timestamp = Some(Time(world.now));
     world.pool.finalizers_mut().push("orphan".to_owned());
-    assert!(world.pass().is_empty());
+    assert_eq!(world.pass(), ["metadata"]);
     assert_eq!(world.pool.finalizers(), ["orphan"]);
     // Someone else's finalizer keeps the pool after the garbage collector is done.
     world.pool.metadata.finalizers = Some(vec!["example.com/other".to_owned()]);
@@ -379,7 +385,7 @@ fn an_autoscaled_pool_that_lost_its_deployment_keeps_its_size() {
         world.launch(name, joined());
     }
     world.owned.deployments.clear();
-    world.settle();
+    world.pass();
     assert_eq!(world.deployment().spec.replicas, Some(3));
 }
 

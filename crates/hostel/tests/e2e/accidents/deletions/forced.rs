@@ -145,7 +145,14 @@ impl Scene<'_> {
             self.kubectl(&format!("delete {what} --cascade=orphan"))
                 .await;
         }
+        // The garbage collector is done with this long before an operator sees it.
+        self.kubectl("delete hostedcluster demo --cascade=orphan --wait=false")
+            .await;
         host.up("--empty").await;
+        gone(management, "hostedcluster demo").await;
+        assert_eq!(hosts(host).len(), 2);
+        assert!(host.pid("etcd.clusters-demo").await.is_some());
+
         host.hostel("destroy cluster --name demo").await.ok();
         gone(management, &format!("namespace {PLANE}")).await;
         assert!(hosts(host).is_empty());

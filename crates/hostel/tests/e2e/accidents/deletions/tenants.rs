@@ -80,9 +80,9 @@ fn a_refused_cluster_and_its_pools_leave_the_other_tenant_alone() {
         let rendered = host
             .hostel(&format!("{create} -n a --name b-c --render"))
             .await;
-        run(&mut management.command("-n a apply -f -"), &rendered.ok())
-            .await
-            .ok();
+        let rendered = rendered.ok();
+        let add_refused = async || run(&mut management.command("-n a apply -f -"), &rendered).await;
+        add_refused().await.ok();
         for pool in ["workers", "other"] {
             add_tuned_pool(management, ["a", "b-c", pool]).await;
             pool_is(management, ["a", pool], |it| it.status == "False").await;
@@ -102,6 +102,19 @@ fn a_refused_cluster_and_its_pools_leave_the_other_tenant_alone() {
             .ok();
         host.hostel("destroy cluster -n a --name b-c").await.ok();
         assert_eq!(state().await, before);
-        guest.ready_nodes(1).await;
+
+        // Were the refused cluster taken for the owner, this budget would hold the deletion up.
+        add_refused().await.ok();
+        eventually("a pod to be admitted", || async {
+            let run = guest.kubectl("run held --image none --labels app=held");
+            (run.await.code == Some(0)).then_some(())
+        })
+        .await;
+        let budget = "create pdb held --selector app=held --min-available 1";
+        guest.kubectl(budget).await.ok();
+        let ready = "wait pod/held --for condition=Ready --timeout 5m";
+        guest.kubectl(ready).await.ok();
+        let destroy = "destroy cluster -n a-b --name c --timeout 3m";
+        host.hostel(destroy).await.ok();
     });
 }
