@@ -21,7 +21,7 @@ use crate::{
     network::Network,
     node_error::NodeError,
     sandbox::{Sandbox, Spec},
-    supervisor::{Exit, Supervisor, UnitState},
+    supervisor::{Exit, Supervisor, Unit, UnitState},
 };
 
 const OWNER_VERSION: u32 = 1;
@@ -138,7 +138,9 @@ impl LocalProvider {
 
     async fn delete_real(&self, id: &MachineId) -> Result<(), NodeError> {
         let sandbox = sandbox_of(&self.home, id);
-        if owner(&sandbox)?.as_ref() != Some(id) {
+        // A node whose directory was deleted has no owner, but its unit is left.
+        let has_unit = || matches!(Unit::load(&self.home, &sandbox.unit_name()), Ok(Some(_)));
+        if !owner(&sandbox)?.map_or_else(has_unit, |owner| owner == *id) {
             return Ok(());
         }
         self.supervisor()

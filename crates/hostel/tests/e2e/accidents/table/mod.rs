@@ -96,7 +96,7 @@ const OBJECTS: &[Row] = &[
 const LOST_DATA: Outcome = RestoreData("has lost its data");
 const LOST_MANAGEMENT: Outcome = Restore("cluster clusters/demo  Unknown");
 
-/// Folders of the home, with the outcome of deleting or emptying them while it is down.
+/// Folders of the home, with the outcome of deleting one while the home is down or emptying it while it runs.
 const FOLDERS: &[(&str, Outcome)] = &[
     ("logs", Heals),
     ("locks", Heals),
@@ -147,11 +147,17 @@ impl Victim<'_> {
         let (host, nodes) = (self.host, self.nodes().await);
         self.back_up().await;
         self.write().await;
-        host.hostel("down").await.ok();
+        // A node whose disk is gone notices that only when it boots.
+        if !keep_empty || outcome == Replaces {
+            host.hostel("down").await.ok();
+        }
         let path = host.home.path().join(folder);
-        fs::remove_dir_all(&path).unwrap();
+        eventually("a moment in which nothing is written there", || async {
+            fs::remove_dir_all(&path).ok()
+        })
+        .await;
         if keep_empty {
-            fs::create_dir(&path).unwrap();
+            fs::create_dir_all(&path).unwrap();
         }
         if ["planes", "planes/management", "planes/management/data"].contains(&folder) {
             let refused = host.hostel("up --isolated --timeout 1m").await;
@@ -173,6 +179,8 @@ impl Victim<'_> {
             self.in_plane(&format!("delete machine {} --timeout 2m", lost[0]))
                 .await
                 .ok();
+            let status = self.hostel("status").await.ok();
+            assert!(!status.contains(lost[0]), "its process is left: {status}");
         }
         self.becomes_ready().await;
         self.has_every_write().await;

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use hostel_reconcile::Filter;
 use hostel_testkit::eventually;
+use k8s_openapi::api::core::v1::Node;
 use serde_json::{Value, json};
 
 use super::{Outcome, is_chosen};
@@ -56,13 +58,25 @@ impl Victim<'_> {
         assert!(left.is_empty(), "the table lacks {left:?}");
     }
 
+    /// Differs for a node that was replaced or rebooted.
+    async fn boots(&self) -> BTreeSet<String> {
+        let nodes = self.guest.api.list::<Node>(Filter::default()).await;
+        let boot = |node: Node| node.status.unwrap().node_info.unwrap().boot_id;
+        nodes.unwrap().into_iter().map(boot).collect()
+    }
+
     pub async fn suffers(&self, rows: &[Row], reapply: &str) {
+        // Kept from row to row, so that harm which comes late is found too.
+        let mut boots = self.boots().await;
         for (prefix, outcomes) in rows {
             let actions = [Action::Empty, Action::Delete, Action::Orphan];
             for action in actions {
                 let outcome = outcomes[action as usize];
                 if outcome != Outcome::NotApplicable && is_chosen(&format!("{action:?} {prefix}")) {
                     self.suffers_one(prefix, action, outcome, reapply).await;
+                    let before = std::mem::replace(&mut boots, self.boots().await);
+                    let disturbed = before.difference(&boots).count();
+                    assert_eq!(disturbed, usize::from(outcome == Outcome::Replaces));
                 }
             }
         }
