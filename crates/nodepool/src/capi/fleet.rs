@@ -300,10 +300,11 @@ impl Fleet for InPlace {
 
 /// How many Machines have outlived the pool's MachineDeployment or MachineSet. Its successor adopts
 /// them, and in an autoscaled pool would otherwise start at the minimum and delete the rest.
+/// Those that are being deleted or replaced count too, so that a pool without a size keeps their places.
 fn survivors(scope: Scope) -> Option<i32> {
-    let machines = scope.owned.machines.iter();
-    let staying = machines.filter(|it| it.metadata.deletion_timestamp.is_none());
-    (i32::try_from(staying.count()).ok()).filter(|count| *count > 0 && scope.makes_machines())
+    let machines = i32::try_from(scope.owned.machines.len()).ok();
+    let asked = (scope.owned.sets.iter()).filter_map(|set| set.spec.replicas);
+    (machines.max(asked.max())).filter(|count| *count > 0 && scope.makes_machines())
 }
 
 /// What both kinds say alike.
