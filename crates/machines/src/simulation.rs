@@ -10,7 +10,7 @@ pub use crate::machine::FINALIZER as MACHINE_FINALIZER;
 pub use crate::machine::deletion::Stage;
 pub use crate::machine::node::{Sighting, belongs_to, expected_name};
 pub use crate::machine::status::{HostReport, Observed, is_provisioned, status as machine_status};
-pub use crate::objects::{controller_name, is_deleting, is_staying};
+pub use crate::objects::{controller_name, controls, is_deleting, is_staying};
 pub use crate::set::FINALIZER as SET_FINALIZER;
 pub use crate::set::orphans::plan as plan_adoptions;
 pub use crate::set::plan::{SUPERSEDED_ANNOTATION, misses_a_mark, plan as plan_set};

@@ -57,6 +57,11 @@ impl History {
     pub fn run(&mut self) -> Option<()> {
         let odds = self.world().random.pick(&[6, 15, 60]);
         user::begin(&mut self.world());
+        let has_accidents = self.world().scenario == Scenario::Accidents;
+        if has_accidents {
+            // There must be nodes to lose.
+            self.rest()?;
+        }
         let edits = 4 + self.world().random.below(5);
         for _ in 0..edits {
             self.storm(odds)?;
@@ -66,7 +71,7 @@ impl History {
             user::act(&mut self.world());
         }
         self.storm(odds)?;
-        if !self.world().random.one_in(4) {
+        if has_accidents || !self.world().random.one_in(4) {
             self.rest()?;
         }
         user::delete_everything(&mut self.world());
@@ -140,6 +145,11 @@ impl History {
 
     /// Ends the faults, has the user do what only a user can, and checks the outcome.
     fn rest(&mut self) -> Option<()> {
+        if self.world().scenario == Scenario::Accidents {
+            // Whatever an accident is going to cost, it gets the time for.
+            self.calm()?;
+            user::mend_accidents(&mut self.world());
+        }
         user::mend(&mut self.world());
         self.calm()?;
         if self

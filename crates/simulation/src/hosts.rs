@@ -50,6 +50,10 @@ impl World {
     /// [`hostel_machines::Provider::ensure`].
     pub fn ensure_host(&mut self, machine: &Machine, instance_type: Option<String>) -> Instance {
         let name = machine.name_any();
+        if self.accidents.stripped_machines.contains(&name) {
+            // A provider does not make a provisioned Machine's host again.
+            return instance(name, InstanceState::Failed("it is gone".to_owned()));
+        }
         if !self.hosts.by_name.contains_key(&name) {
             if !self.hosts.launched.insert(name.clone()) {
                 self.violate(Check::NothingDoubles, format!("{name} got a second host"));
@@ -71,12 +75,7 @@ impl World {
         }
         let state = host.state.clone();
         self.wake(Role::Node, &name);
-        Instance {
-            provider_id: provider_id(&name),
-            node_name: name,
-            addresses: Vec::new(),
-            state,
-        }
+        instance(name, state)
     }
 
     /// [`hostel_machines::Provider::delete`].
@@ -108,6 +107,7 @@ impl World {
     /// Nodes and the scheduler read the store itself.
     pub fn wake_cluster(&mut self, changed: &Object) {
         self.wake(Role::Scheduler, "");
+        self.wake(Role::Collector, "");
         let name = changed.name();
         match changed {
             Object::Machine(_) | Object::Node(_) => self.wake(Role::Node, name),
@@ -123,7 +123,9 @@ impl World {
     /// Makes the next write to a host's Node: it joins, takes its pool's labels, updates in place,
     /// or is marked as silent.
     pub fn tend_node(&mut self, name: &str) {
-        let Some(host) = self.hosts.by_name.get(name).cloned() else {
+        // A cluster that has lost its data takes no kubelet's word until it is restored.
+        let host = (self.hosts.by_name.get(name)).filter(|_| self.accidents.lost_nodes.is_none());
+        let Some(host) = host.cloned() else {
             return;
         };
         let Some(live) = self.store.objects.get::<Node>(name) else {
@@ -182,6 +184,15 @@ impl World {
         let since = whole_seconds(self.store.now);
         let ready = json!({"type": "Ready", "status": status, "lastTransitionTime": since});
         node.status.get_or_insert_default().conditions = Some(vec![parse(ready)]);
+    }
+}
+
+fn instance(name: String, state: InstanceState) -> Instance {
+    Instance {
+        provider_id: provider_id(&name),
+        node_name: name,
+        addresses: Vec::new(),
+        state,
     }
 }
 

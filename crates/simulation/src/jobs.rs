@@ -20,6 +20,8 @@ pub enum Role {
     /// A node's kubelet and agent.
     Node,
     Scheduler,
+    /// The garbage collector, and the sweep of hosts.
+    Collector,
 }
 
 /// The others read the store itself, and are in no operator's process.

@@ -11,6 +11,7 @@
 
 mod api;
 mod checks;
+mod collector;
 mod fixtures;
 mod history;
 mod hosts;

@@ -122,6 +122,13 @@ impl Store {
         self.replace(object).unwrap();
     }
 
+    /// [`Self::edit`], for the metadata of an object of any kind.
+    pub fn amend(&mut self, object: &Object, edit: impl FnOnce(&mut ObjectMeta)) {
+        let mut object = object.clone();
+        edit(object.meta_mut());
+        self.commit(object, false);
+    }
+
     pub fn set_malformed<K: Kind>(&mut self, object: &K, malformed: bool) {
         self.commit(object.clone().into_object(), malformed);
     }

@@ -10,7 +10,7 @@ use crate::history::History;
 use crate::user::Scenario;
 use crate::world::Tally;
 
-const HISTORIES: u64 = 60;
+const HISTORIES: u64 = 90;
 const LINES_SHOWN: usize = 60;
 const FAILURES_SHOWN: usize = 10;
 
@@ -135,7 +135,7 @@ fn every_history_keeps_the_budgets_and_settles() {
 
 #[test]
 fn a_seed_is_a_history() {
-    let traces = || Vec::from_iter((0..4).map(|seed| run(seed).trace));
+    let traces = || Vec::from_iter((0..5).map(|seed| run(seed).trace));
     // Another thread has other hash keys, so an order that depends on them shows.
     let (first, again) = (traces(), std::thread::spawn(traces).join().unwrap());
     assert!(first == again, "the same seeds gave other histories");

@@ -12,7 +12,7 @@ use crate::hosts::Hosts;
 use crate::jobs::{self, Job, Role};
 use crate::random::Random;
 use crate::store::Store;
-use crate::user::Scenario;
+use crate::user::{Accidents, Scenario};
 use crate::view::{News, View};
 
 /// An operator's memory, which a crash loses.
@@ -50,6 +50,7 @@ pub struct World {
     /// One in so many requests and provider calls fails; `None` in a calm.
     pub failure_odds: Option<usize>,
     pub ledger: Ledger,
+    pub accidents: Accidents,
     pub tally: Tally,
     pub trace: Vec<String>,
     /// The first check that failed.
@@ -74,6 +75,7 @@ impl World {
             queue: BTreeSet::new(),
             failure_odds: None,
             ledger: Ledger::default(),
+            accidents: Accidents::default(),
             tally: Tally::new(),
             trace: Vec::new(),
             violation: None,

@@ -30,6 +30,8 @@ pub(super) struct Allowance {
     pub removals: i32,
     pub unavailable: i32,
     surge: i32,
+    /// The last `replicas` that the user wrote.
+    size: i32,
     fewest: i32,
     most: i32,
     served_at_rest: i32,
@@ -55,6 +57,7 @@ impl Allowance {
             removals: 0,
             unavailable: count(management.max_unavailable()),
             surge: count(management.max_surge()),
+            size: replicas,
             fewest: bounds.map_or(replicas, |it| it.min),
             most: bounds.map_or(replicas, |it| it.max),
             served_at_rest: serving,
@@ -78,21 +81,34 @@ impl Allowance {
 }
 
 impl Ledger {
-    pub(super) fn edit(&mut self, old: Option<&NodePool>, new: &NodePool) {
-        let now = Allowance::new(new, 0);
-        let Some(old) = old else {
-            self.pools.insert(new.name_any(), now);
+    pub(super) fn edit(&mut self, old: Option<&NodePool>, new: &NodePool, is_forced_out: bool) {
+        let (name, now) = (new.name_any(), Allowance::new(new, 0));
+        // A pool that was forced out and is created again goes on where it was.
+        let known = (self.pools.get_mut(&name)).filter(|it| old.is_some() || !it.is_deleted);
+        let Some(it) = known else {
+            self.pools.insert(name, now);
             return;
         };
-        let it = self.pools.get_mut(&new.name_any()).unwrap();
-        it.is_deleted = now.is_deleted;
-        it.is_revised |=
-            old.spec.release != new.spec.release || old.spec.platform != new.spec.platform;
-        it.removals += (old.spec.replicas.unwrap_or(0) - now.most).max(0);
+        it.is_deleted = now.is_deleted && !is_forced_out;
+        it.is_revised |= old.is_some_and(|old| {
+            old.spec.release != new.spec.release || old.spec.platform != new.spec.platform
+        });
         it.unavailable = it.unavailable.max(now.unavailable);
         it.surge = it.surge.max(now.surge);
-        it.fewest = it.fewest.min(now.fewest);
-        it.most = it.most.max(now.most);
+        if new.spec.replicas.is_some() || new.spec.auto_scaling.is_some() {
+            it.removals += (it.size - now.most).max(0);
+            it.size = now.size;
+            it.fewest = it.fewest.min(now.fewest);
+            it.most = it.most.max(now.most);
+        }
+    }
+
+    pub(super) fn close(&mut self, pool: &str) {
+        self.pools.get_mut(pool).unwrap().is_deleted = true;
+    }
+
+    pub fn last_size(&self, pool: &str) -> i32 {
+        self.pools[pool].size
     }
 
     /// The pool's configuration says something else now.

@@ -18,11 +18,16 @@ use crate::world::World;
 impl World {
     /// `author` is `None` for the user.
     pub fn check_write(&mut self, author: Option<Role>, old: Option<&Object>, new: &Version) {
+        let is_forced_out = self.accidents.forced_pools.contains_key(new.object.name());
         match &new.object {
-            Object::NodePool(pool) if new.gone => self.check_nothing_left_of(&pool.name_any()),
+            Object::NodePool(_) if new.gone && is_forced_out => {}
+            Object::NodePool(pool) if new.gone => {
+                self.ledger.close(&pool.name_any());
+                self.check_nothing_left_of(&pool.name_any());
+            }
             Object::NodePool(pool) => {
                 let old = old.and_then(NodePool::within);
-                self.ledger.edit(old.map(|it| &**it), pool);
+                self.ledger.edit(old.map(|it| &**it), pool, is_forced_out);
                 if is_the_scalers(pool) {
                     self.check_bought(pool, old.is_none());
                 }
@@ -87,6 +92,13 @@ impl World {
                 if !allowed.repairs || !self.ledger.excused.contains(&name) {
                     self.violate(Check::NothingUnasked, format!("{name} needed no repair"));
                 }
+            }
+            let forfeited = &self.accidents.forfeited_sets;
+            if author == Some(Role::Collector)
+                && machine.node_name().is_some()
+                && !(machine.owner_references().iter()).any(|it| forfeited.contains(&it.uid))
+            {
+                self.violate(Check::NothingUnasked, format!("{name} was collected"));
             }
             return self.ledger.lose(pool, &name);
         }
@@ -174,7 +186,8 @@ impl World {
     pub fn excuse_the_unready(&mut self) {
         for machine in self.store.objects.all::<Machine>() {
             let name = machine.name_any();
-            if !self.is_ready(&name) {
+            let mut lost = self.accidents.lost_nodes.iter().flatten();
+            if !self.is_ready(&name) && !lost.any(|node| node.name_any() == name) {
                 self.ledger.excused.insert(name);
             }
         }

@@ -86,6 +86,8 @@ pub async fn host(api: &Api, name: &str) -> Result {
     let mut world = api.world();
     let is_steady = match &report {
         HostReport::Found(instance) => !matches!(instance.state, InstanceState::Starting(_)),
+        // Only the pool's return ends that wait, and the next rest looks again.
+        HostReport::NoUserData(_) => true,
         other => *other == HostReport::Gone,
     };
     if !is_steady {

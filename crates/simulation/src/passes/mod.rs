@@ -31,6 +31,7 @@ pub async fn run(api: Api, (role, name): Job) {
         Role::Scaler => scaler::scaler(&api).await,
         Role::Autoscaler => autoscaler::autoscaler(&api).await,
         Role::Scheduler => return autoscaler::schedule(&mut api.world()),
+        Role::Collector => return api.world().collect(),
         Role::Node => return api.world().tend_node(&name),
     };
     if outcome.is_err() {

@@ -18,7 +18,7 @@ use crate::store::Result;
 
 pub async fn pool(api: &Api, name: &str) -> Result {
     let Some(pool) = api.find::<NodePool>(name) else {
-        return Ok(());
+        return leftovers(api, name).await;
     };
     api.catch_up(HOME).await?;
     let owned = api.cached(|objects| Owned {
@@ -64,6 +64,22 @@ pub async fn pool(api: &Api, name: &str) -> Result {
     api.update(&pool, |it| it.status = Some(plan.status))
         .await
         .map(drop)
+}
+
+/// For a pool that has gone without its finalizer.
+async fn leftovers(api: &Api, name: &str) -> Result {
+    let writes = planner::leftovers(&api.cached(|objects| Owned {
+        secrets: objects.of_pool(name),
+        health_checks: objects.of_pool(name),
+        machines: objects.of_pool(name),
+        ..Owned::default()
+    }));
+    if !writes.0.is_empty() && api.get::<NodePool>(name).await?.is_none() {
+        for write in writes.0 {
+            send(api, write).await?;
+        }
+    }
+    Ok(())
 }
 
 async fn send(api: &Api, write: Write) -> Result {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use hostel_api::capi::{Machine, MachineDeployment, MachineHealthCheck, MachineSet};
 use hostel_machines::simulation::{
-    self as planner, Candidate, DEPLOYMENT_FINALIZER, Owned, SET_FINALIZER, children,
-    controller_name, is_deleting,
+    self as planner, Candidate, DEPLOYMENT_FINALIZER, Owned, Recovery, SET_FINALIZER, children,
+    controller_name, controls, is_deleting, is_staying,
 };
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
@@ -15,6 +15,7 @@ use super::lifecycle::{node_of, set_of};
 use super::{held, release};
 use crate::api::Api;
 use crate::fixtures::HOME;
+use crate::kinds::Kind;
 use crate::store::{Failure, Result};
 
 pub async fn deployment(api: &Api, name: &str) -> Result {
@@ -33,18 +34,39 @@ pub async fn deployment(api: &Api, name: &str) -> Result {
     }
     let taken = |name: &str| api.find::<MachineSet>(name).is_some();
     let plan = planner::plan_deployment(&deployment, &owned, taken, api.now());
-    for (_, set) in &plan.update {
-        api.replace(set).await?;
-    }
-    if let Some(set) = &plan.create {
-        api.create(set).await?;
-    }
-    for set in plan.delete {
-        api.delete(set).await?;
+    match planner::plan_recovery(&deployment, &sets, &machines, taken) {
+        Some(Recovery::Adopt(sets)) if stays(api, &*deployment).await? => {
+            for (_, set) in &sets {
+                api.replace(set).await?;
+            }
+        }
+        Some(Recovery::Create(set)) if stays(api, &*deployment).await? => {
+            api.create(&*set).await?;
+        }
+        Some(_) => {}
+        None => {
+            for (_, set) in &plan.update {
+                api.replace(set).await?;
+            }
+            if let Some(set) = &plan.create {
+                api.create(set).await?;
+            }
+            for set in plan.delete {
+                let stored = api.get::<MachineSet>(&set.name_any()).await?;
+                if stored.is_some_and(|it| it.uid() == set.uid() && controls(&*deployment, &*it)) {
+                    api.delete(set).await?;
+                }
+            }
+        }
     }
     api.update(&deployment, |it| it.status = Some(plan.status))
         .await
         .map(drop)
+}
+
+async fn stays<K: Kind>(api: &Api, object: &K) -> Result<bool> {
+    let stored = api.get::<K>(&object.name_any()).await?;
+    Ok(is_staying(object, stored.as_deref()))
 }
 
 pub async fn set(api: &Api, name: &str) -> Result {
@@ -53,6 +75,15 @@ pub async fn set(api: &Api, name: &str) -> Result {
         return Ok(());
     };
     let machines = api.cached(|objects| objects.all::<Machine>());
+    let adopted = planner::plan_adoptions(&set, &machines);
+    if !adopted.is_empty() {
+        if stays(api, &*set).await? {
+            for (_, machine) in &adopted {
+                api.replace(machine).await?;
+            }
+        }
+        return Ok(());
+    }
     let machines = children(&*set, &machines);
     if is_deleting(&*set) && machines.is_empty() {
         return release(api, &set, SET_FINALIZER).await;
@@ -102,7 +133,12 @@ pub async fn health(api: &Api, name: &str) -> Result {
                 }),
             }),
     );
-    let plan = planner::plan_health(&check, &candidates, Some(Timestamp::UNIX_EPOCH), api.now());
+    // The control plane is taken to report a loss of data only where the planner cannot tell it from
+    // the deletion of one Node, so that in all other histories the planner's own guard is tested.
+    let joined = machines.iter().filter(|it| it.node_name().is_some());
+    let is_recovering = api.world().accidents.lost_nodes.is_some() && joined.count() < 2;
+    let reachable_since = (!is_recovering).then_some(Timestamp::UNIX_EPOCH);
+    let plan = planner::plan_health(&check, &candidates, reachable_since, api.now());
     api.update(&check, |it| it.status = Some(plan.status))
         .await?;
     for (machine, _) in plan.replace {

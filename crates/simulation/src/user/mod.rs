@@ -1,5 +1,6 @@
 //! What happens to a cluster from outside.
 
+mod accidents;
 mod pods;
 mod pools;
 mod workloads;
@@ -14,6 +15,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde_json::Value;
 
+pub use self::accidents::{Accidents, mend as mend_accidents};
 use crate::checks::is_the_scalers;
 use crate::jobs::Role;
 use crate::kinds::Kind;
@@ -33,13 +35,22 @@ pub enum Scenario {
     Workloads,
     /// The autoscaler, for pods.
     Pods,
+    /// Their user, to whom accidents happen.
+    Accidents,
 }
 
 impl Scenario {
-    pub const IN_TURN: [Self; 4] = [Self::Pools, Self::Workloads, Self::Pools, Self::Pods];
+    pub const IN_TURN: [Self; 6] = [
+        Self::Pools,
+        Self::Workloads,
+        Self::Pools,
+        Self::Pods,
+        Self::Accidents,
+        Self::Accidents,
+    ];
 
     pub fn of(seed: u64) -> Self {
-        Self::IN_TURN[(seed % 4) as usize]
+        Self::IN_TURN[seed as usize % Self::IN_TURN.len()]
     }
 
     pub fn actions(self) -> &'static [Action] {
@@ -47,6 +58,7 @@ impl Scenario {
             Self::Pools => pools::ACTIONS,
             Self::Workloads => workloads::ACTIONS,
             Self::Pods => pods::ACTIONS,
+            Self::Accidents => accidents::ACTIONS,
         }
     }
 
@@ -54,6 +66,7 @@ impl Scenario {
         match role {
             Role::Scaler => self == Self::Workloads,
             Role::Autoscaler | Role::Scheduler => self == Self::Pods,
+            Role::Collector => self == Self::Accidents,
             _ => true,
         }
     }
@@ -66,7 +79,7 @@ const TIME_PASSES: Action = ("fault: time passes", 1, |world| {
 
 pub fn begin(world: &mut World) {
     match world.scenario {
-        Scenario::Pools => drop(pools::create_pool(world)),
+        Scenario::Pools | Scenario::Accidents => drop(pools::create_pool(world)),
         Scenario::Workloads => drop(workloads::submit(world)),
         Scenario::Pods => pods::begin(world),
     }

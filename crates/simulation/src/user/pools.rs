@@ -17,20 +17,24 @@ use crate::world::World;
 /// Makes a document invalid from the line in front of it.
 const GARBAGE: &str = "[\n";
 
+pub const REPLICAS: Action = ("edit: replicas", 6, |world| {
+    let replicas = world.random.below(4);
+    edit_pool(world, json!({"replicas": replicas}))
+});
+
+pub const RELEASE: Action = ("edit: release", 4, |world| {
+    let release = world.random.pick(&RELEASES);
+    edit_pool(world, json!({"release": {"image": release}}))
+});
+
 pub const ACTIONS: &[Action] = &[
     ("edit: create pool", 2, create_pool),
     ("edit: delete pool", 1, |world| {
         let pool = any_pool(world)?;
         Some(delete(world, &*pool))
     }),
-    ("edit: replicas", 6, |world| {
-        let replicas = world.random.below(4);
-        edit_pool(world, json!({"replicas": replicas}))
-    }),
-    ("edit: release", 4, |world| {
-        let release = world.random.pick(&RELEASES);
-        edit_pool(world, json!({"release": {"image": release}}))
-    }),
+    REPLICAS,
+    RELEASE,
     ("edit: instance type", 4, |world| {
         let name = world.random.pick(&INSTANCE_TYPES);
         edit_pool(
