@@ -254,6 +254,8 @@ fn state_of(unit: &UnitState) -> InstanceState {
         },
         Some(Exit::Code(code)) if *code == i32::from(boot::REBOOT) => InstanceState::Running,
         None | Some(Exit::Code(0)) => InstanceState::Starting("the node is stopped".to_owned()),
+        // The supervisor tries again, as it does while the disk is full.
+        Some(exit) if unit.wanted => InstanceState::Starting(format!("the node {exit}")),
         Some(exit) => {
             // Only hostel's own last words: the rest of the log is not for a Machine's status.
             let mut last_lines = unit.log_tail.lines().rev().take(3);
