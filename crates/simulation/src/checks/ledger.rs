@@ -32,6 +32,8 @@ pub(super) struct Allowance {
     surge: i32,
     /// The last `replicas` that the user wrote.
     size: i32,
+    /// At some time the spec has had no size.
+    was_unsized: bool,
     fewest: i32,
     most: i32,
     served_at_rest: i32,
@@ -58,6 +60,7 @@ impl Allowance {
             unavailable: count(management.max_unavailable()),
             surge: count(management.max_surge()),
             size: replicas,
+            was_unsized: false,
             fewest: bounds.map_or(replicas, |it| it.min),
             most: bounds.map_or(replicas, |it| it.max),
             served_at_rest: serving,
@@ -100,6 +103,17 @@ impl Ledger {
             it.size = now.size;
             it.fewest = it.fewest.min(now.fewest);
             it.most = it.most.max(now.most);
+        } else {
+            it.was_unsized = true;
+        }
+    }
+
+    /// A pool that has lost both its size and its deployment cannot tell a rollout's surge from its
+    /// other Machines, and keeps them all.
+    pub(super) fn redeploy(&mut self, pool: &str, replicas: i32) {
+        let it = self.pools.get_mut(pool).unwrap();
+        if it.was_unsized && replicas <= it.ceiling() {
+            it.most = it.most.max(replicas);
         }
     }
 

@@ -42,6 +42,9 @@ impl World {
                 }
                 Some(_) => {}
             },
+            Object::MachineDeployment(it) if old.is_none() => {
+                (self.ledger).redeploy(&it.name_any(), it.spec.replicas.unwrap());
+            }
             Object::Node(node) if author == Some(Role::InPlace) => self.check_told(node),
             Object::AppWrapper(wrapper) if author.is_some() && wrapper.finalizers().is_empty() => {
                 let name = wrapper.name_any();
