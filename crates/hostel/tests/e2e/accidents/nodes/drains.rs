@@ -153,6 +153,11 @@ pub async fn a_pod_tolerates_everything(site: &Site<'_>, upgrade_type: &str) {
     let mut template = pool.template();
     template["spec"]["tolerations"] = json!([{"operator": "Exists"}]);
     pool.run("Deployment", template).await;
+    // A simulated pod stops at once, so a single one would leave the node empty now and then.
+    let scale = format!("scale deployment {} --replicas 30", pool.name);
+    site.guest.kubectl(&scale).await.ok();
+    let rolled_out = format!("rollout status deployment {}", pool.name);
+    site.guest.kubectl(&rolled_out).await.ok();
     pool.start_drain().await;
     pool.ends_its_drain().await;
 }
