@@ -111,7 +111,18 @@ impl Keys {
     }
 
     /// Takes the keys that are [missing](Self::missing), and the user's encryption keys, from `backup`.
+    /// Lost certificates come back too, since new ones would restart the components.
     pub(crate) fn put_back(&mut self, backup: &Self) {
+        for name in backup
+            .entries
+            .keys()
+            .filter_map(|it| it.strip_suffix(".crt"))
+        {
+            let Credential { certificate, key } = self.credential(name);
+            if certificate.is_empty() || key.is_empty() {
+                self.store(name, backup.credential(name));
+            }
+        }
         let user_keys = backup.user_keys().map(|(name, _)| name.as_str());
         for name in self.missing().into_iter().chain(user_keys) {
             self.entries.insert(name.to_owned(), backup.text(name));
@@ -303,7 +314,7 @@ mod tests {
     }
 
     #[test]
-    fn only_the_backup_fills_a_gap_and_nothing_else_is_taken_from_it() {
+    fn a_backup_fills_the_gaps_and_changes_nothing_else() {
         let new = || Keys::default().complete(&settings(), &site(), now());
         let (backup, stranger) = (new().unwrap(), new().unwrap());
         let later = now() + SignedDuration::from_hours(24 * 300);
@@ -317,7 +328,10 @@ mod tests {
             keys.put_back(&backup);
             assert!(keys == whole);
         }
-        assert_eq!(Keys::default().are_of_same_cluster(&backup), None);
+        let mut none = Keys::default();
+        assert_eq!(none.are_of_same_cluster(&backup), None);
+        none.put_back(&backup);
+        assert!(none == backup);
     }
 
     #[test]

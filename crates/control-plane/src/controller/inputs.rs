@@ -16,6 +16,11 @@ use crate::{
     store::{self, Restore},
 };
 
+/// Entries beside the keys, from when the cluster has served. A HostedCluster that is applied anew
+/// gets these IDs back: with others its pools would roll, and an unmanaged etcd would seem empty.
+pub(super) const INFRA_ID: &str = "infra-id";
+pub(super) const CLUSTER_ID: &str = "cluster-id";
+
 pub(super) struct Inputs {
     pub plane: Plane,
     pub settings: Settings,
@@ -39,9 +44,9 @@ impl Controller {
         let (live, stored) = self.stored_keys(cluster, &plane.name).await?;
 
         let restore = stored.restore();
-        // A HostedCluster that a restore has made again is new, but its data is not.
-        plane.may_start_empty =
-            restore.loading || plane.may_start_empty && restore == Restore::default();
+        // The HostedCluster may be new although its data is not.
+        let has_served = restore != Restore::default() || stored.entries.contains_key(INFRA_ID);
+        plane.may_start_empty = restore.loading || plane.may_start_empty && !has_served;
         let published = (cluster.status.as_ref()).and_then(|it| it.control_plane_endpoint.as_ref());
         plane.earlier_port = (published.and_then(|endpoint| endpoint.port.try_into().ok()))
             .or_else(|| restore.api_address?.rsplit_once(':')?.1.parse().ok());
@@ -63,7 +68,17 @@ impl Controller {
         checks::reachable(&site, &settings).map_err(Stop::Invalid)?;
         seen.replicated = site.orchestrated && plane.highly_available;
 
-        let keys = stored.complete(&settings, &site, Timestamp::now())?;
+        let mut keys = stored.complete(&settings, &site, Timestamp::now())?;
+        if status::is_published(cluster) {
+            let ids = [
+                (INFRA_ID, &cluster.spec.infra_id),
+                (CLUSTER_ID, &cluster.spec.cluster_id),
+            ];
+            for (entry, id) in ids {
+                keys.entries
+                    .extend(id.clone().map(|id| (entry.to_owned(), id)));
+            }
+        }
         let secret = match live {
             None => {
                 (self

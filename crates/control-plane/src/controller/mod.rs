@@ -27,6 +27,7 @@ use kube::ResourceExt;
 use parking_lot::Mutex;
 use serde_json::json;
 
+use self::provision::Stop;
 use crate::{CONTROLLER, Runtime, status, store};
 
 /// Most of a pass is spent waiting for one cluster, which must not hold up the others.
@@ -104,10 +105,6 @@ pub async fn run(
         .await;
 }
 
-fn is_adopted(cluster: &HostedCluster) -> bool {
-    (cluster.finalizers().iter()).any(|finalizer| finalizer == keys::FINALIZER)
-}
-
 fn wake_owner<K: Object>(cache: &Cache<K>, queue: &Queue) {
     let queue = queue.clone();
     cache.on_touch(move |child| {
@@ -147,17 +144,16 @@ impl Controller {
             return self.tear_down(&cluster).await;
         }
         let mut seen = self.check(&cluster);
-        // Without the finalizer and the IDs, deleting the cluster leaves an earlier one's data
-        // alone, and a restore can give it that cluster's IDs.
-        if !is_adopted(&cluster)
-            && let Err(stop) = self.stored_keys(&cluster, &plane_of(&key)).await
-        {
-            stop.note(&mut seen);
-            let status = |it: &_| status::status(it, &seen, Timestamp::now());
-            self.report(&cluster, status).await?;
-            return Ok(Next::After(provision::HEALTH_INTERVAL));
-        }
-        let mut cluster = self.adopt(&cluster).await?;
+        let mut cluster = match self.adopt(&cluster).await {
+            Ok(adopted) => adopted,
+            Err(Stop::Api(error)) => return Err(error),
+            Err(stop) => {
+                stop.note(&mut seen);
+                let status = |it: &_| status::status(it, &seen, Timestamp::now());
+                self.report(&cluster, status).await?;
+                return Ok(Next::After(provision::HEALTH_INTERVAL));
+            }
+        };
         if cluster
             .status
             .as_ref()
@@ -178,28 +174,30 @@ impl Controller {
         Ok(Next::After(interval))
     }
 
-    /// Adds the finalizer and the IDs in one write. The IDs are derived, so a repeat gives the same.
-    async fn adopt(&self, cluster: &HostedCluster) -> Result<HostedCluster> {
-        let mut finalizers = cluster.finalizers().to_vec();
-        let held = is_adopted(cluster);
-        if held && cluster.spec.infra_id.is_some() && cluster.spec.cluster_id.is_some() {
+    /// Adds the finalizer and the IDs in one write. The IDs are those that the control plane has
+    /// served under, or else derived, so a repeat gives the same.
+    ///
+    /// A cluster whose keys are lost is not adopted. Deleting it then leaves an earlier one's data
+    /// alone, and a restore can give it that cluster's IDs.
+    async fn adopt(&self, cluster: &HostedCluster) -> Result<HostedCluster, Stop> {
+        let (spec, mut finalizers) = (&cluster.spec, cluster.finalizers().to_vec());
+        let held = finalizers.iter().any(|it| it == keys::FINALIZER);
+        if held && spec.infra_id.is_some() && spec.cluster_id.is_some() {
             return Ok(cluster.clone());
         }
         finalizers.extend((!held).then(|| keys::FINALIZER.to_owned()));
+        let plane = plane_of(&ObjectKey::of(cluster));
+        let (secret, stored) = self.stored_keys(cluster, &plane).await?;
+        let is_own = secret.is_some_and(|secret| objects::belongs_to(&secret, cluster));
+        let earlier = |entry| stored.entries.get(entry).filter(|_| is_own).cloned();
         let uid = cluster.uid().unwrap_or_default();
         let stem: String = cluster.name_any().chars().take(21).collect();
-        let infra_id = cluster
-            .spec
-            .infra_id
-            .clone()
+        let infra_id = (spec.infra_id.clone().or_else(|| earlier(inputs::INFRA_ID)))
             .unwrap_or_else(|| format!("{stem}-{}", names::digest(uid.as_bytes(), 5)));
-        let spec = json!({"infraID": infra_id, "clusterID": cluster.spec.cluster_id.as_ref().unwrap_or(&uid)});
-        self.management
-            .patch_unchanged(
-                cluster,
-                json!({"metadata": {"finalizers": finalizers}, "spec": spec}),
-            )
-            .await
+        let cluster_id = (spec.cluster_id.clone()).or_else(|| earlier(inputs::CLUSTER_ID));
+        let spec = json!({"infraID": infra_id, "clusterID": cluster_id.unwrap_or(uid)});
+        let patch = json!({"metadata": {"finalizers": finalizers}, "spec": spec});
+        Ok(self.management.patch_unchanged(cluster, patch).await?)
     }
 
     /// Writes the status if it differs, over whatever other controllers added during the pass.

@@ -112,9 +112,9 @@ fn lost_keys_are_put_back_and_interrupted_backups_leave_none_behind() {
         let (management, guest) = (host.management().await, host.guest("demo").await);
         let demo = Victim::new(host, &management, &guest, "demo");
         demo.back_up().await;
-        let etcd = host.pid("etcd.clusters-demo").await;
+        let server = host.pid("kube-apiserver.clusters-demo").await;
         demo.loses_its_keys().await;
-        assert_eq!(host.pid("etcd.clusters-demo").await, etcd);
+        assert_eq!(host.pid("kube-apiserver.clusters-demo").await, server);
         demo.interrupted_backups_leave_nothing().await;
     });
 }

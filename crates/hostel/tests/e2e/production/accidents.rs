@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     accidents::{
-        table::{HAS_NO_STATUS, HEALS, KEYS, Outcome::*, objects::Row},
+        table::{CANNOT_BE_EMPTIED, HEALS, KEYS, Outcome::*, objects::Row},
         victim::Victim,
     },
     harness::Host,
@@ -20,11 +20,11 @@ const OBJECTS: &[Row] = &[
     ("secret/control-plane-keys", [KEYS, KEYS, NotApplicable]),
     ("secret/etcd-0-files", HEALS),
     ("configmap/etcd-formed-", HEALS),
-    ("networkpolicy/", HAS_NO_STATUS),
-    ("service/kube-apiserver", HAS_NO_STATUS),
+    ("networkpolicy/", CANNOT_BE_EMPTIED),
+    ("service/kube-apiserver", CANNOT_BE_EMPTIED),
     ("deployment/kube-scheduler", HEALS),
-    ("statefulset/etcd-0", HEALS),
-    ("usermachine/", HAS_NO_STATUS),
+    ("statefulset/etcd-0", CANNOT_BE_EMPTIED),
+    ("usermachine/", CANNOT_BE_EMPTIED),
 ];
 
 #[test]

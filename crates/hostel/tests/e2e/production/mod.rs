@@ -73,7 +73,7 @@ fn a_cluster_of_pods_serves_through_upgrade_losses_and_renewal() {
 }
 
 async fn join_a_node(fleet: &Fleet<'_>, guest: &Cluster) {
-    let pool = format!("create nodepool none --cluster-name {NAME} --name rack");
+    let pool = format!("create nodepool none --cluster-name {NAME} --name rack --replicas 1");
     fleet.hostel(&pool).await.ok();
     let machine = UsersMachine::new(fleet.host).await;
     let invite = format!(

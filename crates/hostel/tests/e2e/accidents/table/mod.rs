@@ -32,7 +32,7 @@ pub enum Outcome {
 }
 
 pub const HEALS: [Outcome; 3] = [Heals; 3];
-pub const HAS_NO_STATUS: [Outcome; 3] = [Heals, NotApplicable, Heals];
+pub const CANNOT_BE_EMPTIED: [Outcome; 3] = [Heals, NotApplicable, Heals];
 const OF_A_POOL: [Outcome; 3] = [Refused("hostel destroy nodepool"), Heals, Heals];
 const NAMESPACE: [Outcome; 3] = [
     Refused("hostel destroy cluster"),
@@ -47,7 +47,11 @@ const OBJECTS: &[Row] = &[
     ("namespace/clusters", NAMESPACE),
     (
         "hostedcluster/",
-        [Refused("protected"), Heals, Refused("protected")],
+        [
+            Refused("protected"),
+            Heals,
+            Reapply("clusters/demo  Unknown"),
+        ],
     ),
     (
         "nodepool/demo",
@@ -88,7 +92,7 @@ const OBJECTS: &[Row] = &[
     ("machineset/demo", OF_A_POOL),
     ("machineset/kept", OF_A_POOL),
     ("machinehealthcheck/", HEALS),
-    ("localmachinetemplate/", HAS_NO_STATUS),
+    ("localmachinetemplate/", CANNOT_BE_EMPTIED),
     ("localmachine/", HEALS),
     ("machine/", [Replaces, Heals, Replaces]),
 ];

@@ -111,6 +111,10 @@ impl Victim<'_> {
                     let lift = "--overwrite hostel.dev/allow-deletion=true hostel.dev/protected-";
                     kubectl("annotate", lift).await.ok();
                 }
+                if name.starts_with("hostedcluster/") {
+                    let lift = "annotate nodepools --all hostel.dev/protected-";
+                    self.management.kubectl(lift).await.ok();
+                }
                 kubectl("delete", "--cascade=orphan --timeout 2m").await
             }
         };
