@@ -71,10 +71,16 @@ impl<'a> Operator<'a> {
             // A frozen leader keeps the home, which must not hold up those that can do without.
             chosen.sort_by_key(|controller| needs_home(*controller));
         }
+        // Only the operator that hands programs to nodes can tell whether it has them.
+        let serves_programs =
+            (chosen.iter()).any(|it| matches!(it, Controller::Ignition | Controller::Machines));
         for controller in chosen {
             let management = self.management.clone();
             match controller {
                 Controller::ControlPlane => self.control_planes(service).await?,
+                Controller::Nodepool if !serves_programs => {
+                    service.spawn(hostel_nodepool::run(management))
+                }
                 Controller::Nodepool => {
                     let toolchain = hostel_packages::Toolchain::from_env()?;
                     service.spawn(hostel_nodepool::run_with_programs(management, toolchain));
