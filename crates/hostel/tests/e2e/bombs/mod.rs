@@ -103,9 +103,10 @@ fn commands_refuse_them() {
                 .await
                 .failed_with(words);
         }
-        // This one is valid, and its unknown fields are listed.
         let pool = files::pool("name", "config", &[files::long_name()]);
-        capped(host, plan, pool.to_string()).await.ok();
+        capped(host, plan, pool.to_string())
+            .await
+            .failed_with("is not a known field");
 
         // Many small ones, in ConfigMaps and in a folder.
         let tuned = format!("{TUNED}a: {}", files::long_text(200));
