@@ -1,14 +1,27 @@
 //! The provider of machines that users start and stop themselves.
 
 use async_trait::async_trait;
-use hostel_api::capi::{AddressType, MachineAddress};
+use hostel_api::capi::{AddressType, Machine, MachineAddress};
 use hostel_api::infra::{UserMachine, UserMachineSpec};
+use kube::Resource;
 
 use crate::provider::{
     Instance, InstanceState, MachineId, MachineRequest, Provider, ProviderError, Removal,
 };
 
 pub struct Brought;
+
+/// What the UserMachine of a Machine that has joined said. It has no template to be copied from again.
+pub fn spec_of(machine: &Machine) -> Option<UserMachineSpec> {
+    let is_users = machine.spec.infrastructure_ref.kind == UserMachine::kind(&());
+    let mut addresses = machine.addresses().iter();
+    let address = addresses.find(|it| it.type_ == AddressType::InternalIP);
+    Some(UserMachineSpec {
+        node_name: machine.node_name().filter(|_| is_users)?.to_owned(),
+        address: address.and_then(|it| it.address.parse().ok()),
+        provider_id: None,
+    })
+}
 
 #[async_trait]
 impl Provider for Brought {

@@ -8,9 +8,9 @@ use kube::api::{
     ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams,
 };
 use kube::{Api, ResourceExt};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::Problem;
+use super::{Problem, brought};
 use crate::machine::CLONED_FROM_ANNOTATION;
 use crate::objects::child_of;
 use crate::provider::{Instance, InstanceState};
@@ -69,31 +69,13 @@ impl<'a> Infrastructure<'a> {
     /// One that was deleted is copied again, from `successor` if its own template is gone; the
     /// Machine's provider ID keeps it on the host that it had.
     pub async fn get_or_create(&self, successor: Option<&str>) -> Result<DynamicObject, Problem> {
-        let missing = |kind: &str, name: &str| {
-            Problem::new("DoesNotExist", format!("{kind} {name} does not exist"))
-        };
         if let Some(object) = self.find().await? {
             return Ok(object);
         }
-        let template = self.machine.annotations().get(CLONED_FROM_ANNOTATION);
-        let template = template.ok_or_else(|| missing(&self.resource.kind, self.name))?;
-        let kind = format!("{}Template", self.resource.kind);
-        let templates = ApiResource::from_gvk(&GroupVersionKind::gvk(
-            &self.resource.group,
-            &self.resource.version,
-            &kind,
-        ));
-        let mut found = self.get(&templates, template).await?;
-        if let (None, Some(successor)) = (&found, successor) {
-            found = self.get(&templates, successor).await?;
-        }
-        let template = found.ok_or_else(|| missing(&kind, template))?;
-
-        let mut spec = template
-            .data
-            .pointer("/spec/template/spec")
-            .cloned()
-            .unwrap_or(json!({}));
+        let mut spec = match brought::spec_of(self.machine) {
+            Some(spec) => json!(spec),
+            None => self.template_spec(successor).await?,
+        };
         if let (Some(spec), Some(id)) = (spec.as_object_mut(), &self.machine.spec.provider_id) {
             spec.insert("providerID".to_owned(), json!(id));
         }
@@ -107,6 +89,27 @@ impl<'a> Infrastructure<'a> {
         Ok(self
             .send(api.create(&PostParams::default(), &object))
             .await?)
+    }
+
+    async fn template_spec(&self, successor: Option<&str>) -> Result<Value, Problem> {
+        let missing = |kind: &str, name: &str| {
+            Problem::new("DoesNotExist", format!("{kind} {name} does not exist"))
+        };
+        let template = self.machine.annotations().get(CLONED_FROM_ANNOTATION);
+        let template = template.ok_or_else(|| missing(&self.resource.kind, self.name))?;
+        let kind = format!("{}Template", self.resource.kind);
+        let templates = ApiResource::from_gvk(&GroupVersionKind::gvk(
+            &self.resource.group,
+            &self.resource.version,
+            &kind,
+        ));
+        let mut found = self.get(&templates, template).await?;
+        if let (None, Some(successor)) = (&found, successor) {
+            found = self.get(&templates, successor).await?;
+        }
+        let template = found.ok_or_else(|| missing(&kind, template))?;
+        let spec = template.data.pointer("/spec/template/spec");
+        Ok(spec.cloned().unwrap_or(json!({})))
     }
 
     /// Writes the fields that Cluster API's contract asks of a provider.

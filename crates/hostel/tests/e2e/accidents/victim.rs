@@ -217,7 +217,7 @@ impl<'a> Victim<'a> {
 
     /// The HostedCluster as its user wrote it, for applying it again as a GitOps tool would.
     pub async fn manifest(&self) -> Value {
-        let get = format!("get hostedcluster {} -o json", self.name);
+        let get = format!("-n clusters get hostedcluster {} -o json", self.name);
         let mut cluster = self.management.kubectl(&get).await.json();
         cluster["metadata"] = json!({"name": self.name});
         cluster["status"].take();
@@ -233,9 +233,10 @@ impl<'a> Victim<'a> {
             .await;
         assert!(status.contains("hostel restore"), "{status}");
         // A namesake neither starts over the data, nor takes it along when it is deleted.
-        let delete = format!("delete hostedcluster {}", self.name);
+        let delete = format!("-n clusters delete hostedcluster {}", self.name);
         for then in [Some(delete), None] {
-            self.management.apply(manifest).await;
+            let mut apply = self.management.command("-n clusters apply -f -");
+            run(&mut apply, &manifest.to_string()).await.ok();
             self.status_says("has left its data, which is kept").await;
             if let Some(delete) = then {
                 self.management.kubectl(&delete).await.ok();
