@@ -46,7 +46,7 @@ impl<'a> Planner<'a> {
                 )
             } else if used + grant.growth > cap && grant.growth > 0 {
                 first_waiting = Some(index);
-                self.make_room(used + grant.growth - cap, &grant.kept);
+                self.make_room(used + grant.growth - cap, &grant.kept, &need);
                 format!("needs {sizes}; waits for room within the limit of {cap} nodes")
             } else {
                 used += grant.growth;
@@ -157,18 +157,25 @@ impl<'a> Planner<'a> {
             .unwrap_or_default()
     }
 
-    /// Deletes warm pools, if that is all that keeps the first workload waiting.
-    fn make_room(&mut self, lacking: u64, spare: &[&Pool]) {
+    /// Deletes warm pools, if that is all that keeps the first workload waiting. Those that it
+    /// would take go last, and free only the nodes that it does not need.
+    fn make_room(&mut self, lacking: u64, taken: &[&Pool], need: &Need) {
         let going = self.input.pools.iter().filter(|pool| pool.deleting);
         let mut lacking = lacking.saturating_sub(going.map(|pool| self.size(pool)).sum());
-        let mut warm = self.warm.clone();
-        warm.retain(|pool| !spare.contains(pool));
-        if warm.iter().map(|pool| self.size(pool)).sum::<u64>() < lacking {
+        let frees = |pool: &Pool| {
+            let needed = need
+                .get(&pool.spec.instance_type)
+                .filter(|_| taken.contains(&pool));
+            self.size(pool) - u64::from(needed.map_or(0, |count| pool.spec.replicas.min(*count)))
+        };
+        let mut warm = Vec::from_iter(self.warm.iter().map(|pool| (*pool, frees(pool))));
+        warm.sort_by_key(|(pool, _)| taken.contains(pool));
+        if warm.iter().map(|(_, freed)| freed).sum::<u64>() < lacking {
             return;
         }
-        for pool in warm {
-            if lacking > 0 {
-                lacking = lacking.saturating_sub(self.size(pool));
+        for (pool, freed) in warm {
+            if lacking > 0 && freed > 0 {
+                lacking = lacking.saturating_sub(freed);
                 self.sweep(pool, "a waiting workload needs its room");
             }
         }
