@@ -99,7 +99,31 @@ impl Controller {
         if !seen.api_ready {
             self.probe(cluster, seen).await;
         }
+        if seen.data.is_none() {
+            seen.data = self.data_while_held(cluster, seen.api_ready).await;
+        }
         HEALTH_INTERVAL
+    }
+
+    /// What can be told of a managed etcd's data without running its members.
+    async fn data_while_held(
+        &self,
+        cluster: &HostedCluster,
+        api_ready: bool,
+    ) -> Option<Result<(), String>> {
+        let unmanaged = (cluster.spec.etcd.as_ref()).is_some_and(|it| it.unmanaged.is_some());
+        if unmanaged || !status::is_published(cluster) || cluster.is_restoring() {
+            return None;
+        }
+        if api_ready {
+            return Some(Ok(()));
+        }
+        let plane = objects::plane_name(cluster);
+        let stored = self.runtime.stored_data(&plane).await.ok()?;
+        let remedy = store::RESTORE_DATA;
+        let loss =
+            format!("etcd has lost its data; remove spec.pausedUntil if it is set, and {remedy}");
+        stored.is_none().then_some(Err(loss))
     }
 
     async fn bring_up(

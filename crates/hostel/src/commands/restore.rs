@@ -231,7 +231,17 @@ impl Restore<'_> {
         };
         let unmark = json!({"metadata": {"annotations": {RESTORING: null}}});
         plane.management.patch(&cluster, unmark).await?;
-        plane.edit_keys(finish).await.map(drop)
+        plane.edit_keys(finish).await?;
+        wait("the operator to resume", self.limit, async || {
+            let status = self.live_cluster().await?.status.unwrap_or_default();
+            let active = conditions::find(&status.conditions, "ReconciliationActive");
+            ensure!(
+                active.is_none_or(|it| it.reason != "Restoring"),
+                "it has not yet"
+            );
+            Ok(())
+        })
+        .await
     }
 
     /// A cluster that has only lost its keys stays Available, so that says nothing of the operator.

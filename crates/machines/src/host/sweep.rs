@@ -26,6 +26,7 @@ use crate::world::{A_WORKER_EACH, World, exists, has_finalizer};
 const INTERVAL: Duration = Duration::from_secs(300);
 /// How long a deletion is remembered, for a provider that does not answer at first.
 const MEMORY: Duration = Duration::from_secs(3600);
+const CONNECTING: Duration = Duration::from_secs(30);
 const HOSTS_NAMED: usize = 20;
 
 /// The deletions that this process has seen, and when.
@@ -39,8 +40,9 @@ struct Deletions {
 struct Sweep<'a> {
     world: &'a World,
     deletions: Arc<Mutex<Deletions>>,
-    /// The hosts that are kept, by infrastructure kind.
-    kept: Mutex<HashMap<String, BTreeSet<MachineId>>>,
+    /// The hosts that are kept, by infrastructure kind. It is held during a report, so that a
+    /// kind's older finding cannot be written after another's newer one.
+    kept: tokio::sync::Mutex<HashMap<String, BTreeSet<MachineId>>>,
 }
 
 #[derive(PartialEq)]
@@ -57,7 +59,7 @@ pub async fn run(world: &World, providers: &Providers, driver: Driver) {
     let sweep = &Sweep {
         world,
         deletions: Arc::default(),
-        kept: Mutex::default(),
+        kept: Default::default(),
     };
     sweep.subscribe(&queue, kinds);
     let sweep_kind = |kind: String| async move {
@@ -141,6 +143,11 @@ impl Sweep<'_> {
         })
     }
 
+    fn has_machine(&self, id: &MachineId) -> bool {
+        let machine = self.world.machines.get(&id.namespace, &id.name);
+        machine.is_some_and(|machine| id_of(&machine).uid == id.uid)
+    }
+
     async fn judge(
         &self,
         provider: &Arc<dyn Provider>,
@@ -148,8 +155,7 @@ impl Sweep<'_> {
     ) -> Result<Outcome, Problem> {
         let world = self.world;
         let owns = |machine: &Machine| id_of(machine).uid == id.uid;
-        let cached = world.machines.get(&id.namespace, &id.name);
-        if cached.is_some_and(|machine| owns(&machine)) {
+        if self.has_machine(id) {
             return Ok(Outcome::Settled);
         }
         // The cache may be behind, so the server is asked.
@@ -183,7 +189,19 @@ impl Sweep<'_> {
             Some("`hostel destroy host` asked for it")
         } else {
             // A set that was restored or made anew has another UID, and so has given out other names.
-            let made = sets.iter().any(|it| set::plan::has_made(it, &id.name));
+            // One whose data was rolled back gives a name out twice, so a host that was kept stays so.
+            let is_reported = |cluster: &Arc<HostedCluster>| {
+                let status = cluster.status.as_ref();
+                let kept = status.and_then(|it| conditions::find(&it.conditions, UNKNOWN_HOSTS));
+                kept.is_some_and(|it| {
+                    it.message
+                        .split([' ', ',', ';'])
+                        .any(|word| word == id.name)
+                })
+            };
+            let made = sets.iter().any(|it| set::plan::has_made(it, &id.name))
+                && !exists(&self.world.machines, &id.namespace, &id.name)
+                && !clusters.iter().any(is_reported);
             made.then_some("its MachineSet is there, and its Machine no longer")
         }
     }
@@ -191,8 +209,18 @@ impl Sweep<'_> {
     /// A Node that stays is only untidy, so a failure is not retried.
     async fn delete_node(&self, id: &MachineId) {
         let world = self.world;
-        let guest = world.guests.in_namespace(&id.namespace);
-        let Some((guest, nodes)) = guest.zip(world.live_nodes(&id.namespace)) else {
+        // Just after a start, the operator has yet to connect.
+        let connected = async {
+            while !world.cluster_is_going(&id.namespace) {
+                let guest = world.guests.in_namespace(&id.namespace);
+                match guest.zip(world.live_nodes(&id.namespace)) {
+                    None => tokio::time::sleep(WHILE_CHANGING).await,
+                    found => return found,
+                }
+            }
+            None
+        };
+        let Ok(Some((guest, nodes))) = tokio::time::timeout(CONNECTING, connected).await else {
             return;
         };
         for node in nodes.all() {
@@ -208,15 +236,14 @@ impl Sweep<'_> {
     /// Names the hosts that are kept in the log, and in a condition of their cluster if they have one.
     async fn report(&self, kind: &str, hosts: BTreeSet<MachineId>) -> Result<(), Problem> {
         let mut by_plane = BTreeMap::<String, BTreeSet<String>>::new();
-        {
-            let mut kept = self.kept.lock();
-            let before = kept.insert(kind.to_owned(), hosts.clone());
-            for id in hosts.difference(&before.unwrap_or_default()) {
-                tracing::warn!("host {id} has no Machine, and is kept; see `hostel status`");
-            }
-            for id in kept.values().flatten().cloned() {
-                by_plane.entry(id.namespace).or_default().insert(id.name);
-            }
+        let mut kept = self.kept.lock().await;
+        let before = kept.insert(kind.to_owned(), hosts.clone());
+        for id in hosts.difference(&before.unwrap_or_default()) {
+            tracing::warn!("host {id} has no Machine, and is kept; see `hostel status`");
+        }
+        // A restore may have brought Machines back since another kind's last sweep.
+        for id in kept.values().flatten().filter(|id| !self.has_machine(id)) {
+            (by_plane.entry(id.namespace.clone()).or_default()).insert(id.name.clone());
         }
         for cluster in self.world.clusters.all() {
             let key = ObjectKey::of(&*cluster);

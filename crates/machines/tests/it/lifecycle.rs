@@ -3,6 +3,7 @@ use std::sync::Arc;
 use hostel_api::capi::{
     DELETE_MACHINE_ANNOTATION, Machine, MachineDeployment, MachineSet, condition,
 };
+use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::infra::{LocalMachine, UserMachine};
 use hostel_api::keys;
 use hostel_machines::MachineId;
@@ -211,11 +212,21 @@ async fn a_restart_resumes_hosts_sweeps_orphans_and_writes_nothing() {
     let machines = tokio::select! { () = operate(connect(&server), Arc::clone(&fake)) => unreachable!(), machines = finished => machines };
     assert_eq!(rig.peak(), 4);
 
-    let orphan = MachineId {
+    // As if its finalizer had been taken off while no operator ran.
+    let replaced = async {
+        rig.api.delete(&machines[0]).await.unwrap();
+        rig.gone::<Machine>(&machines[0].name_any()).await;
+        let machines = rig.settled(4).await;
+        rig.quiet(&machines).await;
+        machines
+    };
+    let host = |machine: &Machine| MachineId {
         namespace: rig.namespace.clone(),
-        name: machines[0].name_any(),
+        name: machine.name_any(),
         uid: "earlier".to_owned(),
     };
+    let orphan = host(&machines[0]);
+    let machines = tokio::select! { () = operate(connect(&server), Arc::clone(&fake)) => unreachable!(), machines = replaced => machines };
     fake.state.lock().hosts.insert(orphan.clone());
     fake.state.lock().ensured.clear();
     let (client, writes) = server.counting_client();
@@ -226,6 +237,17 @@ async fn a_restart_resumes_hosts_sweeps_orphans_and_writes_nothing() {
     tokio::select! { () = operate(Connection::new(client), Arc::clone(&fake)) => unreachable!(), () = resumed => {} }
     assert_eq!(writes.take(), Vec::<String>::new());
     assert_eq!(rig.hosts(), names_of(&machines));
+
+    // After the management cluster's data was rolled back, the set has given this name out again.
+    let namesake = host(&machines[0]);
+    fake.state.lock().hosts.insert(namesake.clone());
+    let reported = eventually("the namesake to be reported", || async {
+        assert!(fake.state.lock().hosts.contains(&namesake));
+        let cluster = rig.api.get::<HostedCluster>(&rig.home, "guest").await;
+        let said = json!(cluster.ok()??.status).to_string();
+        said.contains(&namesake.name).then_some(())
+    });
+    tokio::select! { () = operate(connect(&server), Arc::clone(&fake)) => unreachable!(), () = reported => {} }
 }
 
 impl Rig<'_> {

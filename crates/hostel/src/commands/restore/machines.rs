@@ -1,14 +1,16 @@
 //! Brings the restored Nodes and the Machines that exist now into agreement.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context as _, Result, bail};
 use hostel_api::{
-    capi::{Machine, SKIP_DRAIN_ANNOTATION, condition},
+    capi::{Machine, MachineSet, SKIP_DRAIN_ANNOTATION, condition},
     hosted_cluster::HostedCluster,
-    keys,
+    keys::{self, handshake},
+    node_pool::NodePool,
+    node_update::NodeUpdate,
 };
-use hostel_reconcile::{Connection, Filter, describe};
+use hostel_reconcile::{Connection, Filter, ObjectKey, describe};
 use k8s_openapi::api::core::v1::{Node, Secret};
 use kube::ResourceExt;
 use serde_json::json;
@@ -69,6 +71,14 @@ impl Restore<'_> {
         });
         warnings.extend(answered.await.err().map(|error| error.to_string()));
 
+        // The cluster's address may be private, and the restore is complete without its Nodes.
+        let uncompared = |error: anyhow::Error| {
+            let cause = describe(error.as_ref());
+            format!("its Nodes could not be compared with its Machines: {cause}")
+        };
+        let paused = self.pause_outdated_pools(cluster, warnings).await;
+        warnings.extend(paused.err().map(uncompared));
+
         let mut deleted = Vec::new();
         for machine in self.machines().await? {
             if is_unconfirmed(&machine) && has_failed(&machine) {
@@ -85,13 +95,9 @@ impl Restore<'_> {
         }
         resume_deployments(&self.plane).await?;
 
-        // The cluster's address may be private, and the restore is complete without this.
-        if let Err(error) = self.match_nodes(cluster, warnings).await {
-            let cause = describe(error.as_ref());
-            warnings.push(format!(
-                "its Nodes could not be compared with its Machines: {cause}"
-            ));
-        }
+        let matched = self.match_nodes(cluster, warnings).await;
+        warnings.extend(matched.err().map(uncompared));
+        warnings.dedup();
         Ok(deleted)
     }
 
@@ -134,6 +140,52 @@ impl Restore<'_> {
                      `kubectl -n {} delete machine {}`",
                     self.plane.namespace,
                     machine.name_any()
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// An InPlace pool that was made again from the backup would take nodes that were updated
+    /// since back to the backup's revision.
+    async fn pause_outdated_pools(
+        &self,
+        cluster: &HostedCluster,
+        warnings: &mut Vec<String>,
+    ) -> Result<()> {
+        let (management, mut machines) = (self.plane.management, self.machines().await?);
+        machines.retain(|machine| is_unconfirmed(machine) && !has_failed(machine));
+        let nodes = self
+            .guest(cluster)
+            .await?
+            .list::<Node>(Filter::default())
+            .await?;
+        let revisions: HashMap<_, _> = (nodes.iter())
+            .filter_map(|node| Some((node.name_any(), NodeUpdate::of(node).current?)))
+            .collect();
+        let sets = management.list::<MachineSet>(Filter::namespace(&self.plane.namespace));
+        for set in sets.await? {
+            let known = [handshake::TARGET, handshake::CURRENT].map(|it| set.annotations().get(it));
+            let Some(key) =
+                ObjectKey::annotated(&set, keys::NODE_POOL).filter(|_| known[0].is_some())
+            else {
+                continue;
+            };
+            let restored = machines
+                .iter()
+                .filter(|it| ObjectKey::annotated(*it, keys::NODE_POOL).as_ref() == Some(&key));
+            let mut running = restored.filter_map(|it| revisions.get(it.node_name()?));
+            if running.any(|revision| !known.contains(&Some(revision)))
+                && let Some(pool) = management
+                    .get::<NodePool>(&key.namespace, &key.name)
+                    .await?
+            {
+                management
+                    .patch(&pool, json!({"spec": {"pausedUntil": "true"}}))
+                    .await?;
+                warnings.push(format!(
+                    "the nodes of pool {key} were updated after the backup, so it is paused; \
+                     apply its present manifests, then remove its spec.pausedUntil"
                 ));
             }
         }

@@ -83,8 +83,14 @@ pub(super) fn steps(
     let has_work =
         lacks_keys || !missing_inputs.is_empty() || begun.contains(&Some(&backup.checksum));
     ensure!(
-        load || has_work && data.is_some() && live.data_loss().is_none(),
-        "cluster {key} exists; add --replace to discard all that it stored since {}",
+        load || data.is_some() && live.data_loss().is_none(),
+        "cluster {key} has lost its data; add --replace to load the backup's, which is from {}",
+        backup.manifest.created
+    );
+    ensure!(
+        load || has_work,
+        "cluster {key} exists, and lacks no key, Secret or ConfigMap of the backup. To roll its data back, \
+         add --replace to discard all that it stored since {}",
         backup.manifest.created
     );
     Ok(Steps { create, load })

@@ -97,7 +97,7 @@ fn unknown(cluster: &UnknownCluster) -> Branch {
     Branch {
         line: format!("cluster {namespace}/{name}  Unknown"),
         notes: vec![
-            "its HostedCluster is gone; its control plane, data and hosts are kept".to_owned(),
+            "its HostedCluster is gone; its control plane and data are kept, with the hosts that remain".to_owned(),
             format!(
                 "take them over with `hostel restore -f BACKUP`, or remove them with `hostel destroy cluster -n {namespace} --name {name}`"
             ),

@@ -21,13 +21,31 @@ fn a_lost_management_plane_costs_no_data_and_no_host() {
         host.up("--nodes 1").await;
         let (management, guest) = (host.management().await, host.guest("demo").await);
         let demo = Victim::new(host, &management, &guest, "demo");
+        let in_place = include_str!("../../../../../examples/in-place.yaml")
+            .replace("local: {}", "local: {simulated: true}")
+            .replace("replicas: 2", "replicas: 1");
+        management.apply(&in_place).await;
+        management.settled_pool("kept", 1).await;
         let (first, manifest) = (demo.nodes().await, demo.manifest().await);
         demo.back_up().await;
+        let revision = async || {
+            let revision =
+                r"jsonpath={..annotations.hypershift\.openshift\.io/nodePoolCurrentConfigVersion}";
+            demo.in_plane(&format!("get machineset kept -o {revision}"))
+                .await
+                .ok()
+        };
+        let saved = revision().await;
+        management.apply(in_place.replace("nosmt", "quiet")).await;
+        eventually("the update", || async {
+            (revision().await != saved).then_some(())
+        })
+        .await;
         demo.write().await;
         let late =
             "create nodepool local --cluster-name demo --name late --replicas 1 --simulated --wait";
         host.hostel(late).await.ok();
-        let late = management.machines("demo").await.remove(1).0;
+        let late = management.machines("demo").await.remove(2).0;
 
         host.hostel("down").await.ok();
         fs::remove_dir_all(host.home.path().join("planes/management/data")).unwrap();
@@ -39,6 +57,12 @@ fn a_lost_management_plane_costs_no_data_and_no_host() {
         management.kubectl("create namespace clusters").await.ok();
         let warnings = demo.is_taken_over(&manifest).await["warnings"].to_string();
         assert!(warnings.contains(&late), "{warnings}");
+        assert!(
+            warnings.contains("pool clusters/kept were updated"),
+            "{warnings}"
+        );
+        let paused = management.kubectl("get nodepool kept -o jsonpath={.spec.pausedUntil}");
+        assert_eq!(paused.await.ok(), "true");
 
         // The backup knows nothing of the later pool, so its host has no Machine.
         demo.status_says(&format!("have no Machine, and are kept: {late};"))
@@ -47,7 +71,7 @@ fn a_lost_management_plane_costs_no_data_and_no_host() {
         let destroy = format!("destroy host --cluster-name demo --name {late}");
         host.hostel(&destroy).await.ok();
         assert_eq!(demo.nodes().await, first);
-        let node = guest.ready_nodes(1).await.remove(0);
+        let node = guest.ready_nodes(2).await.remove(0);
         guest
             .start_pod("taken-over", &node, "exec sleep 3600")
             .await;
@@ -224,6 +248,7 @@ fn an_unmanaged_etcd_that_loses_the_data_makes_its_cluster_unavailable() {
 }
 
 #[test]
+#[ignore = "in the slow suite"]
 fn paused_and_blocked_clusters_outlive_their_certificates() {
     Host::with(async |host| {
         host.up("--no-operator").await;
@@ -291,5 +316,10 @@ fn paused_and_blocked_clusters_outlive_their_certificates() {
             .await;
         }
         assert_eq!(servers().await, before);
+
+        fs::remove_dir_all(host.home.path().join("planes/clusters-paused/data")).unwrap();
+        host.kill("etcd.clusters-paused").await;
+        let why = condition(&management, "paused", "EtcdAvailable", "False").await;
+        assert!(why.contains("hostel restore"), "{why}");
     });
 }

@@ -28,6 +28,7 @@ const OBJECTS: &[Row] = &[
 ];
 
 #[test]
+#[ignore = "in the slow suite"]
 fn no_accident_to_a_cluster_of_pods_costs_a_write_or_a_node() {
     Host::alone_with_root(async |host| {
         let fleet = Fleet::install(host).await;

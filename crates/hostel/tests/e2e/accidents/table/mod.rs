@@ -297,6 +297,7 @@ fn no_accident_to_an_object_costs_a_write_or_a_node() {
 }
 
 #[test]
+#[ignore = "in the slow suite"]
 fn no_accident_to_a_folder_costs_a_write_or_a_node() {
     Host::with_root(async |host| {
         with_victim(host, &manifests(false), async |victim| {
