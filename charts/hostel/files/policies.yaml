@@ -3,11 +3,16 @@
 #
 # Those with a paramKind are bound to every object of that kind in the request's namespace. They ignore failures:
 # while that kind has no CRD, there is nothing to protect and a failure would refuse every deletion.
+#
+# matchConstraints spells out its defaults: it is applied as one value, which would otherwise conflict with the stored one.
 
 hostel-protected:
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
-      - {operations: [DELETE], apiGroups: [hypershift.openshift.io], apiVersions: ["*"], resources: [hostedclusters, nodepools]}
+      - {operations: [DELETE], apiGroups: [hypershift.openshift.io], apiVersions: ["*"], resources: [hostedclusters, nodepools], scope: "*"}
   validations:
     - expression: >-
         has(oldObject.metadata.deletionTimestamp) ||
@@ -21,8 +26,11 @@ hostel-protected-pools:
   failurePolicy: Ignore
   paramKind: {apiVersion: hypershift.openshift.io/v1beta1, kind: NodePool}
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
-      - {operations: [DELETE], apiGroups: [hypershift.openshift.io], apiVersions: ["*"], resources: [hostedclusters]}
+      - {operations: [DELETE], apiGroups: [hypershift.openshift.io], apiVersions: ["*"], resources: [hostedclusters], scope: "*"}
   validations:
     - expression: >-
         params.spec.clusterName != oldObject.metadata.name ||
@@ -37,8 +45,11 @@ hostel-protected-pools:
 # would then destroy what the user asked to keep.
 hostel-orphaning:
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
-      - {operations: [UPDATE], apiGroups: [hypershift.openshift.io], apiVersions: ["*"], resources: [hostedclusters, nodepools]}
+      - {operations: [UPDATE], apiGroups: [hypershift.openshift.io], apiVersions: ["*"], resources: [hostedclusters, nodepools], scope: "*"}
   validations:
     - expression: >-
         !has(oldObject.metadata.deletionTimestamp) ||
@@ -52,8 +63,11 @@ hostel-cluster-namespaces:
   failurePolicy: Ignore
   paramKind: {apiVersion: hypershift.openshift.io/v1beta1, kind: HostedCluster}
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
+    objectSelector: {}
     resourceRules:
-      - {operations: [DELETE], apiGroups: [""], apiVersions: [v1], resources: [namespaces]}
+      - {operations: [DELETE], apiGroups: [""], apiVersions: [v1], resources: [namespaces], scope: "*"}
   validations:
     - expression: has(oldObject.metadata.deletionTimestamp)
       reason: Forbidden
@@ -63,9 +77,11 @@ hostel-cluster-namespaces:
 
 hostel-control-plane-namespaces:
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
     objectSelector: {matchLabels: {hostel.dev/managed-by: control-plane}}
     resourceRules:
-      - {operations: [DELETE], apiGroups: [""], apiVersions: [v1], resources: [namespaces]}
+      - {operations: [DELETE], apiGroups: [""], apiVersions: [v1], resources: [namespaces], scope: "*"}
   variables:
     - name: cluster
       expression: oldObject.metadata.?annotations[?'hypershift.openshift.io/cluster'].orValue('').split('/')
@@ -80,9 +96,11 @@ hostel-control-plane-namespaces:
 
 hostel-machines:
   matchConstraints:
+    matchPolicy: Equivalent
+    objectSelector: {}
     namespaceSelector: {matchLabels: {hostel.dev/managed-by: control-plane}}
     resourceRules:
-      - {operations: [DELETE], apiGroups: [cluster.x-k8s.io], apiVersions: ["*"], resources: [clusters, machinedeployments, machinesets]}
+      - {operations: [DELETE], apiGroups: [cluster.x-k8s.io], apiVersions: ["*"], resources: [clusters, machinedeployments, machinesets], scope: "*"}
   variables:
     - name: allowed
       expression: >-
@@ -111,9 +129,11 @@ hostel-machines:
 # later has written over hostel's CRDs and left the annotation, but it labels them as its own.
 hostel-definitions:
   matchConstraints:
+    matchPolicy: Equivalent
+    namespaceSelector: {}
     objectSelector: {matchExpressions: [{key: cluster.x-k8s.io/provider, operator: DoesNotExist}]}
     resourceRules:
-      - {operations: [DELETE], apiGroups: [apiextensions.k8s.io], apiVersions: [v1], resources: [customresourcedefinitions]}
+      - {operations: [DELETE], apiGroups: [apiextensions.k8s.io], apiVersions: [v1], resources: [customresourcedefinitions], scope: "*"}
   validations:
     - expression: >-
         !oldObject.metadata.?annotations[?'hostel.dev/release'].hasValue() ||

@@ -69,7 +69,7 @@ async fn bare_plane(host: &Host, round: usize) -> f64 {
         .unwrap();
     let components = components(&settings, &site, &keys);
     for component in &components {
-        for (name, contents) in &component.files {
+        for (name, contents) in &component.files.0 {
             write_atomic(
                 &site.files_of(component.role).join(name),
                 contents.as_bytes(),

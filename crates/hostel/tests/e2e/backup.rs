@@ -225,7 +225,7 @@ async fn lose_objects_and_interrupt_a_restore(host: &Host, management: &Cluster)
     for namespace in ["clusters", "clusters-demo"] {
         let held = format!("-n {namespace} get {kinds} -o name");
         let held = management.kubectl(&held).await.ok();
-        let release = r#"--type merge -p {"metadata":{"finalizers":null}}"#;
+        let release = r#"--type merge -p {"metadata":{"finalizers":null,"annotations":{"hostel.dev/allow-deletion":"true"}}}"#;
         (management
             .kubectl(&format!("-n {namespace} patch {held} {release}"))
             .await)

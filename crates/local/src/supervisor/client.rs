@@ -92,6 +92,17 @@ impl Supervisor {
         }
     }
 
+    /// [`Self::connect`], which also waits for a daemon that is putting its deleted socket back.
+    pub async fn find(home: &Home) -> Result<Option<Self>, Error> {
+        loop {
+            let found = Self::connect(home).await?;
+            if found.is_some() || home.try_lock(LOCK)?.is_some() {
+                return Ok(found);
+            }
+            sleep(MOMENT).await;
+        }
+    }
+
     /// The daemon's process ID when this handle was made.
     pub fn pid(&self) -> u32 {
         self.pid

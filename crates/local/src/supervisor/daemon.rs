@@ -20,7 +20,7 @@ const HOUSEKEEPING: Duration = Duration::from_secs(2);
 
 /// Runs the home's stored units and serves requests until it is shut down. Returns at once if the home has a daemon.
 pub async fn serve(home: Home) -> Result<(), Error> {
-    let _lock = loop {
+    let mut _lock = loop {
         if let Some(lock) = home.try_lock(LOCK)? {
             break lock;
         }
@@ -51,6 +51,10 @@ pub async fn serve(home: Home) -> Result<(), Error> {
                     }
                     let _ = home::create_private_dir(&super::directory(&daemon.home));
                     listener = protocol::listen(&daemon.home).unwrap_or(listener);
+                }
+                // It is free only if its file was deleted.
+                if daemon.home.exists() && let Ok(Some(lock)) = daemon.home.try_lock(LOCK) {
+                    _lock = lock;
                 }
                 daemon.restore_files();
                 daemon.trim_logs();

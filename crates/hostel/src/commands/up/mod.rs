@@ -121,7 +121,7 @@ async fn start(args: &Args, home: &Home, toolchain: &Toolchain) -> Result<Summar
     }
 
     let mut progress = Progress::new();
-    let unsupervised = Supervisor::connect(home).await?.is_none();
+    let unsupervised = Supervisor::find(home).await?.is_none();
     // What a killed supervisor left running is adopted by the next, and needs no resuming.
     let survivors = supervisor::running_units(home);
     let resumed_at =

@@ -28,12 +28,8 @@ struct Object {
 }
 
 impl Victim<'_> {
-    /// Everything in the cluster's two namespaces, and those themselves.
-    async fn objects(&self) -> Vec<Object> {
-        let kinds = "api-resources --namespaced --verbs list -o name";
-        let kinds = self.management.kubectl(kinds).await.ok();
-        let kinds =
-            Vec::from_iter(kinds.lines().filter(|kind| !kind.starts_with("events"))).join(",");
+    /// The objects of these `kinds` in the cluster's two namespaces, and those themselves.
+    async fn objects(&self, kinds: &str) -> Vec<Object> {
         let mut objects = Vec::new();
         for namespace in ["clusters".to_owned(), self.plane()] {
             let list = format!("-n {namespace} get {kinds} -o name");
@@ -52,7 +48,11 @@ impl Victim<'_> {
 
     /// Fails if hostel keeps an object that no row is about.
     pub async fn assert_covered_by(&self, rows: &[Row]) {
-        let names = self.objects().await.into_iter().map(|object| object.name);
+        let kinds = "api-resources --namespaced --verbs list -o name";
+        let kinds = self.management.kubectl(kinds).await.ok();
+        let kinds = Vec::from_iter(kinds.lines().filter(|kind| !kind.starts_with("events")));
+        let objects = self.objects(&kinds.join(",")).await;
+        let names = objects.into_iter().map(|object| object.name);
         let left =
             Vec::from_iter(names.filter(|name| !rows.iter().any(|row| name.starts_with(row.0))));
         assert!(left.is_empty(), "the table lacks {left:?}");
@@ -83,7 +83,8 @@ impl Victim<'_> {
     }
 
     async fn suffers_one(&self, prefix: &str, action: Action, outcome: Outcome, reapply: &str) {
-        let mut objects = self.objects().await.into_iter();
+        let (kind, _) = prefix.split_once('/').unwrap();
+        let mut objects = self.objects(kind).await.into_iter();
         let Object { namespace, name } = (objects.find(|it| it.name.starts_with(prefix)))
             .unwrap_or_else(|| panic!("there is no {prefix}"));
         let kubectl = async |verb: &str, flags: &str| {
