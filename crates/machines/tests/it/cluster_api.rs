@@ -122,11 +122,15 @@ async fn hosts_follow_their_objects(rig: &Rig<'_>) {
     rig.gone::<LocalMachine>("a").await;
     assert_eq!(rig.hosts(), ["b"]);
 
-    // As when someone takes a Machine's finalizer off.
-    rig.api
-        .delete(&rig.get::<Machine>("b").await.unwrap())
-        .await
-        .unwrap();
+    // Someone takes Cluster API's finalizer off a Machine that is being deleted.
+    let (machine, finalizer) = (
+        rig.get::<Machine>("b").await.unwrap(),
+        "machine.cluster.x-k8s.io",
+    );
+    let machine = rig.api.add_finalizer(&machine, finalizer).await.unwrap();
+    rig.api.delete(&machine).await.unwrap();
+    let release = json!({"metadata": {"finalizers": null}});
+    rig.api.patch(&machine, release).await.unwrap();
     eventually("the orphan to be let go", || async {
         rig.get::<LocalMachine>("b")
             .await?
