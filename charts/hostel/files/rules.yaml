@@ -87,7 +87,7 @@ operator:
       - {apiGroups: [cluster.x-k8s.io], resources: [machinedeployments/finalizers, machinesets/finalizers, machines/finalizers], verbs: [update]}
       - {apiGroups: [controlplane.hostel.dev], resources: [hostelcontrolplanes], verbs: [list, watch, create, patch]}
       - {apiGroups: [controlplane.hostel.dev], resources: [hostelcontrolplanes/status], verbs: [patch]}
-      - {apiGroups: [infrastructure.hostel.dev], resources: [usermachines], verbs: [get, list, patch, delete]}
+      - {apiGroups: [infrastructure.hostel.dev], resources: [usermachines], verbs: [get, list, create, patch, delete]}
       - {apiGroups: [infrastructure.hostel.dev], resources: [usermachines/status], verbs: [patch]}
       - {apiGroups: [infrastructure.cluster.x-k8s.io], resources: [awsmachines], verbs: [get, list, watch, create, patch, delete]}
       - {apiGroups: [infrastructure.cluster.x-k8s.io], resources: [awsmachines/status], verbs: [patch]}
