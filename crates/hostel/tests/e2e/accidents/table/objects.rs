@@ -116,7 +116,9 @@ impl Victim<'_> {
                     let lift = "annotate nodepools --all hostel.dev/protected-";
                     self.management.kubectl(lift).await.ok();
                 }
-                kubectl("delete", "--cascade=orphan --timeout 2m").await
+                // kubectl would go on waiting if hostel made the object again too soon.
+                let wait = matches!(outcome, Outcome::Reapply(_));
+                kubectl("delete", &format!("--cascade=orphan --wait={wait}")).await
             }
         };
         match outcome {
