@@ -2,17 +2,14 @@
 
 use std::fs;
 
-use hostel_api::{capacity_policy, node_pool::NodePool};
-use hostel_reconcile::Filter;
 use hostel_testkit::eventually;
 use k8s_openapi::api::core::v1::Node;
-use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::victim::Victim;
 use crate::{
     failures::{cluster, condition},
-    harness::{Host, run},
+    harness::Host,
 };
 
 #[test]
@@ -151,60 +148,8 @@ fn a_running_workload_keeps_its_pool_through_destroy_and_restore() {
     Host::with(async |host| {
         host.up("--simulated --nodes 0").await;
         let (management, guest) = (host.management().await, host.guest("demo").await);
-        let crd = upstream.join("crds/appwrappers.workload.codeflare.dev.v1beta1.yaml");
-        guest.apply(fs::read_to_string(crd).unwrap()).await;
-        management
-            .apply(include_str!("../../../../../examples/scaling/policy.yaml"))
-            .await;
-        let established = "wait crd/appwrappers.workload.codeflare.dev --for condition=Established";
-        guest.kubectl(established).await.ok();
-        let pods = json!({"replicas": 1, "requests": {"cpu": "1"}});
-        guest
-            .apply(json!({
-                "apiVersion": "workload.codeflare.dev/v1beta1", "kind": "AppWrapper",
-                "metadata": {"name": "train", "labels": {"orderedinstance": "m5.xlarge"}},
-                "spec": {"resources": {"GenericItems": [{"custompodresources": [pods]}]}},
-            }))
-            .await;
-        let set_state = async |state: &str| {
-            let condition =
-                json!({"type": "Backoff", "status": "True", "message": "Insufficient resources"});
-            let status = json!({"status": {"state": state, "conditions": [condition]}});
-            let mut patch =
-                guest.command("patch appwrapper train --subresource status --type merge -p");
-            run(patch.arg(status.to_string()), "").await.ok();
-        };
-        let state = r"jsonpath={.metadata.annotations.hostel\.dev/capacity-state}";
-        let pools = async || {
-            let pools = management
-                .api
-                .list::<NodePool>(Filter::labels(capacity_policy::LABEL));
-            Vec::from_iter(pools.await.unwrap().iter().map(ResourceExt::name_any))
-        };
-        set_state("Pending").await;
-        let provisioned = format!("wait appwrapper/train --timeout 2m --for {state}=Provisioned");
-        guest.kubectl(&provisioned).await.ok();
-        set_state("Running").await;
-        let held = pools().await;
-
-        host.hostel("backup --name demo -f demo.tar.gz").await.ok();
-        host.hostel("destroy cluster --name demo").await.ok();
-        host.hostel("restore -f demo.tar.gz --timeout 2m")
-            .await
-            .ok();
-        assert_eq!(pools().await, held);
-        management.settled_pool(&held[0], 1).await;
-        let told = guest
-            .kubectl(&format!("get appwrapper/train -o {state}"))
-            .await;
-        assert_eq!(told.ok(), "Provisioned");
-
-        // The scaler is at work again.
-        set_state("Completed").await;
-        eventually("the pool to go", || async {
-            pools().await.is_empty().then_some(())
-        })
-        .await;
+        let demo = Victim::new(host, &management, &guest, "demo");
+        demo.keeps_a_workloads_pool(&upstream).await;
     });
 }
 
@@ -298,10 +243,6 @@ fn paused_and_blocked_clusters_outlive_their_certificates() {
 
         // The last certificates to be issued are those that cannot be renewed.
         let why = condition(&management, "keyless", "Available", "False").await;
-        assert!(
-            why.contains("expired") && why.contains("hostel restore"),
-            "{why}"
-        );
         for name in ["paused", "blocked"] {
             // It takes etcd, the API server and the controller manager to make these pods, and the scheduler to judge them.
             let guest = host.guest(name).await;
@@ -316,6 +257,10 @@ fn paused_and_blocked_clusters_outlive_their_certificates() {
             .await;
         }
         assert_eq!(servers().await, before);
+        assert!(
+            why.contains("expired") && why.contains("hostel restore"),
+            "{why}"
+        );
 
         fs::remove_dir_all(host.home.path().join("planes/clusters-paused/data")).unwrap();
         host.kill("etcd.clusters-paused").await;

@@ -6,3 +6,4 @@ mod nodes;
 mod slips;
 pub mod table;
 pub mod victim;
+mod workload;

@@ -14,7 +14,7 @@ use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, Host};
+use crate::harness::{Host, Site};
 
 const PLANE: &str = "clusters-demo";
 
@@ -54,6 +54,14 @@ fn no_node_is_given_up_for_what_it_cannot_run_and_a_kubelet_says_why_it_fails() 
     });
 }
 
+#[test]
+fn a_pool_with_a_stuck_machine_is_not_ready() {
+    Host::with(async |host| {
+        host.up("--simulated --nodes 0").await;
+        joining::a_rollouts_new_host_fails(&Site::of(host).await).await;
+    });
+}
+
 /// Each case has a pool of its own, and one that fails hides no other.
 async fn side_by_side(cases: Vec<LocalBoxFuture<'_, ()>>) {
     let cases = (cases.into_iter()).map(|case| AssertUnwindSafe(case).catch_unwind());
@@ -62,22 +70,7 @@ async fn side_by_side(cases: Vec<LocalBoxFuture<'_, ()>>) {
     assert_eq!(failed, 0, "see the panics above");
 }
 
-/// The demo cluster of a running home.
-struct Site<'a> {
-    host: &'a Host,
-    management: Cluster,
-    guest: Cluster,
-}
-
-impl<'a> Site<'a> {
-    async fn of(host: &'a Host) -> Self {
-        Self {
-            host,
-            management: host.management().await,
-            guest: host.guest("demo").await,
-        }
-    }
-
+impl Site<'_> {
     /// Makes a pool of one simulated node, except where `spec` says otherwise.
     async fn pool(&self, name: &str, upgrade_type: &str, spec: Value) {
         let mut pool = crate::simulated::pool(name, 1, upgrade_type);

@@ -3,6 +3,7 @@
 mod cluster;
 mod machine;
 mod shell;
+mod site;
 
 use std::{
     path::{Path, PathBuf},
@@ -20,7 +21,7 @@ use nix::{
 use serde_json::Value;
 use tokio::{io::AsyncWriteExt, process::Command, sync::Semaphore};
 
-pub use self::{cluster::Cluster, machine::UsersMachine};
+pub use self::{cluster::Cluster, machine::UsersMachine, site::Site};
 
 /// The version that upgrades start from.
 pub const OLDER_VERSION: KubeVersion = KubeVersion::new(1, 33, 4);

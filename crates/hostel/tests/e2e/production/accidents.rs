@@ -1,18 +1,19 @@
-//! Lost data, keys and objects, with a control plane that runs as pods.
+//! Lost data, keys and objects, a full volume and a long pause, with a control plane that runs as pods.
 
 use hostel_testkit::eventually;
 use kube::ResourceExt;
 
 use super::{
+    NODE,
     fleet::{Fleet, NAME, PLANE},
-    identities, join_a_node,
+    identities, join_a_node, outlive_the_certificates, processes, shorten_certificates,
 };
 use crate::{
     accidents::{
         table::{CANNOT_BE_EMPTIED, HEALS, KEYS, Outcome::*, objects::Row},
         victim::Victim,
     },
-    harness::Host,
+    harness::{Cluster, Host},
 };
 
 /// One object of each kind that only this runtime makes. The claim has a stage of its own.
@@ -63,8 +64,8 @@ fn no_accident_to_a_cluster_of_pods_costs_a_write_or_a_node() {
         prod.loses_its_data(let_it_go).await;
         fleet.note("the claim was deleted");
 
-        renew_while_paused(&fleet).await;
-        fleet.note("certificates were renewed in a pause");
+        outlive_certificates_in_a_pause(&fleet, &guest).await;
+        fleet.note("certificates were outlived in a pause");
         assert_eq!(identities(&fleet, &guest).await[1..], node[1..]);
     });
 }
@@ -91,23 +92,63 @@ async fn lose_the_clusters_objects(fleet: &Fleet<'_>, prod: &Victim<'_>) {
     assert_eq!(etcd().await, member);
 }
 
-/// A shorter lifetime makes every certificate due.
-async fn renew_while_paused(fleet: &Fleet<'_>) {
+async fn outlive_certificates_in_a_pause(fleet: &Fleet<'_>, guest: &Cluster) {
+    guest
+        .start_pod("web", NODE, "echo started; exec sleep 3600")
+        .await;
     let pause = format!(
         r#"-n clusters patch hostedcluster {NAME} --type merge -p {{"spec":{{"pausedUntil":"true"}}}}"#
     );
     fleet.management.kubectl(&pause).await.ok();
     fleet.becomes("ReconciliationActive", false).await;
-    let pod = async |component| fleet.pods(component).await[0].uid();
-    let (server, scheduler) = (pod("kube-apiserver").await, pod("kube-scheduler").await);
-    let yearly = fleet.admin_kubeconfig().await;
-    fleet.hostel("install --certificate-lifetime 1h").await.ok();
-    eventually("a new kubeconfig, and a scheduler with another", || async {
-        let schedulers = fleet.pods("kube-scheduler").await;
-        let restarted = matches!(&schedulers[..], [only] if only.uid() != scheduler);
-        (restarted && fleet.admin_kubeconfig().await != yearly).then_some(())
+    let (kubeconfig, expiry) = shorten_certificates(fleet).await;
+    outlive_the_certificates(fleet, guest, &kubeconfig, expiry).await;
+}
+
+#[test]
+#[ignore = "in the slow suite"]
+fn a_cluster_of_pods_recovers_from_a_full_volume_and_keeps_a_workloads_pool() {
+    let Some(upstream) = hostel_testkit::upstream() else {
+        return;
+    };
+    Host::alone_with_root(async |host| {
+        let fleet = Fleet::install(host).await;
+        let small = "for v in /volumes/*; do mount -t tmpfs -o size=400m,mode=777 tmpfs $v; done";
+        fleet.management.exec("tools", small).await.ok();
+        // An installed operator has no provider that can run here, so one beside it simulates the machines.
+        let others = "install --controllers control-plane,nodepool,ignition,scaler";
+        fleet.hostel(others).await.ok();
+        let kubeconfig = fleet.management.kubeconfig.display();
+        let mut machines = host.command(&format!(
+            "operator --controllers machines --kubeconfig {kubeconfig} --metrics-address 127.0.0.1:0"
+        ));
+        machines.env("HOSTEL_HOME", host.scratch().join("machines"));
+        let _machines = machines.kill_on_drop(true).spawn().unwrap();
+        fleet.create_cluster("SingleReplica").await;
+        let guest = fleet.guest().await;
+        let prod = Victim::new(host, &fleet.management, &guest, NAME);
+
+        fill_and_free_the_volume(&fleet, &prod).await;
+        fleet.note("the volume was full");
+        prod.keeps_a_workloads_pool(&upstream).await;
+        fleet.note("the workload has kept its pool");
+    });
+}
+
+/// etcd is killed, as it would crash at its next write, and then finds no room.
+async fn fill_and_free_the_volume(fleet: &Fleet<'_>, prod: &Victim<'_>) {
+    prod.write().await;
+    let fill = "cd /volumes/*/member/.. && rm -f member/wal/*.tmp && cat /dev/zero >filler";
+    let filled = fleet.management.exec("tools", fill).await;
+    filled.failed_with("No space left");
+    fleet.crash(PLANE, "etcd-0-0").await;
+    eventually("etcd to be tried again", || async {
+        (processes(fleet, "etcd").await[0].1 > 0).then_some(())
     })
     .await;
-    fleet.admin().await.kubectl("get nodes").await.ok();
-    assert_eq!(pod("kube-apiserver").await, server);
+    let free = "rm /volumes/*/filler";
+    fleet.management.exec("tools", free).await.ok();
+    prod.write().await;
+    prod.has_every_write().await;
+    prod.becomes_ready().await;
 }

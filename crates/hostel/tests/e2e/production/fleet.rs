@@ -91,7 +91,7 @@ impl<'a> Fleet<'a> {
         }
     }
 
-    /// Also starts pod `tools`, which sees the node's processes.
+    /// Also starts pod `tools`, which sees the node's processes and can mount over the volumes.
     async fn provide_storage(&self, node: &str) {
         let script = format!(
             "for n in $(seq {VOLUMES}); do mkdir -m 777 /volumes/$n; done; exec sleep 3600"
@@ -108,7 +108,8 @@ impl<'a> Fleet<'a> {
                     "volumes": [{"name": "volumes", "hostPath": {"path": "/var/lib/volumes", "type": "DirectoryOrCreate"}}],
                     "containers": [{
                         "name": "main", "image": hostel_packages::BUSYBOX_IMAGE, "command": ["sh", "-c", script],
-                        "volumeMounts": [{"name": "volumes", "mountPath": "/volumes"}],
+                        "securityContext": {"privileged": true},
+                        "volumeMounts": [{"name": "volumes", "mountPath": "/volumes", "mountPropagation": "Bidirectional"}],
                     }],
                 },
             }),

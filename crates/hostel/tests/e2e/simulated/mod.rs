@@ -15,26 +15,11 @@ use serde_json::{Value, json};
 use tokio::process::Command;
 
 pub use self::pools::shared_config;
-use crate::harness::{Cluster, Host, run};
+use crate::harness::{Host, Site, run};
 
 const NOBODY: u32 = 65534;
 
-/// The demo cluster of a running home.
-struct Site<'a> {
-    host: &'a Host,
-    management: Cluster,
-    guest: Cluster,
-}
-
-impl<'a> Site<'a> {
-    async fn of(host: &'a Host) -> Self {
-        Self {
-            host,
-            management: host.management().await,
-            guest: host.guest("demo").await,
-        }
-    }
-
+impl Site<'_> {
     /// Waits until the pool has exactly `count` Nodes, all Ready and `wanted`.
     async fn nodes(&self, pool: &str, count: usize, wanted: impl Fn(&Node) -> bool) -> Vec<Node> {
         eventually(&format!("{count} such nodes in pool {pool}"), || async {

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use parking_lot::Mutex;
 
 use super::*;
+use crate::harness::Cluster;
 
 const ROLE: &str = "node-role.kubernetes.io/batch";
 

@@ -1,10 +1,13 @@
 //! Nodes that cannot join, and what their pool and `hostel status` say about it.
 
+use std::{fs, path::PathBuf};
+
 use hostel_api::names::bootstrap_group;
 use hostel_testkit::eventually;
 use serde_json::json;
 
 use super::Site;
+use crate::harness::walk;
 
 /// Installs an admission policy that refuses the writes to `resource` for which `refused` holds,
 /// and waits until it is in force.
@@ -82,4 +85,39 @@ pub async fn a_real_kubelet_fails_and_is_then_refused(site: &Site<'_>) {
     site.edit("cpus", json!({"config": null})).await;
     admit(site, "cpus").await;
     site.node_of("cpus").await;
+}
+
+/// The pool has its one available node throughout, which must not pass for all being well.
+pub async fn a_rollouts_new_host_fails(site: &Site<'_>) {
+    site.pool("stuck", "Replace", json!({})).await;
+    let old = site.node_of("stuck").await;
+    let is_new = format!("object.metadata.name != '{old}'");
+    refuse(site, "stuck", "nodes", &is_new).await;
+    let config = site.kubelet_config("dense", json!({"maxPods": 50})).await;
+    site.edit("stuck", json!({"config": config})).await;
+    let disks = site.host.home.path().join("simulated");
+    let disk = eventually("the new host", || async {
+        let is_new = |disk: &PathBuf| {
+            disk.extension().is_some_and(|it| it == "json")
+                && fs::read_to_string(disk).is_ok_and(|text| !text.contains(&old))
+        };
+        let has_hosts = "get machines -n clusters-demo -o jsonpath={..providerID}";
+        let hosts = site.management.kubectl(has_hosts).await.ok();
+        (hosts.matches("simulated://").count() == 2)
+            .then(|| walk(&disks, 1).into_iter().find(is_new))?
+    });
+    let disk = disk.await;
+    site.host.hostel("down").await.ok();
+    fs::remove_file(disk).unwrap();
+    site.host.up("--empty").await;
+
+    let ready = r#"get nodepool stuck -o jsonpath={.status.conditions[?(@.type=="Ready")]}"#;
+    eventually("the pool to name its stuck Machine", || async {
+        let ready = site.management.kubectl(ready).await.stdout;
+        (ready.contains("MachineStuck") && ready.contains("is gone")).then_some(())
+    })
+    .await;
+    let status = site.host.hostel("status").await.ok();
+    assert!(!status.contains("pool stuck  Ready"), "{status}");
+    assert!(site.node(&old).await.is_some());
 }
