@@ -81,3 +81,6 @@ pub mod handshake {
     /// Why the update has halted. The updater writes it.
     pub const FAILED: &str = "hypershift.openshift.io/nodePoolUpgradeInProgressFalse";
 }
+
+/// Annotation on a HostedCluster that lets its pools have any release.
+pub const SKIP_RELEASE_VALIDATION: &str = "hypershift.openshift.io/skip-release-image-validation";

@@ -1,4 +1,6 @@
 //! Resource types, CRDs and validated values.
+pub mod annotations;
+pub mod backoff;
 pub mod conditions;
 pub mod deletion;
 pub mod duration;
@@ -6,6 +8,7 @@ pub mod kernel_line;
 pub mod keys;
 pub mod name_syntax;
 pub mod names;
+pub mod node_model;
 pub mod node_spec;
 pub mod node_update;
 pub mod quantity;
@@ -26,6 +29,8 @@ pub mod node_pool;
 pub mod numa;
 pub mod pause;
 pub mod performance;
+pub mod platform;
 mod schema;
+pub mod token_secret;
 pub mod tuned;
 pub mod tuning_status;

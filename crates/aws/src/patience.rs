@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures::future::BoxFuture;
+use hostel_api::backoff::Backoff;
 use tokio::time::Instant;
 
 use crate::error::{Class, Error, Result};
@@ -13,7 +14,7 @@ pub(crate) const VISIBILITY: Duration = Duration::from_secs(180);
 
 /// Growing pauses, up to a deadline.
 pub(crate) struct Patience {
-    next: Duration,
+    backoff: Backoff,
     longest: Duration,
     started: Instant,
     limit: Duration,
@@ -22,7 +23,7 @@ pub(crate) struct Patience {
 impl Patience {
     pub fn new(first_pause: Duration, limit: Duration) -> Self {
         Self {
-            next: first_pause,
+            backoff: Backoff::new(first_pause, first_pause * 25),
             longest: first_pause * 25,
             started: Instant::now(),
             limit,
@@ -39,8 +40,7 @@ impl Patience {
         if self.started.elapsed() >= self.limit {
             return false;
         }
-        tokio::time::sleep(self.next).await;
-        self.next = (self.next * 2).min(self.longest);
+        tokio::time::sleep(self.backoff.next_delay()).await;
         true
     }
 }

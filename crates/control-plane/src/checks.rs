@@ -2,12 +2,10 @@
 
 use std::net::Ipv4Addr;
 
-use hostel_api::hosted_cluster::{
-    HostedCluster, HostedClusterSpec, PlatformType, SecretEncryptionType,
-};
+use hostel_api::hosted_cluster::{HostedCluster, HostedClusterSpec, SecretEncryptionType};
 use ipnet::Ipv4Net;
 
-use crate::{Plane, PodNetwork, Settings, Site, components::Cloud, release};
+use crate::{PodNetwork, Settings, Site, plane};
 
 /// The fields that only an orchestrated runtime acts on.
 const ORCHESTRATED_FIELDS: [&str; 6] = [
@@ -21,19 +19,7 @@ const ORCHESTRATED_FIELDS: [&str; 6] = [
 
 /// For those who see only the object. Local nodes need the local runtime.
 pub(crate) fn may_be_orchestrated(cluster: &HostedCluster) -> bool {
-    cluster.spec.platform.type_ != PlatformType::Local
-}
-
-/// Why the operator would refuse to run the cluster as its spec says.
-pub fn problems(cluster: &HostedCluster) -> Vec<String> {
-    let problems = [
-        release::wanted(cluster).err(),
-        blockers(&cluster.spec, may_be_orchestrated(cluster)).err(),
-        networks(&cluster.spec, None).err(),
-        Plane::of(cluster, None).err(),
-        Cloud::of(&cluster.spec).err(),
-    ];
-    problems.into_iter().flatten().collect()
+    !cluster.spec.platform.type_.describe().needs_local_runtime
 }
 
 /// Refuses what would be unsafe to ignore.
@@ -76,7 +62,15 @@ pub(crate) fn blockers(spec: &HostedClusterSpec, orchestrated: bool) -> Result<(
     ))
 }
 
-pub(crate) fn unsupported_fields(spec: &HostedClusterSpec, orchestrated: bool) -> Vec<String> {
+/// The fields and annotations that have no effect.
+pub(crate) fn without_effect(cluster: &HostedCluster, orchestrated: bool) -> Vec<String> {
+    let is_known = |key: &str| orchestrated && plane::is_requests_annotation(key);
+    let annotations =
+        hostel_api::annotations::without_effect_on_cluster(&cluster.metadata, is_known);
+    [unsupported_fields(&cluster.spec, orchestrated), annotations].concat()
+}
+
+fn unsupported_fields(spec: &HostedClusterSpec, orchestrated: bool) -> Vec<String> {
     let networking = spec.networking.clone().unwrap_or_default();
     let api = spec.api_server_networking();
     let volume = spec

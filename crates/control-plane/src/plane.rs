@@ -12,7 +12,7 @@ use k8s_openapi::{api::core::v1::Toleration, apimachinery::pkg::util::intstr::In
 use kube::ResourceExt;
 use serde::de::DeserializeOwned;
 
-use crate::{Role, status};
+use crate::{Role, planner::status};
 
 const RESTART_DATE: &str = "hypershift.openshift.io/restart-date";
 /// Followed by `<component>.<component>`.
@@ -153,6 +153,11 @@ fn publishing(spec: &HostedClusterSpec, service: &str) -> Result<Publishing, Str
             "spec.services: nodes cannot reach {service} by type {other}; create the cluster with LoadBalancer, NodePort or Route"
         )),
     }
+}
+
+/// Whether `key` is the annotation that sets some component's resource requests.
+pub(crate) fn is_requests_annotation(key: &str) -> bool {
+    (Role::ALL.iter()).any(|role| key == format!("{REQUESTS}{role}.{role}"))
 }
 
 fn requests(cluster: &HostedCluster) -> Result<BTreeMap<Role, BTreeMap<String, String>>, String> {

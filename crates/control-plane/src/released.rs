@@ -4,8 +4,8 @@ use hostel_testkit::released::{management, now, opens_whole, path, text};
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::ResourceExt;
 
-use crate::controller::objects::{KEYS_SECRET, stored_keys};
 use crate::fixtures::{settings, site};
+use crate::objects::{KEYS_SECRET, stored_keys};
 use crate::store;
 
 fn secret() -> Secret {

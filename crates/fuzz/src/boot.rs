@@ -95,7 +95,7 @@ pub fn token_secret(input: &[u8]) -> Option<()> {
     let packed = revision.pack();
     assert!(has_fraction(&config) || packed.unpack().unwrap() == revision);
     // The scaler has a reader of its own.
-    store(&mut secret, "config", packed.config);
+    store(&mut secret, "config", packed.config.to_vec());
     let settings = hostel_scaler::fuzzing::stored_settings(&secret).unwrap();
     assert_eq!(
         settings.kernel_arguments,

@@ -5,6 +5,7 @@ use hostel_api::{
     manifest::{self, Document},
     node_pool::{NodePool, NodePoolSpec},
 };
+use hostel_control_plane::planner::{self, Observed};
 use hostel_plan::{Baseline, Input, admission::Admission};
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
@@ -43,16 +44,16 @@ pub fn yaml_copy(input: &[u8]) -> Option<()> {
 
 /// What is admitted can be read, and the operator's checks can judge it.
 pub fn admission(input: &[u8]) -> Option<()> {
-    thread_local! {
-        static CLUSTERS: Admission = Admission::hosted_clusters();
-        static POOLS: Admission = Admission::node_pools();
-    }
     let both: Value = json(input)?;
-    let cluster = CLUSTERS.with(|it| admit::<HostedClusterSpec>(it, &both["cluster"]));
-    let pool = POOLS.with(|it| admit::<NodePoolSpec>(it, &both["pool"]));
+    let cluster = admit::<HostedClusterSpec>(Admission::hosted_clusters(), &both["cluster"]);
+    let pool = admit::<NodePoolSpec>(Admission::node_pools(), &both["pool"]);
     let cluster: HostedCluster = serde_json::from_value(cluster?).ok()?;
     let pool: NodePool = serde_json::from_value(pool?).ok()?;
-    let mut problems = hostel_control_plane::problems(&cluster);
+    let mut problems = planner::check(&Observed::without_runtime(
+        cluster.clone().into(),
+        Vec::new(),
+    ))
+    .refusals();
     problems.extend(hostel_nodepool::checks::problems(&cluster, &pool));
     assert!(problems.iter().all(|problem| !problem.is_empty()));
     Some(())

@@ -1,5 +1,6 @@
 //! What the scaler reads: workloads, nodes' settings, OCM's replies and its own records.
 
+use hostel_api::node_model::NodeModel;
 use hostel_api::{
     name_syntax::{is_label_value, is_qualified_name},
     shapes,
@@ -50,7 +51,10 @@ pub fn kubelet_settings(input: &[u8]) -> Option<()> {
         kubelet,
     };
     let shape = shapes::lookup("m5.4xlarge").unwrap();
-    let node = NodeShape::virtual_machine("m5.4xlarge", shape, None, &settings);
+    let node = NodeShape::foreseen(
+        "m5.4xlarge",
+        NodeModel::virtual_machine("m5.4xlarge", shape, None, &settings),
+    );
     for (name, free) in node.free.iter().filter(|(name, _)| *name != "pods") {
         assert!(free <= node.capacity.get(name), "{name}");
     }

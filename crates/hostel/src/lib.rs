@@ -8,7 +8,6 @@ mod local_plane;
 mod metrics;
 mod output;
 mod overview;
-mod program_pages;
 mod service;
 mod simulation;
 mod unknown;

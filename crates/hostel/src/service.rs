@@ -14,7 +14,7 @@ use tokio::{
     task::JoinSet,
 };
 
-use crate::{metrics, program_pages};
+use crate::metrics;
 
 const RESIGN_LIMIT: Duration = Duration::from_secs(5);
 
@@ -84,7 +84,6 @@ impl ServiceArgs {
         let mut kept = None;
         let work = async {
             kept = Some(start(&mut service).await?);
-            program_pages::release();
             // Better restarted whole than left running with a part missing.
             Err(service.failure().await)
         };

@@ -51,6 +51,14 @@ impl NodeConfig {
         &self.system.kernel_arguments
     }
 
+    /// What the model of a node needs of it.
+    pub fn node_settings(self) -> hostel_api::node_model::NodeSettings {
+        hostel_api::node_model::NodeSettings {
+            kubelet: self.kubelet,
+            kernel_arguments: self.system.kernel_arguments,
+        }
+    }
+
     pub fn proxy(&self) -> &Proxy {
         &self.proxy
     }

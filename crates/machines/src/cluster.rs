@@ -10,8 +10,7 @@ use hostel_api::hosted_cluster::{HostedCluster, HostedClusterStatus};
 use hostel_api::keys;
 use hostel_api::node_pool::NodePool;
 use hostel_reconcile::{
-    Cache, Filter, Guests, Next, Object, ObjectKey, OfCluster, Queue, Referenced, Result, Tenancy,
-    plane_of,
+    Cache, Controller, Filter, Guests, Next, ObjectKey, OfCluster, Referenced, Result, plane_of,
 };
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
@@ -19,11 +18,11 @@ use kube::Resource;
 use kube::api::ObjectMeta;
 
 use crate::objects::{is_deleting, leaves_orphans};
-use crate::world::{FEW_WORKERS, World, queue_changes};
+use crate::world::{FEW_WORKERS, World};
 
 const MANAGER: &str = "machines";
 
-struct Controller<'a> {
+struct Reconciler<'a> {
     world: &'a World,
     pools: Cache<NodePool>,
     clusters: Cache<Cluster>,
@@ -33,49 +32,35 @@ struct Controller<'a> {
 
 pub async fn run(world: &World) {
     let ours = || Filter::labels(format!("{}={MANAGER}", keys::MANAGED_BY));
-    let controller = Controller {
+    let reconciler = Reconciler {
         world,
         pools: world.management.cache(),
         clusters: world.management.cache_where(ours()),
         planes: world.management.cache_where(ours()),
         secrets: world.management.referenced(),
     };
-    let queue = Queue::new("cluster");
-    queue_changes(&world.clusters, &queue);
-    queue_owner(&controller.clusters, &queue);
-    queue_owner(&controller.planes, &queue);
-    let on_pool = queue.clone();
-    controller.pools.on_change(move |old, new| {
-        if let Some(pool) = new.or(old).filter(|_| new.is_none_or(is_deleting)) {
-            on_pool.push(pool.cluster());
-        }
-    });
-    let (on_secret, hosted) = (queue.clone(), world.clusters.clone());
-    controller.secrets.on_change(move |secret| {
-        let copies = hosted.by_place().keys_of_groups_in(&secret.namespace);
-        let originals = hosted.by_kubeconfig().keys(secret);
-        (copies.into_iter().chain(originals)).for_each(|key| on_secret.push(key));
-    });
-    tokio::join!(
-        controller.pools.ready(),
-        controller.clusters.ready(),
-        controller.planes.ready()
-    );
-    let tenancy = |key: &ObjectKey| Some(Tenancy::of_cluster(&*world.clusters.find(key)?));
-    let pass = |key| controller.reconcile(key);
-    world.shard().run(&queue, FEW_WORKERS, tenancy, pass).await;
+    let hosted = world.clusters.clone();
+    Controller::new("cluster")
+        .reconciles(&world.clusters)
+        .owns(&reconciler.clusters, keys::CLUSTER)
+        .owns(&reconciler.planes, keys::CLUSTER)
+        .watches_changes(&reconciler.pools, |old, new| {
+            let ending = new.or(old).filter(|_| new.is_none_or(is_deleting));
+            ending.map(NodePool::cluster)
+        })
+        .references(&reconciler.secrets, move |secret| {
+            let copies = hosted.by_place().keys_of_groups_in(&secret.namespace);
+            copies
+                .into_iter()
+                .chain(hosted.by_kubeconfig().keys(secret))
+        })
+        .sharded(world.shard(), world.clusters.tenancy())
+        .workers(FEW_WORKERS)
+        .run(|key| reconciler.reconcile(key))
+        .await;
 }
 
-fn queue_owner<K: Object>(cache: &Cache<K>, queue: &Queue) {
-    let queue = queue.clone();
-    cache.on_touch(move |object| {
-        if let Some(owner) = ObjectKey::annotated(object, keys::CLUSTER) {
-            queue.push(owner);
-        }
-    });
-}
-
-impl Controller<'_> {
+impl Reconciler<'_> {
     async fn reconcile(&self, key: ObjectKey) -> Result<Next> {
         if let Some(hosted) = self.world.clusters.find(&key) {
             if !is_deleting(&*hosted) {

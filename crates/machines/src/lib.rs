@@ -26,7 +26,6 @@ mod unsupported;
 mod world;
 
 use hostel_reconcile::{Connection, Guests};
-pub use machine::CLONED_FROM_ANNOTATION;
 pub use provider::{
     Instance, InstanceState, MachineId, MachineRequest, Provider, ProviderError, Providers, Removal,
 };

@@ -114,11 +114,6 @@ pub fn adoptions<'a, P: Resource<DynamicType = ()>, K: Resource + Clone>(
         .collect()
 }
 
-/// Whether `stored` is the same object as `cached`, and is staying.
-pub fn is_staying<K: Resource>(cached: &K, stored: Option<&K>) -> bool {
-    stored.is_some_and(|it| it.uid() == cached.uid() && !is_deleting(it))
-}
-
 pub fn is_deleting(object: &impl Resource) -> bool {
     object.meta().deletion_timestamp.is_some()
 }

@@ -96,8 +96,9 @@ pub fn set_conditions(
     );
 }
 
-/// Adds to a pass's planned conditions why the API server did not take one of its writes.
-pub fn note_refusal(planned: &mut [Condition], error: &hostel_reconcile::Error) {
+/// Adds to a plan's conditions why the API server did not take one of its writes. `None` if that
+/// was only the cache being behind.
+pub fn note_refusal(planned: &mut [Condition], error: &hostel_reconcile::Error) -> Option<()> {
     let scaling_up = planned
         .iter_mut()
         .find(|planned| planned.type_ == condition::SCALING_UP);
@@ -105,4 +106,5 @@ pub fn note_refusal(planned: &mut [Condition], error: &hostel_reconcile::Error) 
         scaling_up.reason = WRITE_REFUSED.to_owned();
         scaling_up.message = crate::machine::node::bounded(&error.to_string()).to_owned();
     }
+    (!error.is_conflict() && !error.is_not_found()).then_some(())
 }

@@ -7,21 +7,20 @@ use std::time::Duration;
 use hostel_api::capi::{Machine, MachineDeployment, MachineSet};
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_reconcile::{
-    Cache, Connection, Guests, Object, ObjectKey, Queue, Result, Shard, Tenancy, merge_patch,
+    Cache, Connection, Guests, Index, Object, ObjectKey, Plan, Shard, Tenancy, Write,
 };
 use k8s_openapi::api::core::v1::Node;
 use kube::{Resource, ResourceExt};
 use parking_lot::Mutex;
-use serde_json::json;
 use tokio::time::Instant;
 
 use crate::machine::node::{belongs_to, expected_name};
 use crate::objects::{controller_name, controls, is_deleting};
 
-/// For queues whose passes wait on a provider or a hosted cluster: every key gets a worker, so
+/// For queues whose reconciles wait on a provider or a hosted cluster: every key gets a worker, so
 /// none that hangs delays another.
 pub const A_WORKER_EACH: usize = usize::MAX;
-/// For queues whose passes talk to the management cluster alone.
+/// For queues whose reconciles talk to the management cluster alone.
 pub const FEW_WORKERS: usize = 8;
 /// How long a cluster may be silent before any status says so. A restart then changes none.
 const SILENCE_TOLERATED: Duration = Duration::from_secs(30);
@@ -67,6 +66,27 @@ impl World {
         self.shard().serves(&Tenancy::Plane {
             namespace: namespace.to_owned(),
             ending: true,
+        })
+    }
+
+    /// Gives the keys of a namespace's Machines.
+    pub fn by_namespace(&self) -> impl Fn(&str) -> Vec<ObjectKey> + Clone + use<> {
+        let machines = self.machines.clone();
+        move |namespace| {
+            Vec::from_iter(
+                machines
+                    .in_namespace(namespace)
+                    .iter()
+                    .map(|it| ObjectKey::of(&**it)),
+            )
+        }
+    }
+
+    /// The Machines by their namespace and the name of their Node, so that a Node's change costs no scan.
+    pub fn by_node(&self) -> Index<Machine> {
+        self.machines.index("node", |machine| {
+            let place = machine.namespace().zip(expected_name(machine));
+            Vec::from_iter(place.map(|(namespace, node)| ObjectKey::new(namespace, node)))
         })
     }
 
@@ -154,14 +174,6 @@ impl World {
         };
         self.guests.for_each(follow).await;
     }
-
-    /// Stores `new` in place of `old`, unless the object has changed since. Returns it as it now is.
-    pub async fn update<K: Object>(&self, old: &K, new: &K) -> Result<K> {
-        match merge_patch(&json!(old), &json!(new)) {
-            Some(patch) => self.management.patch_unchanged(old, patch).await,
-            None => Ok(old.clone()),
-        }
-    }
 }
 
 pub fn node_of(machine: &Machine, nodes: &Cache<Node>) -> Option<Arc<Node>> {
@@ -190,41 +202,36 @@ pub fn tenancy<K: Object>(cache: &Cache<K>) -> impl Fn(&ObjectKey) -> Option<Ten
     |key| Some(Tenancy::in_plane(&*cache.find(key)?))
 }
 
-/// Queues each object of `cache` when it changes.
-pub fn queue_changes<K: Object>(cache: &Cache<K>, queue: &Queue) {
-    let queue = queue.clone();
-    cache.on_touch(move |object| queue.push(ObjectKey::of(object)));
+/// The keys of the `Parent`s that control, or controlled, a changed object.
+pub fn parents<Parent: Object, K: Object>(
+    old: Option<&K>,
+    new: Option<&K>,
+) -> [Option<ObjectKey>; 2] {
+    [old, new].map(|child| {
+        Some(ObjectKey::new(
+            child?.namespace()?,
+            controller_name::<Parent>(child?)?,
+        ))
+    })
 }
 
-/// Queues the `Parent` that controls, or controlled, an object of `cache` when that changes.
-pub fn queue_parents<Parent: Object, K: Object>(cache: &Cache<K>, queue: &Queue) {
-    let queue = queue.clone();
-    cache.on_change(move |old, new| {
-        for child in old.into_iter().chain(new) {
-            if let Some(parent) = controller_name::<Parent>(child) {
-                queue.push(ObjectKey::new(
-                    child.namespace().unwrap_or_default(),
-                    parent,
-                ));
-            }
-        }
-    });
+/// The plan for an object that `finalizer` does not hold: put it on, unless the object is going.
+pub fn hold<K: Object>(object: &Arc<K>, finalizer: &str) -> Option<Plan> {
+    (!has_finalizer(&**object, finalizer))
+        .then(|| Plan::only(Write::finalizer(object, finalizer, !is_deleting(&**object))))
 }
 
-/// The object, with `finalizer` on it; `None` if it is gone, or is going and no longer held.
-pub async fn held<K: Object>(
-    world: &World,
-    object: Option<Arc<K>>,
-    finalizer: &str,
-) -> Result<Option<K>> {
-    match object {
-        Some(object) if !is_deleting(&*object) || has_finalizer(&*object, finalizer) => world
-            .management
-            .add_finalizer(&*object, finalizer)
-            .await
-            .map(Some),
-        _ => Ok(None),
-    }
+/// Goes on only if the server still has this very object, and it is not being deleted.
+pub fn confirm_staying<K: Object>(object: &K) -> Write {
+    let uid = object.uid();
+    Write::confirm::<K>(ObjectKey::of(object), move |stored| {
+        stored.is_some_and(|it| it.uid == uid && it.deletion_timestamp.is_none())
+    })
+}
+
+/// For the planners that give each object as it is and as it should be.
+pub fn update<K: Object>((old, new): (&K, K)) -> Write {
+    Write::update(&Arc::new(old.clone()), new)
 }
 
 pub fn has_finalizer(object: &impl Resource, finalizer: &str) -> bool {

@@ -2,6 +2,7 @@
 //!
 //! Every struct is taken apart without `..`, so a new field does not compile until it is classed.
 
+use hostel_api::duration;
 use hostel_api::keys::{IMDS_TOKENS, SPOT};
 use hostel_api::node_pool::{
     AwsPlatform, LocalPlatform, Management, NodePool, NodePoolPlatform, NodePoolSpec, UpgradeType,
@@ -25,9 +26,22 @@ pub enum Effect {
     Replace,
 }
 
+/// What a field is part of, where that says more about its effect than the field alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Subject {
+    Release,
+    /// The effect is that of the documents that come and go.
+    Config,
+    /// Likewise.
+    Tuning,
+    Template,
+    Other,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FieldChange {
     pub field: &'static str,
+    pub subject: Subject,
     pub effect: Effect,
 }
 
@@ -64,72 +78,12 @@ pub fn between(old: &NodePool, new: &NodePool) -> Vec<FieldChange> {
     let version = |image: &str| image.parse::<Release>().ok().map(|release| release.version);
     let upgrades = version(&release.image) != version(&was.release.image);
 
-    let mut changes = Changes::default();
-    // The CRD refuses these edits; they take a new pool.
-    changes.note(
-        "spec.clusterName",
-        cluster_name,
-        &was.cluster_name,
-        Effect::Replace,
-    );
-    changes.note("spec.arch", arch, &was.arch, Effect::Replace);
-    let field = "spec.management.upgradeType";
-    changes.note(
-        field,
-        upgrade_type,
-        &was.management.upgrade_type,
-        Effect::Replace,
-    );
-
-    let effect = if upgrades { revision } else { Effect::None };
-    changes.note("spec.release.image", release, &was.release, effect);
-    changes.note("spec.replicas", replicas, &was.replicas, Effect::Scale);
-    changes.note(
-        "spec.autoScaling",
-        auto_scaling,
-        &was.auto_scaling,
-        Effect::Scale,
-    );
-    changes.note(
-        "spec.nodeLabels",
-        node_labels,
-        &was.node_labels,
-        Effect::Live,
-    );
-    changes.note("spec.taints", taints, &was.taints, Effect::Live);
-    changes.note(
-        "spec.tuningConfig",
-        tuning_config,
-        &was.tuning_config,
-        Effect::Live,
-    );
-    for (field, differs) in [
-        ("spec.config", *config != was.config),
-        (
-            "spec.management.replace",
-            *replace != was.management.replace,
-        ),
-        (
-            "spec.management.inPlace",
-            *in_place != was.management.in_place,
-        ),
-        (
-            "spec.management.autoRepair",
-            *auto_repair != was.management.auto_repair,
-        ),
-        (
-            "spec.nodeDrainTimeout",
-            *node_drain_timeout != was.node_drain_timeout,
-        ),
-        (
-            "spec.nodeVolumeDetachTimeout",
-            *node_volume_detach_timeout != was.node_volume_detach_timeout,
-        ),
-        ("spec.pausedUntil", *paused_until != was.paused_until),
-    ] {
-        changes.note(field, differs, false, Effect::None);
-    }
-
+    let (ours, theirs) = (&new.spec.management, &was.management);
+    // A default that is spelled out is no change.
+    let budgets = |it: &Management| (it.strategy(), it.max_surge(), it.max_unavailable());
+    let rolls_otherwise = budgets(ours) != budgets(theirs);
+    let timeout = |text: &Option<String>| duration::parse(text.as_deref().unwrap_or("0s")).ok();
+    let pause = |until: &Option<String>| until.clone().filter(|until| until != "false");
     // Only the template's name knows which spellings mean the same machine.
     let name = |pool| crate::capi::template(&Default::default(), pool);
     let template = if name(old) == name(new) {
@@ -137,15 +91,95 @@ pub fn between(old: &NodePool, new: &NodePool) -> Vec<FieldChange> {
     } else {
         template
     };
+    let upgrade = if upgrades { revision } else { Effect::None };
+
+    let mut changes = Changes::default();
+    // The CRD refuses these edits; they take a new pool.
+    changes.note(
+        Subject::Other,
+        Effect::Replace,
+        &[
+            ("spec.clusterName", *cluster_name != was.cluster_name),
+            ("spec.arch", *arch != was.arch),
+            (
+                "spec.management.upgradeType",
+                *upgrade_type != theirs.upgrade_type,
+            ),
+        ],
+    );
+    changes.note(
+        Subject::Release,
+        upgrade,
+        &[("spec.release.image", *release != was.release)],
+    );
+    changes.note(
+        Subject::Other,
+        Effect::Scale,
+        &[
+            ("spec.replicas", *replicas != was.replicas),
+            ("spec.autoScaling", *auto_scaling != was.auto_scaling),
+        ],
+    );
+    changes.note(
+        Subject::Other,
+        Effect::Live,
+        &[
+            ("spec.nodeLabels", *node_labels != was.node_labels),
+            ("spec.taints", *taints != was.taints),
+        ],
+    );
+    changes.note(
+        Subject::Tuning,
+        Effect::Live,
+        &[("spec.tuningConfig", *tuning_config != was.tuning_config)],
+    );
+    changes.note(
+        Subject::Config,
+        Effect::None,
+        &[("spec.config", *config != was.config)],
+    );
+    changes.note(
+        Subject::Other,
+        Effect::None,
+        &[
+            (
+                "spec.management.replace",
+                rolls_otherwise && *replace != theirs.replace,
+            ),
+            (
+                "spec.management.inPlace",
+                rolls_otherwise && *in_place != theirs.in_place,
+            ),
+            (
+                "spec.management.autoRepair",
+                *auto_repair != theirs.auto_repair,
+            ),
+            (
+                "spec.nodeDrainTimeout",
+                timeout(node_drain_timeout) != timeout(&was.node_drain_timeout),
+            ),
+            (
+                "spec.nodeVolumeDetachTimeout",
+                timeout(node_volume_detach_timeout) != timeout(&was.node_volume_detach_timeout),
+            ),
+            (
+                "spec.pausedUntil",
+                pause(paused_until) != pause(&was.paused_until),
+            ),
+        ],
+    );
     changes.platform(platform, &was.platform, template);
-    for key in [IMDS_TOKENS, SPOT] {
-        changes.note(
+    let differs = |key| {
+        (
             key,
-            annotation(&new.metadata, key),
-            annotation(&old.metadata, key),
-            template,
-        );
-    }
+            annotation(&new.metadata, key) != annotation(&old.metadata, key),
+        )
+    };
+    changes.note(
+        Subject::Template,
+        template,
+        &[IMDS_TOKENS, SPOT].map(differs),
+    );
     changes.0
 }
 
@@ -153,10 +187,14 @@ pub fn between(old: &NodePool, new: &NodePool) -> Vec<FieldChange> {
 struct Changes(Vec<FieldChange>);
 
 impl Changes {
-    fn note<T: PartialEq>(&mut self, field: &'static str, new: T, old: T, effect: Effect) {
-        if new != old {
-            self.0.push(FieldChange { field, effect });
-        }
+    /// Each field comes with whether it differs.
+    fn note(&mut self, subject: Subject, effect: Effect, fields: &[(&'static str, bool)]) {
+        let changed = fields.iter().filter(|(_, differs)| *differs);
+        self.0.extend(changed.map(|&(field, _)| FieldChange {
+            field,
+            subject,
+            effect,
+        }));
     }
 
     fn platform(&mut self, new: &NodePoolPlatform, was: &NodePoolPlatform, template: Effect) {
@@ -166,8 +204,16 @@ impl Changes {
             aws,
             other,
         } = new;
-        self.note("spec.platform.type", type_, &was.type_, Effect::Replace);
-        self.note("spec.platform", other, &was.other, Effect::None);
+        self.note(
+            Subject::Template,
+            Effect::Replace,
+            &[("spec.platform.type", *type_ != was.type_)],
+        );
+        self.note(
+            Subject::Other,
+            Effect::None,
+            &[("spec.platform", *other != was.other)],
+        );
 
         let LocalPlatform {
             simulated,
@@ -175,16 +221,15 @@ impl Changes {
         } = local.clone().unwrap_or_default();
         let old = was.local.clone().unwrap_or_default();
         self.note(
-            "spec.platform.local.simulated",
-            simulated,
-            old.simulated,
+            Subject::Template,
             template,
-        );
-        self.note(
-            "spec.platform.local.instanceType",
-            instance_type,
-            old.instance_type,
-            template,
+            &[
+                ("spec.platform.local.simulated", simulated != old.simulated),
+                (
+                    "spec.platform.local.instanceType",
+                    instance_type != old.instance_type,
+                ),
+            ],
         );
 
         let AwsPlatform {
@@ -200,39 +245,40 @@ impl Changes {
         } = aws.clone().unwrap_or_default();
         let old = was.aws.clone().unwrap_or_default();
         self.note(
-            "spec.platform.aws.resourceTags",
-            resource_tags,
-            old.resource_tags,
+            Subject::Other,
             Effect::None,
+            &[
+                (
+                    "spec.platform.aws.resourceTags",
+                    resource_tags != old.resource_tags,
+                ),
+                ("spec.platform.aws.imageType", image_type != old.image_type),
+            ],
         );
         self.note(
-            "spec.platform.aws.imageType",
-            image_type,
-            old.image_type,
-            Effect::None,
+            Subject::Template,
+            template,
+            &[
+                (
+                    "spec.platform.aws.instanceType",
+                    instance_type != old.instance_type,
+                ),
+                ("spec.platform.aws.subnet", subnet != old.subnet),
+                ("spec.platform.aws.ami", ami != old.ami),
+                (
+                    "spec.platform.aws.instanceProfile",
+                    instance_profile != old.instance_profile,
+                ),
+                (
+                    "spec.platform.aws.rootVolume",
+                    root_volume != old.root_volume,
+                ),
+                (
+                    "spec.platform.aws.securityGroups",
+                    security_groups != old.security_groups,
+                ),
+                ("spec.platform.aws.placement", placement != old.placement),
+            ],
         );
-        for (field, differs) in [
-            (
-                "spec.platform.aws.instanceType",
-                instance_type != old.instance_type,
-            ),
-            ("spec.platform.aws.subnet", subnet != old.subnet),
-            ("spec.platform.aws.ami", ami != old.ami),
-            (
-                "spec.platform.aws.instanceProfile",
-                instance_profile != old.instance_profile,
-            ),
-            (
-                "spec.platform.aws.rootVolume",
-                root_volume != old.root_volume,
-            ),
-            (
-                "spec.platform.aws.securityGroups",
-                security_groups != old.security_groups,
-            ),
-            ("spec.platform.aws.placement", placement != old.placement),
-        ] {
-            self.note(field, differs, false, template);
-        }
     }
 }

@@ -2,7 +2,9 @@
 
 use hostel_api::conditions::AS_EXPECTED;
 use hostel_api::hosted_cluster::{HostedCluster, recovery};
+use hostel_api::keys::SKIP_RELEASE_VALIDATION;
 use hostel_api::node_pool::{IntOrString, NodePool, UpgradeStrategy, UpgradeType};
+use hostel_api::platform::Hardware;
 use hostel_api::version::{KubeVersion, MAX_SKEW, Release};
 use hostel_api::{duration, pause, shapes};
 use jiff::Timestamp;
@@ -10,8 +12,6 @@ use jiff::Timestamp;
 use crate::capi::{self, platform};
 use crate::condition::{self, VALIDATION_FAILED};
 use crate::owner::annotation;
-
-const SKIP_RELEASE_VALIDATION: &str = "hypershift.openshift.io/skip-release-image-validation";
 
 /// What a finding means for a new revision. None of them stops a pool from scaling.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,17 +87,6 @@ pub fn problems(cluster: &HostedCluster, pool: &NodePool) -> Vec<String> {
 }
 
 /// `just_finished` is the version of a rollout that the pool's status may not show yet.
-/// Why `spec.tuningConfig` would not even be handed to a tuning controller.
-pub fn tuning_problem(pool: &NodePool, sources: &crate::config::Sources) -> Option<String> {
-    let error = crate::tuning::copies(pool, sources).err()?;
-    Some(error.to_string())
-}
-
-/// Whether the pool or its cluster is paused.
-pub fn is_paused(cluster: &HostedCluster, pool: &NodePool, now: Timestamp) -> bool {
-    Pause::of(cluster, pool, now).active
-}
-
 pub(crate) fn of_spec(
     cluster: &HostedCluster,
     pool: &NodePool,
@@ -235,13 +224,10 @@ fn arch(cluster: &HostedCluster, pool: &NodePool) -> Finding {
     {
         return refuse(format!("the cluster's release is for {payload} alone"));
     }
-    if let Some(aws) = &pool.spec.platform.aws
-        && let Some(shape) = shapes::for_pool(pool, &aws.instance_type).filter(|it| it.arch != arch)
+    if let Hardware::VirtualMachine { instance_type, .. } = pool.hardware()
+        && let Some(shape) = shapes::for_pool(pool, instance_type).filter(|it| it.arch != arch)
     {
-        return refuse(format!(
-            "instance type {} is {}",
-            aws.instance_type, shape.arch
-        ));
+        return refuse(format!("instance type {instance_type} is {}", shape.arch));
     }
     Finding::fine(condition::VALID_ARCH_PLATFORM, "")
 }

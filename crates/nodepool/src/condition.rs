@@ -27,7 +27,8 @@ pub const VALID_PLATFORM_CONFIG: &str = "ValidPlatformConfig";
 pub const VALID_PLATFORM_IMAGE: &str = "ValidPlatformImage";
 pub const VALID_RELEASE_IMAGE: &str = "ValidReleaseImage";
 
-pub(crate) const VALIDATION_FAILED: &str = "ValidationFailed";
+pub const PROGRAMS_UNAVAILABLE: &str = "ProgramsUnavailable";
+pub const VALIDATION_FAILED: &str = "ValidationFailed";
 
 /// Conditions that exist only while they have something to say.
 pub(crate) const OCCASIONAL: [&str; 6] = [

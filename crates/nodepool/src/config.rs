@@ -8,20 +8,20 @@ pub use hostel_api::keys::GENERATED_LABEL;
 use hostel_api::node_pool::{LocalRef, NodePool};
 use hostel_api::version::{Release, ReleaseError};
 use hostel_machine_config::{ClusterSettings, Kind, Merged, Mirror, Proxy, Source, merge};
+use hostel_reconcile::named;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::ResourceExt;
 
 use crate::mirror::{ConfigCopy, Role};
 use crate::revision::{PackedRevision, Revision};
-use crate::write::named;
 
 /// Label `true` on a ConfigMap that a control plane provides for all its pools.
 pub const CORE_LABEL: &str = "hypershift.openshift.io/core-ignition-config";
 
 const CONFIG_KEY: &str = "config";
-const SSH_KEY: &str = "id_rsa.pub";
-pub(crate) const PULL_SECRET_KEY: &str = ".dockerconfigjson";
-pub(crate) const TRUST_BUNDLE_KEY: &str = "ca-bundle.crt";
+pub const SSH_KEY: &str = "id_rsa.pub";
+pub const PULL_SECRET_KEY: &str = ".dockerconfigjson";
+pub const TRUST_BUNDLE_KEY: &str = "ca-bundle.crt";
 /// What fits in a Secret, less room for the token's other keys.
 const MAX_PACKED_BYTES: usize = 1000 * 1024;
 
@@ -136,7 +136,7 @@ impl Config {
 
 /// Whether the cluster's pull secret and trust bundle are among these objects. Their contents are
 /// outside the revision, but a rollout without them would give up nodes for ones that cannot boot.
-pub fn check_payload_inputs(
+pub(crate) fn check_payload_inputs(
     cluster: &HostedCluster,
     secrets: &[Arc<Secret>],
     config_maps: &[Arc<ConfigMap>],

@@ -16,16 +16,14 @@ pub mod in_place;
 mod mirror;
 mod owned;
 mod owner;
-mod planner;
+pub mod planner;
 mod queues;
 #[cfg(test)]
 mod released;
 pub mod revision;
-#[doc(hidden)]
-pub mod simulation;
 pub mod tokens;
 mod tuning;
-mod write;
 
 pub use controller::{run, run_with_programs};
+pub use owned::Owned;
 pub use owner::PoolRef;

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use hostel_api::{keys, names};
+use hostel_reconcile::{Write, Writes, named};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 
 use crate::owner::{PoolRef, label, set_label};
-use crate::write::{Change, Writes, named};
 
 const MIRRORED_LABEL: &str = "hypershift.openshift.io/mirrored-config";
 
@@ -97,14 +97,17 @@ impl Mirror<'_> {
                 None => copy.spare_name.clone(),
             };
             let new = || self.pool.child(self.namespace, &name);
-            writes.push(Change::ensure(live, new, |map| {
-                set_label(&mut map.metadata, keys::NODE_POOL, &self.pool.name);
-                set_label(&mut map.metadata, copy.role.label(), "true");
-                if Role::CONFIG.contains(&copy.role) {
-                    set_label(&mut map.metadata, MIRRORED_LABEL, "true");
-                }
-                map.data = Some([(copy.role.key().to_owned(), copy.text.clone())].into());
-            }));
+            writes.push(
+                Write::ensure(live, new, |map| {
+                    set_label(&mut map.metadata, keys::NODE_POOL, &self.pool.name);
+                    set_label(&mut map.metadata, copy.role.label(), "true");
+                    if Role::CONFIG.contains(&copy.role) {
+                        set_label(&mut map.metadata, MIRRORED_LABEL, "true");
+                    }
+                    map.data = Some([(copy.role.key().to_owned(), copy.text.clone())].into());
+                })
+                .map(Write::unconditional),
+            );
             kept.push(name);
         }
         writes.delete(self.live.iter().filter(|map| {

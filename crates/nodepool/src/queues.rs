@@ -2,12 +2,10 @@
 
 use std::{
     collections::HashMap,
-    fmt::Display,
-    hash::Hash,
     sync::{Arc, Weak},
 };
 
-use hostel_reconcile::Queue;
+use hostel_reconcile::{Queue, QueueKey};
 use parking_lot::Mutex;
 
 /// The queue of each cluster that is being served, by control plane namespace.
@@ -17,7 +15,7 @@ pub(crate) struct Queues<Key> {
     open: Arc<Mutex<HashMap<String, Weak<Queue<Key>>>>>,
 }
 
-impl<Key: Clone + Eq + Hash + Display> Queues<Key> {
+impl<Key: QueueKey> Queues<Key> {
     pub fn new(name: &'static str) -> Self {
         Self {
             name,
@@ -34,9 +32,9 @@ impl<Key: Clone + Eq + Hash + Display> Queues<Key> {
         queue
     }
 
-    pub fn push(&self, namespace: Option<&str>, key: Key) {
+    pub fn push(&self, namespace: Option<&str>, key: Key, cause: &'static str) {
         if let Some(queue) = namespace.and_then(|name| self.open.lock().get(name)?.upgrade()) {
-            queue.push(key);
+            queue.push(key, cause);
         }
     }
 }

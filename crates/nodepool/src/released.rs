@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use hostel_api::{aws_machine::AWSMachineTemplate, infra::LocalMachineTemplate};
 use hostel_api::{capi::MachineSet, hosted_cluster::HostedCluster, keys, node_pool::NodePool};
 use hostel_machine_config::UserData;
 use hostel_testkit::released::{self, Stored, hosted, management, named};
@@ -72,8 +73,15 @@ fn observe(pool: NodePool) -> (Observed, Sources) {
         owned: Owned {
             secrets: owned_by(&pool),
             config_maps,
-            local_templates: owned_by(&pool),
-            aws_templates: owned_by(&pool),
+            templates: (owned_by::<LocalMachineTemplate>(&pool)
+                .into_iter()
+                .map(Into::into))
+            .chain(
+                owned_by::<AWSMachineTemplate>(&pool)
+                    .into_iter()
+                    .map(Into::into),
+            )
+            .collect(),
             deployments: owned_by(&pool),
             sets: owned_by(&pool),
             health_checks: owned_by(&pool),
@@ -87,7 +95,8 @@ fn observe(pool: NodePool) -> (Observed, Sources) {
 }
 
 fn writes(plan: &Plan) -> Vec<String> {
-    let all = plan.ordered.0.iter().chain(&plan.independent.0);
+    let lists = [&plan.first, &plan.ordered, &plan.independent];
+    let all = lists.into_iter().flat_map(|list| &list.0);
     all.map(ToString::to_string).collect()
 }
 
@@ -105,7 +114,6 @@ fn pools_keep_their_revisions_and_need_no_write() {
 
         let plan = planner::plan(&observed, released::now(), &mut Credential::random);
         assert_eq!(writes(&plan), [""; 0], "{name}");
-        assert_eq!(plan.metadata, pool.metadata, "{name}");
 
         // Tokens are rotated in the Secrets that they are in.
         let later = released::now() + SignedDuration::from_hours(24 * 365);

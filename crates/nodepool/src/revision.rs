@@ -1,13 +1,9 @@
 //! What a pool's nodes run, and its identity.
 
-use std::io::{Read, Write};
+use std::sync::Arc;
 
-use flate2::{Compression, read::GzDecoder, write::GzEncoder};
-use hostel_api::{names, version::KubeVersion};
+use hostel_api::{names, token_secret, version::KubeVersion};
 use hostel_machine_config::NodeConfig;
-
-/// The most that a revision's configuration may take when unpacked.
-const MAX_UNPACKED: u64 = 64 << 20;
 
 /// Everything of the user's that ends up on a node. Nodes are disturbed only when this changes.
 #[derive(Clone, Debug, PartialEq)]
@@ -35,17 +31,11 @@ impl Revision {
     /// The form that a token Secret stores.
     pub fn pack(&self) -> PackedRevision {
         let config = self.config.encode();
-        let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
-        // Writing to memory cannot fail.
-        let packed = gzip
-            .write_all(&config)
-            .and_then(|()| gzip.finish())
-            .unwrap_or_default();
         PackedRevision {
             id: self.id(),
             config_id: names::digest(&config, 8),
             kubernetes_version: self.kubernetes_version,
-            config: packed,
+            config: token_secret::pack(&config).into(),
         }
     }
 }
@@ -57,15 +47,12 @@ pub struct PackedRevision {
     /// Identifies the configuration alone, whatever the version.
     pub config_id: String,
     pub kubernetes_version: KubeVersion,
-    pub config: Vec<u8>,
+    pub config: Arc<[u8]>,
 }
 
 impl PackedRevision {
     pub fn unpack(&self) -> Result<Revision, UnpackError> {
-        let mut bytes = Vec::new();
-        GzDecoder::new(self.config.as_slice())
-            .take(MAX_UNPACKED)
-            .read_to_end(&mut bytes)?;
+        let bytes = token_secret::unpack(&self.config)?;
         let config =
             NodeConfig::decode(&bytes).map_err(|error| UnpackError::Config(error.to_string()))?;
         Ok(Revision {

@@ -6,7 +6,7 @@ use hostel_reconcile::{Cache, Connection, Next, Object, ObjectKey, Queue};
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
-/// Asks for another pass.
+/// Asks for another reconcile.
 pub type Wake = Arc<dyn Fn() + Send + Sync>;
 
 /// Accounts and roles are not watched, so edits to them are undone this much later.
@@ -31,9 +31,10 @@ impl<K: Object> Singleton<K> {
             changes.next().await;
         }
         let queue = Queue::new(controller);
-        let (on_object, on_other) = (queue.clone(), queue.clone());
-        objects.on_touch(move |object| on_object.offer(ObjectKey::of(object)));
-        let wake = Arc::new(move || on_other.push(ObjectKey::new("", name)));
+        queue.follow(&objects, |old, new| new.or(old).map(ObjectKey::of));
+        let on_other = queue.clone();
+        let wake =
+            Arc::new(move || on_other.push(ObjectKey::new("", name), "an object that it reads"));
         Self {
             objects,
             queue,

@@ -6,8 +6,9 @@ use hostel_api::{
     hosted_cluster::HostedCluster,
     manifest::{self, Document},
     node_pool::NodePool,
+    version::Release,
 };
-use hostel_nodepool::revision::Revision;
+use hostel_packages::Toolchain;
 use hostel_reconcile::ObjectKey;
 use k8s_openapi::{
     ByteString,
@@ -18,6 +19,7 @@ use serde::de::DeserializeOwned;
 use crate::{
     admission::Admission,
     input::{Documents, Input},
+    running::Running,
 };
 
 /// An object as JSON, which is what applying edits, and as the type that planners read.
@@ -83,52 +85,52 @@ pub(crate) struct Objects {
     pub secrets: Store<Secret>,
 }
 
-/// What the operator has made of a pool so far.
-#[derive(Default)]
-pub(crate) struct Running {
-    /// The number of machines asked for, which an autoscaler may have chosen.
-    pub replicas: Option<i32>,
-    /// What new machines get.
-    pub revision: Option<Revision>,
-    pub template: Option<String>,
-    /// For each machine, the user-data Secret that it booted from.
-    pub machines: Vec<String>,
-    /// The pool's generated ConfigMaps and its cluster's core ones.
-    pub generated: Vec<Arc<ConfigMap>>,
-}
-
 /// How things are before the input is applied.
+#[derive(Default)]
 pub struct Baseline {
     pub(crate) objects: Objects,
-    /// Empty offline.
+    /// By pool. Empty offline.
     pub(crate) running: BTreeMap<ObjectKey, Running>,
     /// Live, an object that is not here does not exist. Offline, it may just not be in the files.
     pub(crate) is_live: bool,
-    pub(crate) pool_admission: Admission,
-    pub(crate) cluster_admission: Admission,
+    pub(crate) toolchain: Option<Toolchain>,
 }
 
 impl Baseline {
-    pub(crate) fn empty(is_live: bool) -> Self {
-        Self {
-            objects: Objects::default(),
-            running: BTreeMap::new(),
-            is_live,
-            pool_admission: Admission::node_pools(),
-            cluster_admission: Admission::hosted_clusters(),
-        }
-    }
-
     /// Takes `from` to be what was applied last.
     pub fn offline(from: Input) -> Result<Self, manifest::Error> {
-        let mut baseline = Self::empty(false);
-        baseline.objects = Objects {
-            pools: store(from.pools, Some(&baseline.pool_admission))?,
-            clusters: store(from.clusters, Some(&baseline.cluster_admission))?,
+        let objects = Objects {
+            pools: store(from.pools, Some(Admission::node_pools()))?,
+            clusters: store(from.clusters, Some(Admission::hosted_clusters()))?,
             config_maps: store(from.config_maps, None)?,
             secrets: store(from.secrets, None)?,
         };
-        Ok(baseline)
+        Ok(Self {
+            objects,
+            ..Self::default()
+        })
+    }
+
+    /// Takes the operator to have the programs that `toolchain` has. Without one it has every version.
+    pub fn with_programs(self, toolchain: Toolchain) -> Self {
+        Self {
+            toolchain: Some(toolchain),
+            ..self
+        }
+    }
+
+    /// Why the operator could not get the programs of a release. It has those that a pool runs.
+    pub(crate) fn lacks_programs(&self, image: &str) -> Option<String> {
+        let version = image.parse::<Release>().ok()?.version;
+        let problem = self.toolchain.as_ref()?.check_version(version).err()?;
+        let runs_it = |pool: &NodePool| {
+            pool.hardware().programs().is_the_operator()
+                && pool
+                    .status
+                    .iter()
+                    .any(|it| it.version == Some(version.to_string()))
+        };
+        (!self.objects.pools.values().any(|it| runs_it(&it.object))).then(|| problem.to_string())
     }
 }
 

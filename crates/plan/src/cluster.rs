@@ -1,100 +1,136 @@
 //! What the input does to one control plane.
 
+use std::sync::Arc;
+
 use hostel_api::{
     hosted_cluster::{HostedCluster, UpdateHistory, UpdateState, VersionStatus},
     node_pool::NodePool,
     version::Release,
 };
+use hostel_control_plane::planner::{self, Observed};
 use hostel_reconcile::ObjectKey;
 
 use crate::{
+    admission::Admission,
     baseline::Baseline,
-    fields::{self, Difference},
-    proposal::Proposal,
+    fields,
+    proposal::{Proposal, pruned},
     report::{Action, ClusterPlan, Reason, Restart},
 };
 
 pub(crate) fn plan(key: &ObjectKey, baseline: &Baseline, proposal: &Proposal) -> ClusterPlan {
-    let mut reasons = reasons(key, baseline, proposal);
-    let mut restarts = Vec::new();
-    let versions = (baseline.objects.clusters.get(key)).zip(proposal.objects.clusters.get(key));
-    if let Some((old, new)) = versions.filter(|_| Action::heaviest(&reasons) != Action::Invalid) {
-        match hostel_control_plane::restarts(&old.object, &new.object) {
-            Ok(found) => restarts.extend(found.into_iter().map(|restart| Restart {
-                component: restart.role.to_string(),
-                fields: restart.fields,
-            })),
-            Err(refusal) => reasons = vec![Action::Invalid.because(refusal)],
-        }
-    }
-    // An annotation can restart a component, and is no difference in the spec.
-    if reasons.is_empty() && !restarts.is_empty() {
-        reasons.push(Action::Update.because("metadata.annotations changed"));
-    }
-    ClusterPlan {
+    let mut plan = ClusterPlan {
         namespace: key.namespace.to_string(),
         name: key.name.to_string(),
-        action: Action::heaviest(&reasons),
-        reasons,
-        restarts,
-    }
-}
-
-fn reasons(key: &ObjectKey, baseline: &Baseline, proposal: &Proposal) -> Vec<Reason> {
-    let refusal = proposal.refusal("HostedCluster", key);
-    let Some(new) = proposal
-        .objects
-        .clusters
-        .get(key)
-        .filter(|_| refusal.is_empty())
-    else {
-        return refusal
+        ..Default::default()
+    };
+    if let Err(problems) = explain(key, baseline, proposal, &mut plan) {
+        plan.reasons = problems
             .iter()
             .map(|why| Action::Invalid.because(why))
             .collect();
-    };
+    }
+    plan.action = Action::heaviest(&plan.reasons);
+    plan
+}
+
+/// Fills in `plan`, or says why the cluster is invalid.
+fn explain(
+    key: &ObjectKey,
+    baseline: &Baseline,
+    proposal: &Proposal,
+    plan: &mut ClusterPlan,
+) -> Result<(), Vec<String>> {
+    let refusal = proposal.refusal("HostedCluster", key);
+    let new = proposal
+        .objects
+        .clusters
+        .get(key)
+        .filter(|_| refusal.is_empty());
+    let new = new.ok_or_else(|| refusal.to_vec())?;
+    if proposal.is_pruned("HostedCluster", key) {
+        plan.reasons.push(pruned(
+            &*new.object,
+            "it is not in the files; its data goes with it",
+        )?);
+        return Ok(());
+    }
     let old = baseline.objects.clusters.get(key);
     let mut cluster = HostedCluster::clone(&new.object);
     let status = cluster.status.get_or_insert_default();
     if status.version.is_none() {
         status.version = old.and_then(|old| installed(&old.object));
     }
-    let problems = hostel_control_plane::problems(&cluster);
-    if !problems.is_empty() {
-        return problems
-            .iter()
-            .map(|why| Action::Invalid.because(why))
-            .collect();
+    // Pools are left out, since the planner cannot tell those that an upgrade only waits for.
+    let mut observed = Observed::without_runtime(Arc::new(cluster), Vec::new());
+    let release = &new.object.spec.release;
+    if !observed.is_orchestrated && old.is_none_or(|old| old.object.spec.release != *release) {
+        observed.unsupported_release = baseline.lacks_programs(&release.image);
     }
+    let problems = planner::check(&observed).refusals();
+    if !problems.is_empty() {
+        return Err(problems);
+    }
+    plan.notes.extend(
+        observed
+            .unsupported()
+            .iter()
+            .map(|field| format!("{field} is not acted on")),
+    );
     let Some(old) = old else {
-        return vec![Action::Create.because("the cluster does not exist yet")];
+        plan.reasons
+            .push(Action::Create.because("the cluster does not exist yet"));
+        return Ok(());
     };
-    let describe = |difference: Difference| match difference.path.as_str() {
-        "spec.release.image" => Action::Update.because(difference),
-        _ => Action::Update.because(difference.without_values()),
-    };
-    let (old, new) = (&old.document.value["spec"], &new.document.value["spec"]);
-    let differences = fields::differences("spec", old, new).into_iter();
-    let skew = skew(key, &cluster, proposal);
-    skew.into_iter().chain(differences.map(describe)).collect()
+
+    plan.reasons.extend(skew(key, &observed.cluster, proposal)?);
+    let [was, is] =
+        [old, new].map(|it| Admission::hosted_clusters().with_all_defaults(&it.document.value));
+    let differences = fields::differences("spec", &was["spec"], &is["spec"]);
+    plan.reasons.extend(
+        differences
+            .iter()
+            .map(|it| Action::Update.because(it.redacted())),
+    );
+    let restarts = hostel_control_plane::restarts(&old.object, &new.object)
+        .map_err(|why| vec![why.to_string()])?;
+    plan.restarts
+        .extend(restarts.into_iter().map(|restart| Restart {
+            component: restart.role.to_string(),
+            fields: restart.fields,
+        }));
+    // An annotation can restart a component, and is no difference in the spec.
+    if plan.reasons.is_empty() && !plan.restarts.is_empty() {
+        plan.reasons
+            .push(Action::Update.because("metadata.annotations changed"));
+    }
+    Ok(())
 }
 
 /// An upgrade waits for pools that are on their way to a later version, and for others for ever.
-fn skew(key: &ObjectKey, cluster: &HostedCluster, proposal: &Proposal) -> Option<Reason> {
+fn skew(
+    key: &ObjectKey,
+    cluster: &HostedCluster,
+    proposal: &Proposal,
+) -> Result<Option<Reason>, Vec<String>> {
     let problem = |pools: &[NodePool]| {
         let problem = hostel_control_plane::skew_problem(cluster, &Vec::from_iter(pools))?;
         Some(format!("spec.release.image: {problem}"))
     };
     let pools = (proposal.objects.pools.iter()).filter(|(it, pool)| {
-        it.namespace == key.namespace && pool.object.spec.cluster_name == key.name
+        !proposal.is_pruned("NodePool", it)
+            && it.namespace == key.namespace
+            && pool.object.spec.cluster_name == key.name
     });
     let mut pools = Vec::from_iter(pools.map(|(_, pool)| NodePool::clone(&pool.object)));
-    let today = problem(&pools)?;
+    let Some(today) = problem(&pools) else {
+        return Ok(None);
+    };
     pools.iter_mut().for_each(|pool| pool.status = None);
-    Some(match problem(&pools) {
-        Some(lasting) => Action::Invalid.because(lasting),
-        None => Action::Update.because(today),
-    })
+    match problem(&pools) {
+        Some(lasting) => Err(vec![lasting]),
+        None => Ok(Some(Action::Update.because(today))),
+    }
 }
 
 /// A file has no status, so the release that it named is taken to have been installed.

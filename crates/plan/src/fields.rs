@@ -13,7 +13,9 @@ pub(crate) struct Difference<'a> {
 
 /// The innermost fields that differ below `path`. Lists are compared whole.
 pub(crate) fn differences<'a>(path: &str, old: &'a Value, new: &'a Value) -> Vec<Difference<'a>> {
-    let is_empty = |value: &Value| value.is_null() || value.as_array().is_some_and(Vec::is_empty);
+    let is_empty = |value: &Value| {
+        value.is_null() || value == false || value.as_array().is_some_and(Vec::is_empty)
+    };
     if old == new || (is_empty(old) && is_empty(new)) {
         return Vec::new();
     }
@@ -39,8 +41,17 @@ pub(crate) fn at<'a>(object: &'a Value, path: &str) -> &'a Value {
 }
 
 impl Difference<'_> {
-    /// For fields that may hold credentials, such as a proxy's URL.
-    pub fn without_values(&self) -> String {
+    /// Leaves the values out where they may hold credentials. A spec names its Secrets, so those can only be in an address.
+    pub fn redacted(&self) -> String {
+        let has_user = |value: &Value| show(value).replace("@sha256:", "").contains('@');
+        let has_query = |value: &Value| show(value).contains('?');
+        if !self.path.contains(".proxy")
+            && ![self.old, self.new]
+                .into_iter()
+                .any(|it| has_user(it) || has_query(it))
+        {
+            return self.to_string();
+        }
         format!(
             "{} {}",
             self.path,

@@ -23,6 +23,7 @@ pub struct Input {
     pub(crate) config_maps: Documents,
     pub(crate) secrets: Documents,
     pub(crate) skipped: Vec<String>,
+    pub(crate) prunes: bool,
 }
 
 impl Input {
@@ -58,6 +59,11 @@ impl Input {
             documents.insert(key, document);
         }
         Ok(input)
+    }
+
+    /// Whether what it lacks is to be deleted.
+    pub fn pruning(self, prunes: bool) -> Self {
+        Self { prunes, ..self }
     }
 
     pub(crate) fn keys(&self) -> impl Iterator<Item = &ObjectKey> {

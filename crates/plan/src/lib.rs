@@ -1,7 +1,7 @@
 //! Runs the domains' planners over files or a live cluster, and explains the difference.
 //!
 //! An [`Input`] is applied, on paper, to a [`Baseline`] read from files or from the API server.
-//! [`plan`] then asks the node pool and tuning planners about each pool before and after.
+//! [`plan`] then asks the operator's planners about each pool and cluster, before and after.
 
 pub mod admission;
 mod apply;
@@ -13,7 +13,8 @@ mod live;
 mod pool;
 mod proposal;
 mod report;
-mod revision;
+mod running;
+mod side;
 mod size;
 mod text;
 
@@ -23,6 +24,7 @@ pub use self::{
     baseline::Baseline,
     input::Input,
     report::{Action, ClusterPlan, Plan, PoolPlan, Reason, Restart},
+    running::PlaneObjects,
 };
 use self::{pool::Planner, proposal::Proposal};
 
@@ -41,10 +43,16 @@ pub fn plan(input: &Input, baseline: &Baseline, now: Timestamp) -> Result<Plan, 
     let proposal = Proposal::new(input, baseline)?;
     let mut planner = Planner::new(baseline, &proposal, now);
     let pools = proposal.concerned_pools(input).into_iter();
-    let clusters = input.clusters.keys();
+    let pruned =
+        (baseline.objects.clusters.keys()).filter(|key| proposal.is_pruned("HostedCluster", key));
+    let clusters = input.clusters.keys().chain(pruned);
+    let unlisted = (proposal.unlisted.iter()).filter(|_| !input.prunes && !baseline.is_live);
     Ok(Plan {
         pools: pools.map(|key| planner.plan(key)).collect(),
         clusters: (clusters.map(|key| cluster::plan(key, baseline, &proposal))).collect(),
         skipped: input.skipped.clone(),
+        unlisted: unlisted
+            .map(|(kind, key)| format!("{kind} {key}"))
+            .collect(),
     })
 }

@@ -1,34 +1,25 @@
 //! Reads a baseline from a management cluster. It only gets and lists.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fmt::Debug,
-    sync::Arc,
-};
+use std::{collections::BTreeSet, fmt::Debug, sync::Arc};
 
 use futures::{StreamExt, TryStreamExt, future::try_join, stream};
 use hostel_api::{
-    capi::{Machine, MachineDeployment, MachineSet},
-    keys,
+    hosted_cluster::HostedCluster,
     manifest::{Document, Origin},
     name_syntax::is_subdomain,
-    names,
+    node_pool::NodePool,
 };
-use hostel_nodepool::{
-    PoolRef,
-    capi::is_open_invitation,
-    config::{CORE_LABEL, GENERATED_LABEL},
-    tokens::{self, Token},
-};
-use hostel_reconcile::{Connection, Filter, Object, ObjectKey, within_limit};
-use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use hostel_nodepool::tokens::TOKEN_SELECTOR;
+use hostel_reconcile::{Connection, Filter, Object, ObjectKey, plane_of, within_limit};
+use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, ResourceExt, api::ListParams, core::NamespaceResourceScope};
 
 use crate::{
     Error,
-    baseline::{Baseline, Kind, Running, Store, Stored},
+    baseline::{Baseline, Kind, Objects, Store, Stored},
     input::Input,
     proposal::{Dependency, Proposal},
+    running::PlaneObjects,
 };
 
 const CONCURRENT_REQUESTS: usize = 8;
@@ -36,7 +27,10 @@ const CONCURRENT_REQUESTS: usize = 8;
 impl Baseline {
     /// Reads what is needed to plan `input`.
     pub async fn live(server: &Connection, input: &Input) -> Result<Self, Error> {
-        let mut baseline = Self::empty(true);
+        let mut baseline = Self {
+            is_live: true,
+            ..Self::default()
+        };
         for namespace in BTreeSet::from_iter(input.keys().map(|key| &key.namespace)) {
             let (pools, clusters) =
                 try_join(list(server, namespace), list(server, namespace)).await?;
@@ -61,12 +55,39 @@ impl Baseline {
 
         for cluster in of_kind("HostedCluster") {
             if baseline.objects.clusters.contains_key(cluster) {
-                baseline
-                    .running
-                    .extend(running(server, cluster, &concerned).await?);
+                let found = plane_objects(server, cluster).await?;
+                baseline.running.extend(found.by_pool(&cluster.namespace));
             }
         }
         Ok(baseline)
+    }
+
+    /// [`Self::live`], for one cluster whose objects are at hand.
+    pub fn of_cluster(
+        cluster: &HostedCluster,
+        pools: &[Arc<NodePool>],
+        config_maps: &[Arc<ConfigMap>],
+        plane: PlaneObjects,
+    ) -> Result<Self, Error> {
+        let objects = Objects {
+            clusters: [stored(cluster)?].into(),
+            pools: pools
+                .iter()
+                .map(|it| stored(&**it))
+                .collect::<Result<_, _>>()?,
+            config_maps: config_maps
+                .iter()
+                .map(|it| stored(&**it))
+                .collect::<Result<_, _>>()?,
+            secrets: Store::new(),
+        };
+        let running = plane.by_pool(&cluster.namespace().unwrap_or_default());
+        Ok(Self {
+            objects,
+            running,
+            is_live: true,
+            ..Self::default()
+        })
     }
 }
 
@@ -118,83 +139,32 @@ async fn answer<T>(
     })
 }
 
-/// What the operator has made for those `pools` that belong to `cluster`.
-async fn running(
-    server: &Connection,
-    cluster: &ObjectKey,
-    pools: &BTreeSet<&ObjectKey>,
-) -> Result<BTreeMap<ObjectKey, Running>, Error> {
-    let namespace = names::control_plane_namespace(&cluster.namespace, &cluster.name);
+async fn plane_objects(server: &Connection, cluster: &ObjectKey) -> Result<PlaneObjects, Error> {
+    async fn shared<K: Object>(server: &Connection, filter: Filter) -> Result<Vec<Arc<K>>, Error> {
+        Ok(server
+            .list(filter)
+            .await?
+            .into_iter()
+            .map(Arc::new)
+            .collect())
+    }
+    let namespace = plane_of(cluster);
     let all = || Filter::namespace(&namespace);
-    let labelled = |selector: &str| Filter::labels(selector).in_namespace(&namespace);
-    let (secrets, deployments, sets, machines, config_maps) = futures::try_join!(
-        server.list::<Secret>(labelled(tokens::TOKEN_SELECTOR)),
-        server.list::<MachineDeployment>(all()),
-        server.list::<MachineSet>(all()),
-        server.list::<Machine>(all()),
-        server.list::<ConfigMap>(all()),
+    let (secrets, config_maps, deployments, sets, machines) = futures::try_join!(
+        shared(
+            server,
+            Filter::labels(TOKEN_SELECTOR).in_namespace(&namespace)
+        ),
+        shared(server, all()),
+        shared(server, all()),
+        shared(server, all()),
+        shared(server, all()),
     )?;
-
-    let mut running = BTreeMap::<ObjectKey, Running>::new();
-    let key = |pool: PoolRef| ObjectKey::new(pool.namespace, pool.name);
-    let mut tokens = BTreeMap::<ObjectKey, Vec<Token>>::new();
-    for token in secrets
-        .iter()
-        .filter_map(|secret| Token::from_secret(secret).ok())
-    {
-        tokens
-            .entry(key(token.pool.clone()))
-            .or_default()
-            .push(token);
-    }
-    for (pool, tokens) in tokens.into_iter().filter(|(pool, _)| pools.contains(pool)) {
-        let revision = tokens::target(&tokens).and_then(|token| token.revision_inputs().ok());
-        running.entry(pool).or_default().revision = revision;
-    }
-
-    let sets = sets
-        .iter()
-        .map(|it| (&it.metadata, it.spec.replicas, &it.spec.template));
-    let deployments = deployments
-        .iter()
-        .map(|it| (&it.metadata, it.spec.replicas, &it.spec.template));
-    for (metadata, replicas, template) in sets.chain(deployments) {
-        // A deployment's own MachineSets have other names.
-        let owner = PoolRef::owner_of(metadata);
-        if let Some(pool) = owner.filter(|pool| metadata.name.as_ref() == Some(&pool.name)) {
-            let running = running.entry(key(pool)).or_default();
-            running.replicas = replicas;
-            running.template = Some(template.spec.infrastructure_ref.name.clone());
-        }
-    }
-    for machine in machines
-        .into_iter()
-        .filter(|it| it.metadata.deletion_timestamp.is_none() && !is_open_invitation(it))
-    {
-        if let Some(pool) = PoolRef::owner_of(&machine.metadata) {
-            let user_data = machine.spec.bootstrap.data_secret_name.unwrap_or_default();
-            running
-                .entry(key(pool))
-                .or_default()
-                .machines
-                .push(user_data);
-        }
-    }
-
-    let mut core = Vec::new();
-    for map in config_maps.into_iter().map(Arc::new) {
-        let has = |label| map.labels().get(label).is_some_and(|value| value == "true");
-        match map.labels().get(keys::NODE_POOL) {
-            _ if has(CORE_LABEL) => core.push(map),
-            Some(pool) if has(GENERATED_LABEL) => {
-                let pool = ObjectKey::new(&cluster.namespace, pool);
-                running.entry(pool).or_default().generated.push(map);
-            }
-            _ => {}
-        }
-    }
-    for running in running.values_mut() {
-        running.generated.extend(core.iter().cloned());
-    }
-    Ok(running)
+    Ok(PlaneObjects {
+        secrets,
+        config_maps,
+        deployments,
+        sets,
+        machines,
+    })
 }

@@ -3,18 +3,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use hostel_api::{
+    capacity_policy, deletion,
     hosted_cluster::HostedCluster,
     manifest::{self, Document},
     node_pool::NodePool,
 };
 use hostel_reconcile::ObjectKey;
-use kube::ResourceExt;
+use kube::{Resource, ResourceExt};
 
 use crate::{
     admission::Admission,
     apply,
     baseline::{Baseline, Kind, Objects, Store, Stored},
     input::{Documents, Input},
+    report::{Action, Reason},
 };
 
 /// An object that a pool is planned from, apart from the pool itself.
@@ -93,6 +95,9 @@ pub(crate) struct Proposal {
     /// An object whose edit is refused is here as it was before.
     pub objects: Objects,
     refusals: Refusals,
+    /// What the baseline has and the input lacks, by kind. Live, only pools and clusters.
+    pub unlisted: BTreeSet<(&'static str, ObjectKey)>,
+    prunes: bool,
 }
 
 impl Proposal {
@@ -102,7 +107,7 @@ impl Proposal {
             is_live: baseline.is_live,
             refusals: Refusals::new(),
         };
-        let (pools, clusters) = (&baseline.pool_admission, &baseline.cluster_admission);
+        let (pools, clusters) = (Admission::node_pools(), Admission::hosted_clusters());
         server.apply("NodePool", &input.pools, &mut objects.pools, Some(pools))?;
         server.apply(
             "HostedCluster",
@@ -118,7 +123,17 @@ impl Proposal {
         )?;
         server.apply("Secret", &input.secrets, &mut objects.secrets, None)?;
         let refusals = server.refusals;
-        Ok(Self { objects, refusals })
+        Ok(Self {
+            objects,
+            refusals,
+            unlisted: unlisted(input, baseline),
+            prunes: input.prunes,
+        })
+    }
+
+    /// An object that is pruned is still among [`Self::objects`], so that a plan can say what goes with it.
+    pub fn is_pruned(&self, kind: &'static str, key: &ObjectKey) -> bool {
+        self.prunes && self.unlisted.contains(&(kind, key.clone()))
     }
 
     /// Why the API server would refuse the input's version of an object.
@@ -126,18 +141,65 @@ impl Proposal {
         (self.refusals.get(&(kind, key.clone()))).map_or(&[], Vec::as_slice)
     }
 
-    /// The pools that the input names, and those that use something that it names.
+    /// The pools that the input names, and those that use something that it names or prunes.
     pub fn concerned_pools<'a>(&'a self, input: &'a Input) -> BTreeSet<&'a ObjectKey> {
         let uses_input = |pool: &NodePool| {
             let mut used = Dependency::of(pool, &self.objects).into_iter();
-            used.any(|(role, key)| role.documents(input).contains_key(&key))
+            used.any(|(role, key)| {
+                role.documents(input).contains_key(&key) || self.is_pruned(role.kind(), &key)
+            })
         };
-        let users = (self.objects.pools.iter()).filter(|(_, pool)| uses_input(&pool.object));
+        let users = (self.objects.pools.iter())
+            .filter(|(key, pool)| self.is_pruned("NodePool", key) || uses_input(&pool.object));
         users
             .map(|(key, _)| key)
             .chain(input.pools.keys())
             .collect()
     }
+}
+
+/// The reason for deleting `object`, or why admission would refuse that.
+pub(crate) fn pruned(object: &impl Resource, why: &str) -> Result<Reason, Vec<String>> {
+    match deletion::is_protected(object) {
+        true => Err(vec![format!(
+            "it would be deleted, and is protected by its annotation {}",
+            deletion::PROTECTED
+        )]),
+        false => Ok(Action::Delete.because(why)),
+    }
+}
+
+fn unlisted(input: &Input, baseline: &Baseline) -> BTreeSet<(&'static str, ObjectKey)> {
+    let objects = &baseline.objects;
+    // The scaler's pools are in nobody's files.
+    let pools = (objects.pools.iter())
+        .filter(|(_, it)| !it.object.labels().contains_key(capacity_policy::LABEL));
+    let mut kinds = vec![
+        (
+            "NodePool",
+            &input.pools,
+            Vec::from_iter(pools.map(|(key, _)| key)),
+        ),
+        (
+            "HostedCluster",
+            &input.clusters,
+            objects.clusters.keys().collect(),
+        ),
+    ];
+    if !baseline.is_live {
+        kinds.push((
+            "ConfigMap",
+            &input.config_maps,
+            objects.config_maps.keys().collect(),
+        ));
+        kinds.push(("Secret", &input.secrets, objects.secrets.keys().collect()));
+    }
+    let mut unlisted = BTreeSet::new();
+    for (kind, given, keys) in kinds {
+        let lacking = keys.into_iter().filter(|key| !given.contains_key(key));
+        unlisted.extend(lacking.map(|key| (kind, key.clone())));
+    }
+    unlisted
 }
 
 /// Stands in for the API server.

@@ -13,6 +13,7 @@ pub enum Action {
     Create,
     InPlace,
     Replace,
+    Delete,
     /// The API server or the operator would refuse the change.
     Invalid,
 }
@@ -26,6 +27,7 @@ impl Action {
             Self::Create => "create",
             Self::InPlace => "in-place",
             Self::Replace => "replace",
+            Self::Delete => "delete",
             Self::Invalid => "invalid",
         }
     }
@@ -69,13 +71,18 @@ pub struct PoolPlan {
     pub nodes: u32,
     /// In how many steps a rollout goes through them.
     pub waves: u32,
+    /// By how many nodes the pool grows, and shrinks.
+    pub added: u32,
+    pub removed: u32,
+    /// Whether pods are evicted: by a rollout, with a node that goes, or by a taint.
+    pub disruptive: bool,
     /// The heaviest first.
     pub reasons: Vec<Reason>,
     /// What was assumed, and what the action waits for.
     pub notes: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct ClusterPlan {
     pub namespace: String,
     pub name: String,
@@ -83,6 +90,7 @@ pub struct ClusterPlan {
     pub reasons: Vec<Reason>,
     /// In the order in which it happens.
     pub restarts: Vec<Restart>,
+    pub notes: Vec<String>,
 }
 
 /// A component of a control plane that would restart.
@@ -101,9 +109,15 @@ pub struct Plan {
     pub clusters: Vec<ClusterPlan>,
     /// Objects of the input whose kinds have no bearing on pools.
     pub skipped: Vec<String>,
+    /// Offline and without pruning, the objects that only the old files have.
+    pub unlisted: Vec<String>,
 }
 
 impl Plan {
+    pub fn is_disruptive(&self) -> bool {
+        self.pools.iter().any(|pool| pool.disruptive)
+    }
+
     pub fn heaviest(&self) -> Action {
         let pools = self.pools.iter().map(|pool| pool.action);
         let clusters = self.clusters.iter().map(|cluster| cluster.action);

@@ -1,9 +1,9 @@
 //! How many nodes a pool has, and in how many waves a rollout goes through them.
 
-use hostel_api::node_pool::{NodePool, PlatformType, UpgradeStrategy, UpgradeType};
+use hostel_api::node_pool::{NodePool, UpgradeStrategy, UpgradeType};
 use hostel_nodepool::capi::{desired_replicas, in_place_budget, replace_budget};
 
-use crate::baseline::Running;
+use crate::running::Running;
 
 /// A pool's number of nodes. It is a range where an autoscaler chose it and nothing says what.
 #[derive(Clone, Copy)]
@@ -13,19 +13,14 @@ pub(crate) struct Size {
 }
 
 impl Size {
-    pub fn of(pool: &NodePool, running: Option<&Running>) -> Self {
+    /// `planned` is the planner's answer for a pool that runs.
+    pub fn of(pool: &NodePool, running: Option<&Running>, planned: Option<i32>) -> Self {
         let reported = pool.status.as_ref().map(|status| status.replicas);
-        let observed = match pool.spec.platform.type_ {
-            PlatformType::None => running.map(|it| it.machines.len() as i32),
-            _ => running.and_then(|it| it.replicas),
-        };
+        let observed = running.map(|it| planned.unwrap_or(it.machines().count() as i32));
         let (least, most) = match (observed, pool.spec.auto_scaling) {
             (None, Some(bounds)) if reported.is_none() => (bounds.min, bounds.max),
             _ => {
-                // The Machines may have outlived their MachineDeployment.
-                let machines = running.map(|it| it.machines.len() as i32);
-                let current = machines.filter(|count| *count > 0).or(reported);
-                let size = observed.unwrap_or_else(|| desired_replicas(pool, current));
+                let size = observed.unwrap_or_else(|| desired_replicas(pool, reported));
                 (size, size)
             }
         };
@@ -36,13 +31,16 @@ impl Size {
         self.least == self.most
     }
 
-    /// The most nodes that `new` adds or removes. On platform None only the user does that.
-    pub fn change_to(self, new: &NodePool) -> u32 {
-        let change = |size| desired_replicas(new, Some(size)).abs_diff(size);
-        match new.spec.platform.type_ {
-            PlatformType::None => 0,
-            _ => change(self.least).max(change(self.most)),
+    /// The most nodes that `new` adds, and removes. `planned` is as for [`Self::of`].
+    pub fn change_to(self, new: &NodePool, planned: Option<i32>) -> (u32, u32) {
+        if !new.platform().makes_machines() {
+            return (0, 0);
         }
+        let change = |size| planned.unwrap_or_else(|| desired_replicas(new, Some(size))) - size;
+        (
+            change(self.least).max(0).unsigned_abs(),
+            change(self.most).min(0).unsigned_abs(),
+        )
     }
 }
 
@@ -51,11 +49,11 @@ pub(crate) fn left_to_user(pool: &NodePool) -> Option<&'static str> {
     let management = &pool.spec.management;
     match (
         management.upgrade_type,
-        pool.spec.platform.type_,
+        pool.platform().makes_machines(),
         management.strategy(),
     ) {
         (UpgradeType::InPlace, ..) => None,
-        (_, PlatformType::None, _) => Some("on platform None, replacing the machines is up to you"),
+        (_, false, _) => Some("on platform None, replacing the machines is up to you"),
         (.., UpgradeStrategy::OnDelete) => {
             Some("with strategy OnDelete, a machine is replaced only when you delete it")
         }
@@ -67,9 +65,10 @@ pub(crate) fn left_to_user(pool: &NodePool) -> Option<&'static str> {
 pub(crate) fn waves(pool: &NodePool, size: Size, outdated: u32) -> u32 {
     let desired = desired_replicas(pool, Some(size.most));
     // Machines that users bring stay whatever `spec.replicas` says, but budgets go by it.
-    let staying = match pool.spec.platform.type_ {
-        PlatformType::None => size.most,
-        _ => desired,
+    let staying = if pool.platform().makes_machines() {
+        desired
+    } else {
+        size.most
     };
     let at_once = match pool.spec.management.upgrade_type {
         _ if left_to_user(pool).is_some() => return 0,

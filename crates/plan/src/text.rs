@@ -8,7 +8,11 @@ use crate::report::{Action, Plan, PoolPlan, Reason};
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for cluster in self.clusters.iter().filter(|it| it.action != Action::None) {
+        for cluster in self
+            .clusters
+            .iter()
+            .filter(|it| it.action != Action::None || !it.notes.is_empty())
+        {
             let title = format!("HostedCluster {}/{}", cluster.namespace, cluster.name);
             let extent = match (cluster.action, cluster.restarts.len()) {
                 (Action::Update, 0) => ", restarts nothing".to_owned(),
@@ -27,7 +31,7 @@ impl fmt::Display for Plan {
                 cluster.action,
                 &extent,
                 &cluster.reasons,
-                restarts,
+                restarts.chain(cluster.notes.iter().map(|note| ("note", note.clone()))),
             )?;
         }
         let mut pools: Vec<_> = self.pools.iter().collect();
@@ -47,6 +51,13 @@ impl fmt::Display for Plan {
             writeln!(
                 f,
                 "Skipped {}: not a kind that pools use.",
+                printable(object)
+            )?;
+        }
+        for object in &self.unlisted {
+            writeln!(
+                f,
+                "Only in --from: {}. It stays; --prune plans its deletion.",
                 printable(object)
             )?;
         }
@@ -84,9 +95,13 @@ impl Plan {
             Action::None => format!("{pools} unchanged"),
             _ => format!("{pools} {}", action.as_str()),
         });
+        let removed = match self.pools.iter().map(|pool| u64::from(pool.removed)).sum() {
+            0 => String::new(),
+            nodes => format!(" {} removed.", count(nodes, "node")),
+        };
         writeln!(
             f,
-            "{}: {}. Rollouts disturb {}.",
+            "{}: {}. Rollouts disturb {}.{removed}",
             count(self.pools.len() as u64, "pool"),
             tally.collect::<Vec<_>>().join(", "),
             count(disturbed, "node"),
@@ -123,7 +138,11 @@ fn extent(pool: &PoolPlan) -> String {
     match (pool.action, pool.nodes, pool.waves) {
         (Action::None | Action::Invalid, ..) | (Action::Update, 0, _) => String::new(),
         (Action::Update, ..) => format!(", reaches {nodes}"),
-        (Action::Scale, ..) => format!(" by {nodes}"),
+        (Action::Scale, ..) => match (pool.added, pool.removed) {
+            (_, 0) => format!(" up by {nodes}"),
+            (0, _) => format!(" down by {nodes}"),
+            _ => format!(" up or down by {nodes}"),
+        },
         (_, _, 0) => format!(", {nodes}"),
         (_, _, waves) => format!(", {nodes} in {}", count(waves.into(), "wave")),
     }
@@ -138,7 +157,7 @@ fn style(action: Action) -> Style {
         Action::None => Style::new().dim(),
         Action::Update | Action::Scale | Action::Create => Style::new().green(),
         Action::InPlace => Style::new().yellow(),
-        Action::Replace | Action::Invalid => Style::new().red(),
+        Action::Replace | Action::Delete | Action::Invalid => Style::new().red(),
     }
 }
 

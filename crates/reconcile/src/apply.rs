@@ -106,6 +106,14 @@ pub fn is_applied<K: Object>(desired: &K, live: &K) -> bool {
     }
 }
 
+/// Marks `desired` as [`stamped`] does.
+pub(crate) fn stamp<K: Object>(desired: &mut K) {
+    let stamped = stamped(serde_json::to_value(&*desired).unwrap_or_default());
+    let digest = stamped["metadata"]["annotations"][keys::APPLIED].as_str();
+    let annotations = desired.meta_mut().annotations.get_or_insert_default();
+    annotations.extend(digest.map(|digest| (keys::APPLIED.to_owned(), digest.to_owned())));
+}
+
 /// Adds a digest of the whole, since comparing fields cannot notice one that is no longer wanted.
 fn stamped(mut desired: Value) -> Value {
     if let Some(object) = desired.as_object_mut() {

@@ -175,16 +175,8 @@ impl Connection {
 
     /// Starts a watch, or shares the one with the same kind and filter.
     pub fn cache_where<K: Object>(&self, filter: Filter) -> Cache<K> {
-        let cache = self.compact_cache(filter);
-        cache.0.keep_decoded();
-        cache
-    }
-
-    /// For a reader that looks objects up by name and does not go through them all: they are held
-    /// as JSON and decoded on each read, until another reader asks for [`Connection::cache_where`].
-    pub fn compact_cache<K: Object>(&self, filter: Filter) -> Cache<K> {
         Cache(self.watches.lock().shared(&filter, |watches| {
-            let store = Arc::new(Store::<K>::new(filter.clone(), self.budget.clone(), true));
+            let store = Arc::new(Store::<K>::new(filter.clone(), self.budget.clone()));
             self.start(
                 watches,
                 ApiResource::erase::<K>(&()),

@@ -17,8 +17,8 @@ use tokio::{
 };
 
 use crate::{
-    Cache, Connection, Next, ObjectKey, Queue, Ration, Referenced, Result, Shard, Tenancy,
-    plane_of, ration,
+    Cache, Connection, Controller, Next, ObjectKey, Ration, Referenced, Result, Shard, plane_of,
+    ration,
 };
 
 const PAUSE_AFTER_PANIC: Duration = Duration::from_secs(5);
@@ -203,21 +203,15 @@ struct Tracker {
 
 impl Tracker {
     async fn run(self) {
-        let queue = Queue::new("guests");
-        let on_cluster = queue.clone();
-        self.clusters
-            .on_touch(move |cluster| on_cluster.push(ObjectKey::of(cluster)));
-        let (on_secret, readers) = (queue.clone(), self.clusters.by_kubeconfig());
-        self.secrets.on_change(move |secret| {
-            (readers.keys(secret).into_iter()).for_each(|cluster| on_secret.push(cluster));
-        });
-        let tenancy = |key: &ObjectKey| Some(Tenancy::of_cluster(&*self.clusters.find(key)?));
-        let connect = |key| self.connect(key);
-        let disconnect = |key: &ObjectKey| self.replace(key, None);
-        (self
-            .shard
-            .run_releasing(&queue, 4, tenancy, connect, disconnect))
-        .await;
+        let readers = self.clusters.by_kubeconfig();
+        Controller::new("guests")
+            .reconciles(&self.clusters)
+            .references(&self.secrets, move |secret| readers.keys(secret))
+            .sharded(&self.shard, self.clusters.tenancy())
+            .releasing(|key| self.replace(key, None))
+            .workers(4)
+            .run(|key| self.connect(key))
+            .await;
     }
 
     async fn kubeconfig(&self, key: &ObjectKey) -> Result<Option<Vec<u8>>> {

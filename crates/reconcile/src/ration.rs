@@ -6,8 +6,6 @@ use futures::future::{BoxFuture, poll_fn};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use crate::Next;
-
 const PASSES_PER_SECOND: u32 = 2;
 /// More than any key takes on its way from new to settled.
 const PASSES_AT_ONCE: u32 = 50;
@@ -83,10 +81,8 @@ pub(crate) async fn within(microseconds: Arc<Ration>, mut task: BoxFuture<'stati
     }
 }
 
-/// For passes that copy what a hosted cluster says to the management cluster. Each such write
-/// wakes its key again, so a cluster that never says the same twice would otherwise be written
-/// about as fast as the server can store it.
-pub struct Pace<Key>(Mutex<Recent<Key>>);
+/// A rate limit for the reconciles of each key.
+pub(crate) struct Pace<Key>(Mutex<Recent<Key>>);
 
 struct Recent<Key> {
     passes: HashMap<Key, Ration>,
@@ -103,18 +99,8 @@ impl<Key> Default for Pace<Key> {
 }
 
 impl<Key: Clone + Eq + Hash> Pace<Key> {
-    /// Runs the pass, or puts it off if `key` has had too many lately.
-    pub async fn pass<Pass, E>(&self, key: Key, pass: impl FnOnce(Key) -> Pass) -> Result<Next, E>
-    where
-        Pass: Future<Output = Result<Next, E>>,
-    {
-        match self.try_take(key.clone()) {
-            Ok(()) => pass(key).await,
-            Err(wait) => Ok(Next::After(wait)),
-        }
-    }
-
-    fn try_take(&self, key: Key) -> Result<(), Duration> {
+    /// The error says when to ask again.
+    pub fn try_take(&self, key: Key) -> Result<(), Duration> {
         let mut recent = self.0.lock();
         if recent.passes.len() > recent.sweep_above {
             recent.passes.retain(|_, passes| !passes.is_full());
@@ -131,7 +117,7 @@ mod tests {
     use tokio::time::timeout;
 
     use super::*;
-    use crate::Queue;
+    use crate::{Controller, Next, Queue};
 
     #[tokio::test(start_paused = true)]
     async fn only_one_burst_is_saved_up() {
@@ -147,19 +133,18 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_key_that_wakes_itself_is_slowed_and_no_other_is() {
         let (queue, passes) = (Queue::new("test"), Mutex::new([0, 0]));
-        queue.push(0);
-        queue.push_after(1, Duration::from_millis(9900));
+        queue.push(0, "test");
+        queue.push_after(1, Duration::from_millis(9900), "test");
         let (queue, passes) = (&queue, &passes);
         let pass = |key: usize| async move {
             sleep(Duration::from_millis(1)).await;
             passes.lock()[key] += 1;
             if key == 0 || passes.lock()[1] < 10 {
-                queue.push(key);
+                queue.push(key, "test");
             }
             Ok::<_, &str>(Next::Idle)
         };
-        let pace = Pace::default();
-        let run = queue.run(1, |key| pace.pass(key, pass));
+        let run = Controller::on(queue.clone()).rate_limited().run(pass);
         assert!(timeout(Duration::from_millis(10_100), run).await.is_err());
         let allowed = 1 + PASSES_AT_ONCE + 10 * PASSES_PER_SECOND;
         assert_eq!(*passes.lock(), [allowed, 10]);

@@ -94,6 +94,7 @@ impl<K: Object> Slots<K> {
                 }
                 return;
             }
+            Event::Resumed => return,
             Event::InitDone(_) => {
                 self.listed.send_replace(true);
                 let gone = |slot: &Slot<K>| {

@@ -3,7 +3,7 @@
 //! They lie under the client, so they hold for watches and [`Connection::client`] too. Nothing is
 //! decompressed: a compressed reply is just not JSON.
 
-use std::{fmt::Display, hash::Hash, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures::{
@@ -20,7 +20,7 @@ use tokio::{
 };
 use tower::{BoxError, service_fn};
 
-use crate::{Connection, Queue, Ration};
+use crate::{Connection, Queue, QueueKey, Ration};
 
 /// Each takes a socket. Open watches are few, and do not count.
 const OPEN_REQUESTS: usize = 128;
@@ -82,13 +82,11 @@ impl Connection {
     }
 }
 
-impl<Key: Clone + Eq + Hash + Display> Queue<Key> {
-    /// [`Queue::push`] for a key that such a server has named. The keys of deleted objects wait
-    /// too, so the bound on its caches is none on its queues: past theirs, the key is dropped.
-    pub fn offer(&self, key: Key) {
-        if self.waiting() < WAITING_KEYS && key.to_string().len() <= KEY_BYTES {
-            self.push(key);
-        }
+impl<Key: QueueKey> Queue<Key> {
+    /// For a key that such a server has named. The keys of deleted objects wait too, so the bound
+    /// on its caches is none on its queues.
+    pub(crate) fn has_room_for(&self, key: &Key) -> bool {
+        self.waiting() < WAITING_KEYS && key.to_string().len() <= KEY_BYTES
     }
 }
 
@@ -289,10 +287,11 @@ mod tests {
     #[test]
     fn a_queue_takes_only_so_many_keys_of_a_sane_length() {
         let queue = Queue::new("test");
-        queue.offer("x".repeat(KEY_BYTES + 1));
-        assert_eq!(queue.waiting(), 0);
-        (0..=WAITING_KEYS).for_each(|key| queue.offer(key.to_string()));
-        assert_eq!(queue.waiting(), WAITING_KEYS);
+        assert!(!queue.has_room_for(&"x".repeat(KEY_BYTES + 1)));
+        (1..WAITING_KEYS).for_each(|key| queue.push(key.to_string(), "test"));
+        assert!(queue.has_room_for(&"x".repeat(KEY_BYTES)));
+        queue.push("last".to_owned(), "test");
+        assert!(!queue.has_room_for(&"x".to_owned()));
     }
 
     #[tokio::test(start_paused = true)]

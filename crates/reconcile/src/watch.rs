@@ -4,6 +4,7 @@
 use std::{convert::Infallible, pin::pin, time::Duration};
 
 use futures::StreamExt;
+use hostel_api::backoff::Backoff;
 use kube::{
     Client, Resource,
     api::{ApiResource, ListParams, ObjectList, WatchEvent, WatchParams},
@@ -24,6 +25,8 @@ const ANSWER_LIMIT: Duration = Duration::from_secs(60);
 /// The server is asked to end a watch after this long, so a longer silence is a dead connection.
 const WATCH_SECONDS: u32 = 290;
 const SILENCE_LIMIT: Duration = Duration::from_secs(WATCH_SECONDS as u64 + 10);
+/// A server sends the events that a resumed watch has missed at once, so this much silence ends them.
+const CAUGHT_UP: Duration = Duration::from_millis(250);
 
 pub(crate) enum Event {
     /// A list is about to be asked for.
@@ -31,13 +34,17 @@ pub(crate) enum Event {
     InitApply(Raw),
     /// The list is complete, and was as of this revision.
     InitDone(u64),
+    /// The watch has caught up after a break, without a list.
+    Resumed,
     Apply(Raw),
     Delete(Raw),
 }
 
 /// The watcher has no room for what the server holds.
 #[derive(Debug, thiserror::Error)]
-#[error("there is too much of it to hold")]
+#[error(
+    "its watched objects pass their memory limit; raise the annotation hostel.dev/watch-limit-mib of the HostedCluster"
+)]
 pub(crate) struct Full;
 
 #[derive(Debug, thiserror::Error)]
@@ -50,6 +57,17 @@ enum Break {
     Request(#[from] kube::core::request::Error),
     #[error("no answer")]
     Silence(#[from] Elapsed),
+}
+
+impl Break {
+    /// Whether only the connection or the server failed, so that the events are still to be had.
+    fn is_transient(&self) -> bool {
+        match self {
+            Self::Server(kube::Error::Api(status)) => status.code == 429 || status.code >= 500,
+            Self::Server(kube::Error::SerdeError(_)) | Self::Full(_) | Self::Request(_) => false,
+            Self::Server(_) | Self::Silence(_) => true,
+        }
+    }
 }
 
 /// Gets each event, and `None` when the watch breaks.
@@ -65,30 +83,69 @@ pub(crate) struct Watch {
 
 impl Watch {
     pub async fn keep_going(self) {
-        let (mut delay, mut reported) = (FIRST_RETRY, false);
+        let (mut backoff, mut reported) = (Backoff::new(FIRST_RETRY, LONGEST_RETRY), false);
+        // The revision up to which the handler has every event. Without one, a list is needed.
+        let mut position = None;
         loop {
-            // The server may have been restored to an earlier revision, so each failure starts a new list.
             let began = Instant::now();
-            let (listed, why) = match self.list().await {
-                Ok(version) => {
-                    let Err(why) = self.follow(version).await;
-                    (true, why)
+            let why = match self.start(&mut position).await {
+                Ok((revision, behind)) => {
+                    let Err(why) = self.follow(revision, behind, &mut position).await;
+                    backoff.reset_if_steady(began.elapsed());
+                    reported &= backoff.is_at_limit();
+                    why
                 }
-                Err(why) => (false, why),
+                Err(why) => why,
             };
             let _ = (self.handle)(None);
-            if matches!(why, Break::Full(_)) {
-                delay = PAUSE_WHEN_FULL;
-            } else if listed && began.elapsed() > LONGEST_RETRY {
-                (delay, reported) = (FIRST_RETRY, false);
-            }
-            if delay >= LONGEST_RETRY && !std::mem::replace(&mut reported, true) {
+            position = position.filter(|_| why.is_transient());
+            let is_full = matches!(why, Break::Full(_));
+            if (is_full || backoff.is_at_limit()) && !std::mem::replace(&mut reported, true) {
                 let url = self.request().url_path;
                 tracing::warn!("cannot watch {url}: {:.1000}", describe(&why));
             }
-            sleep(delay).await;
-            delay = (delay * 2).min(LONGEST_RETRY);
+            sleep(if is_full {
+                PAUSE_WHEN_FULL
+            } else {
+                backoff.next_delay()
+            })
+            .await;
         }
+    }
+
+    /// Returns the revision to watch from, and the server's own if the watch has yet to catch up.
+    async fn start(&self, position: &mut Option<u64>) -> Result<(u64, Option<u64>), Break> {
+        if let Some(revision) = *position {
+            let current = self.current_revision().await?;
+            // Should this attempt break before it has caught up, the next would meet the same event.
+            *position = None;
+            // A server that was restored to an earlier revision would accept the watch and send nothing.
+            if current >= revision {
+                return Ok((revision, Some(current)));
+            }
+        }
+        Ok((self.list().await?, None))
+    }
+
+    /// Asks for one object by name, which costs the server no scan.
+    async fn current_revision(&self) -> Result<u64, Break> {
+        let fields = self
+            .filter
+            .fields
+            .as_deref()
+            .unwrap_or("metadata.name=none");
+        let params = ListParams::default().fields(fields).limit(1);
+        Ok(revision_of(&self.page(&params).await?))
+    }
+
+    async fn page(&self, params: &ListParams) -> Result<ObjectList<Raw>, Break> {
+        let request = match self.metadata_only {
+            true => self.request().list_metadata(params)?,
+            false => self.request().list(params)?,
+        };
+        let text = timeout(ANSWER_LIMIT, self.client.request_text(request)).await??;
+        // Not `Client::request`, which logs a text that it cannot read, Secrets and all.
+        Ok(serde_json::from_str(&text).map_err(kube::Error::SerdeError)?)
     }
 
     fn request(&self) -> Request {
@@ -96,8 +153,8 @@ impl Watch {
         Request::new(Raw::url_path(&self.resource, namespace))
     }
 
-    /// Returns the version to watch from.
-    async fn list(&self) -> Result<String, Break> {
+    /// Returns the revision to watch from.
+    async fn list(&self) -> Result<u64, Break> {
         let mut params = ListParams {
             label_selector: self.filter.labels.clone(),
             field_selector: self.filter.fields.clone(),
@@ -105,35 +162,33 @@ impl Watch {
         };
         (self.handle)(Some(Event::Init))?;
         loop {
-            let request = match self.metadata_only {
-                true => self.request().list_metadata(&params)?,
-                false => self.request().list(&params)?,
-            };
-            let text = timeout(ANSWER_LIMIT, self.client.request_text(request)).await??;
-            // Not `Client::request`, which logs a text that it cannot read, Secrets and all.
-            let page: ObjectList<Raw> =
-                serde_json::from_str(&text).map_err(kube::Error::SerdeError)?;
-            drop(text);
+            let page = self.page(&params).await?;
+            let revision = revision_of(&page);
             for raw in page.items {
                 (self.handle)(Some(Event::InitApply(raw)))?;
             }
             params.continue_token = page.metadata.continue_.filter(|it| !it.is_empty());
             if params.continue_token.is_none() {
-                let version = page.metadata.resource_version.unwrap_or_default();
-                (self.handle)(Some(Event::InitDone(version.parse().unwrap_or_default())))?;
-                return Ok(version);
+                (self.handle)(Some(Event::InitDone(revision)))?;
+                return Ok(revision);
             }
         }
     }
 
-    async fn follow(&self, mut version: String) -> Result<Infallible, Break> {
+    /// Keeps `position` up to date from when the watch has reached the revision that it is `behind`.
+    async fn follow(
+        &self,
+        mut revision: u64,
+        mut behind: Option<u64>,
+        position: &mut Option<u64>,
+    ) -> Result<Infallible, Break> {
         let params = WatchParams {
             label_selector: self.filter.labels.clone(),
             field_selector: self.filter.fields.clone(),
             ..WatchParams::default().timeout(WATCH_SECONDS)
         };
         loop {
-            let earliest_again = Instant::now() + FIRST_RETRY;
+            let (earliest_again, version) = (Instant::now() + FIRST_RETRY, revision.to_string());
             let request = match self.metadata_only {
                 true => self.request().watch_metadata(&params, &version)?,
                 false => self.request().watch(&params, &version)?,
@@ -141,20 +196,122 @@ impl Watch {
             let events =
                 timeout(ANSWER_LIMIT, self.client.request_events::<Raw>(request)).await??;
             let mut events = pin!(events);
-            while let Some(event) = timeout(SILENCE_LIMIT, events.next()).await? {
-                let (raw, event): (_, fn(Raw) -> Event) = match event? {
+            loop {
+                if behind.take_if(|current| *current <= revision).is_some() {
+                    (self.handle)(Some(Event::Resumed))?;
+                }
+                *position = behind.is_none().then_some(revision);
+                let silence = behind.map_or(SILENCE_LIMIT, |_| CAUGHT_UP);
+                let event = match timeout(silence, events.next()).await {
+                    Ok(Some(event)) => event?,
+                    Ok(None) => break,
+                    Err(_) if behind.is_some() => {
+                        behind = Some(revision);
+                        continue;
+                    }
+                    Err(elapsed) => return Err(elapsed.into()),
+                };
+                let (raw, event): (_, fn(Raw) -> Event) = match event {
                     WatchEvent::Added(raw) | WatchEvent::Modified(raw) => (raw, Event::Apply),
                     WatchEvent::Deleted(raw) => (raw, Event::Delete),
                     WatchEvent::Bookmark(mark) => {
-                        version = mark.metadata.resource_version;
+                        revision = mark.metadata.resource_version.parse().unwrap_or(revision);
                         continue;
                     }
                     WatchEvent::Error(status) => return Err(kube::Error::Api(status).into()),
                 };
-                version = raw.revision().to_string();
+                revision = raw.revision();
                 (self.handle)(Some(event(raw)))?;
             }
             sleep_until(earliest_again).await;
         }
+    }
+}
+
+fn revision_of(page: &ObjectList<Raw>) -> u64 {
+    let version = page.metadata.resource_version.as_deref();
+    version.and_then(|it| it.parse().ok()).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{collections::VecDeque, sync::Arc};
+
+    use k8s_openapi::api::core::v1::ConfigMap;
+    use kube::{ResourceExt, client::Body};
+    use parking_lot::Mutex;
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::Connection;
+
+    fn object(name: &str, revision: u64) -> Value {
+        json!({"metadata": {"name": name, "resourceVersion": revision.to_string()}})
+    }
+
+    fn list(revision: u64, items: &[Value]) -> Option<Value> {
+        Some(json!({"metadata": {"resourceVersion": revision.to_string()}, "items": items}))
+    }
+
+    fn added(name: &str, revision: u64) -> Option<Value> {
+        Some(json!({"type": "ADDED", "object": object(name, revision)}))
+    }
+
+    /// Lists `a`, delivers `b`, loses the connection, and then gives `replies`. Returns the kinds
+    /// of the requests since the loss, and the names that the cache ends with.
+    async fn after_a_break(replies: Vec<Option<Value>>) -> (Vec<String>, Vec<String>) {
+        let before = [list(5, &[object("a", 1)]), added("b", 6), None];
+        let replies = Mutex::new(VecDeque::from_iter(before.into_iter().chain(replies)));
+        let (replies, requests) = (Arc::new(replies), Arc::new(Mutex::new(Vec::new())));
+        let log = Arc::clone(&requests);
+        let server = tower::service_fn(move |request: http::Request<Body>| {
+            let (query, reply) = (request.uri().query().unwrap(), replies.lock().pop_front());
+            let from = query
+                .split('&')
+                .find_map(|it| it.strip_prefix("resourceVersion="));
+            log.lock().push(match from {
+                Some(revision) => format!("watch {revision}"),
+                None if query.contains("fieldSelector") => "revision".to_owned(),
+                None => "list".to_owned(),
+            });
+            async move {
+                match reply {
+                    Some(Some(body)) => Ok(http::Response::new(Body::from(
+                        format!("{body}\n").into_bytes(),
+                    ))),
+                    Some(None) => Err(std::io::Error::other("reset")),
+                    None => std::future::pending().await,
+                }
+            }
+        });
+        let connection = Connection::new(Client::new(server, "default"));
+        let cache = connection.cache::<ConfigMap>();
+        sleep(Duration::from_secs(30)).await;
+        assert!(cache.is_live());
+        let names = Vec::from_iter(cache.all().iter().map(|it| it.name_any()));
+        (requests.lock().split_off(3), names)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_broken_watch_resumes_where_it_was() {
+        let (requests, names) = after_a_break(vec![None, list(9, &[]), added("c", 9)]).await;
+        assert_eq!(requests, ["revision", "revision", "watch 6", "watch 9"]);
+        assert_eq!(names, ["a", "b", "c"]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn expired_events_bring_a_list() {
+        let gone = json!({"type": "ERROR", "object": {"status": "Failure", "code": 410}});
+        let replies = vec![list(9, &[]), Some(gone), list(9, &[object("c", 9)])];
+        let (requests, names) = after_a_break(replies).await;
+        assert_eq!(requests, ["revision", "watch 6", "list", "watch 9"]);
+        assert_eq!(names, ["c"]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_server_that_went_back_brings_a_list() {
+        let (requests, names) = after_a_break(vec![list(2, &[]), list(2, &[object("a", 1)])]).await;
+        assert_eq!(requests, ["revision", "list", "watch 2"]);
+        assert_eq!(names, ["a"]);
     }
 }

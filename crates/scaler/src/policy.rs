@@ -12,7 +12,7 @@ use hostel_api::{
     shapes::Shape,
 };
 use hostel_reconcile::{
-    Cache, Connection, Guest, Guests, Next, ObjectKey, OfCluster, Queue, Result, Tenancy,
+    Cache, Connection, Controller, Guest, Guests, Next, ObjectKey, OfCluster, Result, Tenancy,
 };
 use jiff::Timestamp;
 use kube::ResourceExt;
@@ -127,7 +127,7 @@ impl Management {
                 let now = Some((self.versions(&guest.key), count));
                 if now != seen {
                     seen = now;
-                    scaler.wake();
+                    scaler.wake("policy or pools");
                 }
                 tokio::select! {
                     () = policies.next() => {}
@@ -157,17 +157,18 @@ impl Management {
 
     /// Keeps the policies' status, which needs no connection to the cluster.
     async fn report_all(&self) {
-        let queue = Queue::new("capacity-policy");
-        let (on_policy, on_pool, on_cluster) = (queue.clone(), queue.clone(), queue.clone());
-        (self.policies).on_touch(move |it| on_policy.push(it.cluster()));
-        (self.pools).on_touch(move |it| on_pool.push(it.cluster()));
-        (self.clusters).on_touch(move |it| on_cluster.push(it.cluster()));
         let tenancy = |cluster: &ObjectKey| {
             let has_work = !self.policies_of(cluster).is_empty();
             has_work.then(|| Tenancy::Cluster(cluster.clone()))
         };
-        let pass = |cluster| self.report(cluster);
-        self.connection.shard().run(&queue, 4, tenancy, pass).await;
+        Controller::new("capacity-policy")
+            .watches(&self.policies, |it| [it.cluster()])
+            .watches(&self.pools, |it| [it.cluster()])
+            .watches(&self.clusters, |it| [it.cluster()])
+            .sharded(self.connection.shard(), tenancy)
+            .workers(4)
+            .run(|cluster| self.report(cluster))
+            .await;
     }
 
     async fn report(&self, cluster: ObjectKey) -> Result<Next> {
@@ -205,7 +206,7 @@ pub(crate) fn terms(policy: &CapacityPolicy, template: Option<&NodePool>) -> Ter
         |text: &Option<String>| -> Option<Duration> { duration::parse(text.as_ref()?).ok() };
     let mut instance_types = spec.instance_types.clone();
     if instance_types.is_empty() {
-        let own = template.and_then(pool_nodes::instance_type);
+        let own = template.and_then(|pool| pool.hardware().instance_type());
         instance_types.push(own.unwrap_or(pool_nodes::HOST_TYPE).to_owned());
     }
     Terms {

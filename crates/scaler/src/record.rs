@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 
 const STATE: &str = "hostel.dev/capacity-state";
 const REASON: &str = "hostel.dev/capacity-reason";
@@ -83,14 +83,21 @@ impl Record {
         ))
     }
 
-    /// The annotations of a merge patch that stores `record`, or removes the one that is there.
-    pub fn patch(record: Option<&Self>, workload_id: &str) -> Value {
-        json!({
-            STATE: record.map(|record| record.state),
-            REASON: record.map(|record| &record.reason),
-            MESSAGE: record.map(|record| &record.message),
-            SINCE: record.map(|record| record.since),
-            SUBJECT: record.map(|_| workload_id),
-        })
+    /// Stores `record` in a workload's annotations, or removes the one that is there.
+    pub fn store(
+        record: Option<&Self>,
+        workload_id: &str,
+        annotations: &mut BTreeMap<String, String>,
+    ) {
+        for (key, value) in [
+            (STATE, json!(record.map(|record| record.state))),
+            (REASON, json!(record.map(|record| &record.reason))),
+            (MESSAGE, json!(record.map(|record| &record.message))),
+            (SINCE, json!(record.map(|record| record.since))),
+            (SUBJECT, json!(record.map(|_| workload_id))),
+        ] {
+            annotations.remove(key);
+            annotations.extend(value.as_str().map(|text| (key.to_owned(), text.to_owned())));
+        }
     }
 }

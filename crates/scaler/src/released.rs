@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use hostel_api::node_pool::NodePool;
 use hostel_reconcile::ObjectKey;
-use hostel_testkit::released::{Stored, assert_keeps, hosted, management, named, now};
+use hostel_testkit::released::{Stored, hosted, management, named, now};
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
-use serde_json::json;
 
 use crate::{
     Claim, Terms,
@@ -37,8 +36,9 @@ fn a_served_workload_keeps_its_record_and_its_pool() {
     let workload = request.workload(template).unwrap();
     let record = workload.record.clone().unwrap();
     assert_eq!(record.state, State::Provisioned);
-    let written = Record::patch(Some(&record), &workload.id);
-    assert_keeps(&written, &json!(request.annotations()));
+    let mut annotations = request.annotations().clone();
+    Record::store(Some(&record), &workload.id, &mut annotations);
+    assert_eq!(&annotations, request.annotations());
 
     let pools = vec![scalers_pool()];
     let plan = planner::plan(&Input {

@@ -1,28 +1,32 @@
-//! The planner joined to the NodePool back end's decisions, for the simulation to drive.
+//! The planner, its executor and the NodePool back end's writes, for the simulation to drive.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use hostel_api::{capacity_policy::CapacityPolicy, capi::Machine, node_pool::NodePool, shapes};
-use hostel_reconcile::ObjectKey;
+use hostel_reconcile::{ObjectKey, Server};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use kube::{ResourceExt, api::ObjectMeta};
-use serde_json::Value;
 
 pub use crate::demand::app_wrapper::AppWrapper;
 use crate::{
-    backend::node_pool::{self, Footing},
-    controller::{execute::record_patch, nodes},
+    backend::{
+        BackendError,
+        node_pool::{self, Footing},
+    },
+    controller::{
+        execute::{Executor, Memory, Pools, Source},
+        nodes,
+    },
     packing::NodeShape,
-    planner::{self, Catalog, Input},
+    planner::{self, Catalog, Change, Input},
     policy,
-    record::State,
 };
 
 /// One cluster as the caches have it. It has no pods.
-pub struct Seen<'a> {
+pub struct Seen {
     pub now: Timestamp,
-    pub policy: &'a CapacityPolicy,
+    pub policy: CapacityPolicy,
     pub template: Arc<NodePool>,
     pub pools: Vec<Arc<NodePool>>,
     pub malformed_pools: Vec<ObjectMeta>,
@@ -31,32 +35,20 @@ pub struct Seen<'a> {
     pub wrappers: Vec<Arc<AppWrapper>>,
 }
 
-#[derive(Default)]
-pub struct Step {
-    /// A conditional merge patch, without which no change is made.
-    pub record: Option<(Arc<AppWrapper>, Value)>,
-    /// The changes stop at the first that fails.
-    pub is_buying: bool,
-    pub changes: Vec<Change>,
-}
-
-pub enum Change {
-    Create(Box<NodePool>),
-    /// A pool's name, and the edit of its spec.
-    Update(String, Box<dyn Fn(&mut NodePool)>),
-    Delete(String),
-}
-
-/// The error says why nothing can be planned.
-pub fn plan(seen: Seen) -> Result<Vec<Step>, String> {
-    let Seen { policy, .. } = seen;
+/// One reconcile. `find` reads a pool from the cache. The outer error says why nothing can be planned.
+pub async fn reconcile(
+    seen: Seen,
+    server: &impl Server,
+    find: impl Fn(&str) -> Option<Arc<NodePool>>,
+) -> Result<Result<(), BackendError>, String> {
+    let policy = &seen.policy;
     let namespace = policy.namespace().unwrap_or_default();
     let cluster = ObjectKey::new(namespace, &policy.spec.cluster_name);
     node_pool::all_readable(&seen.malformed_pools, &cluster)?;
     let pools = node_pool::read_all(&seen.pools, &seen.machines, &cluster);
     let wrappers = seen.wrappers.iter();
     let (wrappers, workloads): (Vec<_>, _) =
-        (wrappers.filter_map(|it| Some((it, it.workload()?)))).unzip();
+        (wrappers.filter_map(|it| Some((Source::AppWrapper(it.clone()), it.workload()?)))).unzip();
     let choices = policy.spec.instance_types.clone();
     let shape = |name: &String| {
         Some((
@@ -83,35 +75,39 @@ pub fn plan(seen: Seen) -> Result<Vec<Step>, String> {
         policy: policy.name_any(),
         shapes: BTreeMap::new(),
     };
-
-    let plan = planner::plan(&input);
-    let mut steps = Vec::new();
-    for step in plan.steps {
-        let (wrapper, workload) = (wrappers[step.workload], &input.workloads[step.workload]);
-        let (old, new) = (workload.record.as_ref(), step.record.as_ref());
-        let patch = record_patch(wrapper.finalizers(), workload, old, new, step.finalizer);
-        let changes = step.changes.into_iter().map(|it| change(&footing, it));
-        steps.push(Step {
-            record: patch.map(|patch| (wrapper.clone(), patch)),
-            is_buying: new.is_some_and(|it| it.state == State::Provisioning),
-            changes: changes.collect::<Result<_, _>>()?,
-        });
-    }
-    let swept = plan.sweep.into_iter();
-    steps.push(Step {
-        changes: (swept.map(|(pool, _)| Change::Delete(pool.spec.name))).collect(),
-        ..Step::default()
-    });
-    Ok(steps)
+    let executor = Executor {
+        cluster: server,
+        pools: &CachedPools {
+            server,
+            find,
+            footing,
+        },
+        memory: &Memory::default(),
+        // The simulation checks each write before the next is made.
+        at_once: 1,
+    };
+    Ok(executor
+        .execute(&input, &wrappers, planner::plan(&input))
+        .await)
 }
 
-fn change(footing: &Footing, change: planner::Change) -> Result<Change, String> {
-    Ok(match change {
-        planner::Change::Create(spec) => Change::Create(node_pool::derive(footing, &spec)?.into()),
-        planner::Change::Update(spec) => Change::Update(
-            spec.name.clone(),
-            Box::new(move |pool| node_pool::write(&spec, &mut pool.spec)),
-        ),
-        planner::Change::Delete(pool) => Change::Delete(pool.spec.name),
-    })
+struct CachedPools<'a, S, F> {
+    server: &'a S,
+    find: F,
+    footing: Footing,
+}
+
+impl<S: Server, F: Fn(&str) -> Option<Arc<NodePool>>> Pools for CachedPools<'_, S, F> {
+    async fn change(&self, change: &Change) -> Result<(), BackendError> {
+        let plan = match change {
+            Change::Create(spec) => node_pool::creation(&self.footing, spec)?,
+            Change::Update(spec) => node_pool::edit((self.find)(&spec.name), spec)?,
+            Change::Delete(pool) => node_pool::removal((self.find)(&pool.spec.name)),
+        };
+        match plan.apply(self.server).await {
+            // Only the scaler gives out such names here.
+            Err(error) if error.is_conflict() && error.verb == "create" => Ok(()),
+            outcome => Ok(outcome.map(drop)?),
+        }
+    }
 }

@@ -5,10 +5,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Poll;
 
+use hostel_reconcile::{
+    AnyObject, Error, Event, Lookup, ObjectKey, Plan, Result as Answer, Server, Update,
+};
 use jiff::Timestamp;
-use kube::ResourceExt;
+use kube::api::ObjectMeta;
 
-use crate::kinds::{KINDS, Kind, name_of};
+use crate::kinds::{KINDS, Kind, Object};
 use crate::store::{Failure, Result, Store, Tables, Version};
 use crate::world::World;
 
@@ -60,56 +63,12 @@ impl Api {
         Ok(())
     }
 
-    pub async fn create<K: Kind>(&self, object: &K) -> Result<Arc<K>> {
-        let version = self
-            .write(object, |store| store.create(object.clone()))
-            .await?;
-        Ok(typed(&version))
-    }
-
-    /// Fails if the object has changed since it was read.
-    pub async fn replace<K: Kind>(&self, object: &K) -> Result<Arc<K>> {
-        let version = self
-            .write(object, |store| store.replace(object.clone()))
-            .await?;
-        Ok(typed(&version))
-    }
-
-    /// [`Self::replace`], unless `edit` changes nothing. Returns the object as it now is.
-    pub async fn update<K: Kind + PartialEq>(
-        &self,
-        object: &Arc<K>,
-        edit: impl FnOnce(&mut K),
-    ) -> Result<Arc<K>> {
-        let mut wanted = K::clone(object);
-        edit(&mut wanted);
-        if wanted == **object {
-            return Ok(object.clone());
-        }
-        self.replace(&wanted).await
-    }
-
-    /// Whatever has happened to the object since it was read.
-    pub async fn patch<K: Kind>(&self, live: &K, wanted: &K) -> Result {
-        self.write(live, |store| store.patch(live, wanted))
+    /// Gives a plan to the real executor. The store is both the management and the hosted cluster.
+    pub async fn apply<Reasons>(&self, plan: Plan<Reasons>) -> Result {
+        plan.apply_across(self, Some(self))
             .await
             .map(drop)
-    }
-
-    pub async fn delete<K: Kind>(&self, object: &K) -> Result {
-        if object.meta().deletion_timestamp.is_some() {
-            return Ok(());
-        }
-        match self.write(object, |store| store.delete(object)).await {
-            Ok(version) if version.gone => {
-                let mut world = self.world();
-                let news = world.processes[self.process].view.deleted(&version);
-                world.announce(self.process, news);
-                Ok(())
-            }
-            Ok(_) | Err(Failure::NotFound) => Ok(()),
-            Err(failure) => Err(failure),
-        }
+            .map_err(|_| Failure::NoAnswer)
     }
 
     /// A call to the provider about one Machine.
@@ -137,14 +96,14 @@ impl Api {
         Ok(read(&world.store))
     }
 
-    async fn write<K: Kind>(
+    async fn write(
         &self,
-        object: &K,
+        object: &Object,
         write: impl FnOnce(&mut Store) -> Result<Version>,
     ) -> Result<Version> {
         pause().await;
         let mut world = self.world();
-        let (kind, name) = (KINDS[K::INDEX], name_of(object.meta()));
+        let (kind, name) = (KINDS[object.index()], object.name());
         if let Some(is_carried_out) = world.failure() {
             let fault = match is_carried_out && write(&mut world.store).is_ok() {
                 true => "fault: reply lost",
@@ -152,8 +111,8 @@ impl Api {
             };
             world.note(fault, format_args!("{kind} {name}"));
             let entry = (
-                object.namespace().unwrap_or_default(),
-                K::INDEX,
+                object.meta().namespace.clone().unwrap_or_default(),
+                object.index(),
                 name.to_owned(),
             );
             world.processes[self.process].unanswered.insert(entry);
@@ -172,16 +131,108 @@ impl Api {
     }
 }
 
-fn typed<K: Kind>(version: &Version) -> Arc<K> {
-    K::within(&version.object).unwrap().clone()
+impl Server for Api {
+    async fn create_object(&self, object: &AnyObject) -> Answer<()> {
+        let typed = Object::of(object);
+        let written = self
+            .write(&typed, |store| store.insert(typed.clone()))
+            .await;
+        written.map(drop).map_err(failed("create", object))
+    }
+
+    async fn apply_object(&self, object: &AnyObject) -> Answer<()> {
+        let typed = Object::of(object);
+        let written = self.write(&typed, |store| store.apply(typed.clone())).await;
+        written.map(drop).map_err(failed("apply", object))
+    }
+
+    async fn update_object(
+        &self,
+        update: &Update,
+        version: Option<&str>,
+    ) -> Answer<Option<String>> {
+        let typed = Object::of(&update.live);
+        let written = self
+            .write(&typed, |store| store.update(update, version))
+            .await;
+        let written = written.map_err(failed("patch", &update.live))?;
+        Ok(written.object.meta().resource_version.clone())
+    }
+
+    async fn delete_object(&self, object: &AnyObject) -> Answer<()> {
+        let typed = Object::of(object);
+        match self.write(&typed, |store| store.remove(&typed)).await {
+            Ok(version) if version.gone => {
+                let mut world = self.world();
+                let news = world.processes[self.process].view.deleted(&version);
+                world.announce(self.process, news);
+                Ok(())
+            }
+            Ok(_) | Err(Failure::NotFound) => Ok(()),
+            Err(failure) => Err(failed("delete", object)(failure)),
+        }
+    }
+
+    async fn look_up(&self, lookup: &Lookup) -> Answer<Vec<ObjectMeta>> {
+        let (kind, key) = (&lookup.resource.kind, &lookup.key);
+        let table = KINDS.iter().position(|it| **it == **kind).unwrap();
+        let is_wanted = |meta: &&ObjectMeta| match &lookup.labels {
+            None => meta.name.as_deref() == Some(&*key.name),
+            Some(selector) => selector.split(',').all(|term| {
+                let (label, value) = term.split_once('=').unwrap();
+                meta.labels
+                    .iter()
+                    .any(|it| it.get(label).is_some_and(|it| it == value))
+            }),
+        };
+        let found = self.read(|store| {
+            let all = store.objects.0[table].values().map(|it| it.object.meta());
+            all.filter(is_wanted).cloned().collect()
+        });
+        found
+            .await
+            .map_err(|failure| error("get", kind, key.clone(), failure))
+    }
+
+    fn record(&self, _: Event) {}
+}
+
+fn failed(verb: &'static str, object: &AnyObject) -> impl FnOnce(Failure) -> Error {
+    move |failure| {
+        error(
+            verb,
+            &object.resource().kind,
+            ObjectKey::from_meta(object.meta()),
+            failure,
+        )
+    }
+}
+
+pub fn error(verb: &'static str, kind: &str, key: ObjectKey, failure: Failure) -> Error {
+    let code = match failure {
+        Failure::Conflict => Some(409),
+        Failure::NotFound => Some(404),
+        Failure::NoAnswer => None,
+    };
+    Error {
+        verb,
+        kind: kind.to_owned(),
+        key,
+        code,
+        message: format!("{failure:?}"),
+    }
 }
 
 /// Ends this step of the pass.
 async fn pause() {
     let mut has_paused = false;
-    std::future::poll_fn(|_| match std::mem::replace(&mut has_paused, true) {
-        true => Poll::Ready(()),
-        false => Poll::Pending,
+    std::future::poll_fn(|context| {
+        if std::mem::replace(&mut has_paused, true) {
+            return Poll::Ready(());
+        }
+        // A set of futures polls again only those that were woken.
+        context.waker().wake_by_ref();
+        Poll::Pending
     })
     .await;
 }

@@ -8,7 +8,7 @@ use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::keys;
 use hostel_api::node_pool::NodePool;
 use hostel_nodepool::config::Sources;
-use hostel_nodepool::simulation::Inputs;
+use hostel_nodepool::planner::Inputs;
 use k8s_openapi::api::core::v1::ConfigMap;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -18,6 +18,10 @@ use crate::random::Random;
 pub const NAMESPACE: &str = "clusters";
 /// The cluster's control plane namespace.
 pub const HOME: &str = "clusters-demo";
+pub const CLUSTER: &str = "demo";
+/// Two Secrets of its control plane.
+pub const KEYS: &str = "control-plane-keys";
+pub const KUBECONFIG: &str = "demo-admin-kubeconfig";
 /// The pool that has `autoScaling`.
 pub const AUTOSCALED: &str = "auto";
 /// Of one minor version, since a pool refuses to go back to an earlier one.

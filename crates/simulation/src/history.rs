@@ -13,7 +13,7 @@ use crate::jobs::{CONTROLLERS, Job, Role};
 use crate::kinds::{KINDS, Object};
 use crate::user::Scenario;
 use crate::world::{Process, World};
-use crate::{passes, user};
+use crate::{controllers, user};
 
 /// So short that only a wait can outlast a timeout.
 const STEP: SignedDuration = SignedDuration::from_millis(5);
@@ -62,16 +62,17 @@ impl History {
             // There must be nodes to lose.
             self.rest()?;
         }
+        let is_patient = self.world().scenario == Scenario::OneAtATime;
         let edits = 4 + self.world().random.below(5);
         for _ in 0..edits {
             self.storm(odds)?;
-            if self.world().random.one_in(4) {
+            if is_patient || self.world().random.one_in(4) {
                 self.rest()?;
             }
             user::act(&mut self.world());
         }
         self.storm(odds)?;
-        if has_accidents || !self.world().random.one_in(4) {
+        if has_accidents || is_patient || !self.world().random.one_in(4) {
             self.rest()?;
         }
         user::delete_everything(&mut self.world());
@@ -289,7 +290,7 @@ impl History {
             world: self.world.clone(),
             process,
         };
-        Box::pin(passes::run(api, job))
+        Box::pin(controllers::run(api, job))
     }
 
     /// Traces and checks the writes that `author`, or else the user, has just made.

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::store::Version;
 use hostel_api::capi::Machine;
 use hostel_api::conditions::whole_seconds;
 use hostel_api::keys;
@@ -9,6 +10,7 @@ use hostel_api::node_pool::NodePool;
 use hostel_api::node_update::{self, NodeUpdate, State};
 use hostel_machines::simulation::expected_name;
 use hostel_machines::{Instance, InstanceState, Removal};
+use k8s_openapi::api::core::v1::Secret;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 use serde_json::json;
@@ -115,6 +117,12 @@ impl World {
                 let hosts = self.hosts.by_name.iter().filter(|(_, it)| it.pool == name);
                 self.queue
                     .extend(hosts.map(|(name, _)| (Role::Node, name.clone())));
+            }
+            Object::Namespace(namespace) if namespace.metadata.deletion_timestamp.is_some() => {
+                let inside = |it: &Version| it.object.meta().namespace.as_deref() == Some(name);
+                for secret in self.store.objects.select::<Secret>(inside) {
+                    self.store.delete(&*secret).unwrap();
+                }
             }
             _ => {}
         }

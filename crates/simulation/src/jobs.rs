@@ -1,5 +1,6 @@
 //! Who acts, and which changes give them something to do.
 
+use crate::fixtures::CLUSTER;
 use hostel_api::capi::MachineSet;
 use hostel_machines::simulation::{built_in_task, controller_name};
 
@@ -8,6 +9,7 @@ use crate::view::News;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
+    Cluster,
     Pool,
     InPlace,
     Deployment,
@@ -25,10 +27,10 @@ pub enum Role {
 }
 
 /// The others read the store itself, and are in no operator's process.
-pub const CONTROLLERS: [Role; 9] = {
+pub const CONTROLLERS: [Role; 10] = {
     use Role::*;
     [
-        Pool, InPlace, Deployment, Set, Machine, Host, Health, Scaler, Autoscaler,
+        Cluster, Pool, InPlace, Deployment, Set, Machine, Host, Health, Scaler, Autoscaler,
     ]
 };
 
@@ -40,7 +42,7 @@ impl Role {
     pub fn process(self, processes: usize) -> usize {
         match self {
             _ if processes == 1 => 0,
-            Self::Pool | Self::InPlace => 0,
+            Self::Cluster | Self::Pool | Self::InPlace => 0,
             Self::Scaler | Self::Autoscaler => 1,
             _ => 2,
         }
@@ -55,9 +57,10 @@ pub fn concerned((old, new): &News) -> Vec<(Role, &str)> {
         pool_of(new.object.meta()).unwrap_or_default(),
     );
     let mut jobs = match &new.object {
+        Object::HostedCluster(_) | Object::Namespace(_) => vec![(Cluster, CLUSTER)],
         Object::NodePool(_) => vec![(Pool, name), (Scaler, "")],
         Object::ConfigMap(_) | Object::LocalMachineTemplate(_) => vec![(Pool, pool)],
-        Object::Secret(_) => vec![(Pool, pool), (InPlace, pool)],
+        Object::Secret(_) => vec![(Cluster, CLUSTER), (Pool, pool), (InPlace, pool)],
         Object::LocalMachine(_) | Object::Pod(_) => vec![],
         Object::MachineDeployment(_) => vec![(Pool, pool), (Deployment, name), (Health, pool)],
         Object::MachineSet(_) => vec![

@@ -3,14 +3,19 @@
 use std::sync::Arc;
 
 use hostel_api::capi::{Machine, MachineDeployment, MachineHealthCheck, MachineSet};
+use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::infra::{LocalMachine, LocalMachineTemplate};
 use hostel_api::keys;
 use hostel_api::node_pool::NodePool;
+use hostel_reconcile::AnyObject;
 use hostel_scaler::simulation::AppWrapper;
-use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod, Secret};
+use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Node, Pod, Secret};
 use kube::Resource;
 use kube::api::ObjectMeta;
 use serde::{Serialize, de::DeserializeOwned};
+use serde_json::Value;
+
+use crate::store::patched;
 
 pub trait Kind: Resource<DynamicType = ()> + Clone + Serialize + DeserializeOwned {
     const INDEX: usize;
@@ -36,6 +41,18 @@ macro_rules! kinds {
             pub fn index(&self) -> usize {
                 match self {
                     $(Self::$kind(_) => Index::$kind as usize),*
+                }
+            }
+
+            pub fn of(object: &AnyObject) -> Self {
+                None$(.or_else(|| object.downcast().map(Self::$kind)))*
+                    .unwrap_or_else(|| panic!("the store cannot hold {object}"))
+            }
+
+            /// After a JSON merge patch.
+            pub fn patched(&self, patch: &Value) -> Self {
+                match self {
+                    $(Self::$kind(object) => patched(&**object, patch).into_object()),*
                 }
             }
 
@@ -70,6 +87,8 @@ macro_rules! kinds {
 }
 
 kinds!(
+    HostedCluster,
+    Namespace,
     NodePool,
     ConfigMap,
     Secret,
@@ -92,6 +111,7 @@ impl Object {
     /// For the kinds whose generation a planner reads.
     pub fn has_other_spec(&self, other: &Self) -> bool {
         match (self, other) {
+            (Self::HostedCluster(a), Self::HostedCluster(b)) => a.spec != b.spec,
             (Self::NodePool(a), Self::NodePool(b)) => a.spec != b.spec,
             (Self::MachineDeployment(a), Self::MachineDeployment(b)) => a.spec != b.spec,
             (Self::MachineSet(a), Self::MachineSet(b)) => a.spec != b.spec,

@@ -6,12 +6,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use hostel_api::conditions::whole_seconds;
+use hostel_reconcile::{Update, merge_patch};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::ObjectMeta;
 use serde_json::{Value, json};
 
-use crate::kinds::{KINDS, Kind, Object, name_of, pool_of};
+use crate::kinds::{KINDS, Kind, Object, pool_of};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Failure {
@@ -68,41 +69,70 @@ pub struct Store {
 }
 
 impl Store {
-    pub fn create<K: Kind>(&mut self, mut object: K) -> Result<Version> {
-        if self.objects.0[K::INDEX].contains_key(name_of(object.meta())) {
+    pub fn create<K: Kind>(&mut self, object: K) -> Result<Version> {
+        self.insert(object.into_object())
+    }
+
+    pub fn insert(&mut self, mut object: Object) -> Result<Version> {
+        if self.stored(&object).is_ok() {
             return Err(Failure::Conflict);
         }
         let meta = object.meta_mut();
         meta.uid = Some(format!("uid-{}", self.revision));
         meta.creation_timestamp = Some(Time(whole_seconds(self.now)));
         meta.generation = Some(1);
-        Ok(self.commit(object.into_object(), false))
+        Ok(self.commit(object, false))
+    }
+
+    /// A server-side apply by the object's only manager.
+    pub fn apply(&mut self, mut object: Object) -> Result<Version> {
+        let Ok(stored) = self.stored(&object) else {
+            return self.insert(object);
+        };
+        object.meta_mut().uid.clone_from(&stored.object.meta().uid);
+        Ok(self.commit(object, false))
     }
 
     /// Fails unless `object` has the stored resource version.
     pub fn replace<K: Kind>(&mut self, object: K) -> Result<Version> {
-        let stored = self.stored::<K>(object.meta())?;
+        let object = object.into_object();
+        let stored = self.stored(&object)?;
         if stored.object.meta().resource_version != object.meta().resource_version {
             return Err(Failure::Conflict);
         }
-        Ok(self.commit(object.into_object(), stored.malformed))
+        Ok(self.commit(object, stored.malformed))
     }
 
-    /// Makes the changes from `live` to `wanted`, whatever has happened to the object since.
-    pub fn patch<K: Kind>(&mut self, live: &K, wanted: &K) -> Result<Version> {
-        match self.replace(wanted.clone()) {
-            Err(Failure::Conflict) => {
-                let stored = self.objects.get::<K>(name_of(live.meta())).unwrap();
-                let patch = hostel_reconcile::merge_patch(&json!(live), &json!(wanted));
-                self.replace(patched(&*stored, &patch.unwrap_or(json!({}))))
-            }
-            outcome => outcome,
+    /// As [`hostel_reconcile::Server::update_object`].
+    pub fn update(&mut self, update: &Update, version: Option<&str>) -> Result<Version> {
+        let wanted = Object::of(&update.wanted);
+        let stored = self.stored(&wanted)?;
+        let (meta, read) = (stored.object.meta(), update.live.meta());
+        if meta.uid != read.uid
+            || version.is_some_and(|it| meta.resource_version.as_deref() != Some(it))
+        {
+            return Err(Failure::Conflict);
         }
+        if meta.resource_version == read.resource_version {
+            return Ok(self.commit(wanted, stored.malformed));
+        }
+        let patch = merge_patch(
+            &update.live.to_json().unwrap(),
+            &update.wanted.to_json().unwrap(),
+        );
+        Ok(self.commit(
+            stored.object.patched(&patch.unwrap_or(json!({}))),
+            stored.malformed,
+        ))
+    }
+
+    pub fn delete<K: Kind>(&mut self, object: &K) -> Result<Version> {
+        self.remove(&object.clone().into_object())
     }
 
     /// Deletes exactly this object, not a later one of the same name.
-    pub fn delete<K: Kind>(&mut self, object: &K) -> Result<Version> {
-        let mut stored = self.stored::<K>(object.meta())?;
+    pub fn remove(&mut self, object: &Object) -> Result<Version> {
+        let mut stored = self.stored(object)?;
         if stored.object.meta().uid != object.meta().uid {
             return Err(Failure::NotFound);
         }
@@ -133,8 +163,8 @@ impl Store {
         self.commit(object.clone().into_object(), malformed);
     }
 
-    fn stored<K: Kind>(&self, meta: &ObjectMeta) -> Result<Version> {
-        let stored = self.objects.0[K::INDEX].get(name_of(meta));
+    fn stored(&self, object: &Object) -> Result<Version> {
+        let stored = self.objects.0[object.index()].get(object.name());
         stored.cloned().ok_or(Failure::NotFound)
     }
 

@@ -10,7 +10,7 @@ use crate::history::History;
 use crate::user::Scenario;
 use crate::world::Tally;
 
-const HISTORIES: u64 = 90;
+const HISTORIES: u64 = 120;
 const LINES_SHOWN: usize = 60;
 const FAILURES_SHOWN: usize = 10;
 
@@ -32,6 +32,10 @@ const EXPECTED: &[&str] = &[
     "effect: Machine rolled away",
     "effect: Machine scaled away",
     "effect: cap reached",
+    "effect: component upgraded",
+    "effect: edit planned",
+    "effect: etcd is kept from starting empty",
+    "effect: plan's numbers compared",
     "effect: node updated in place",
     "effect: pool bought",
     "effect: scaler holds back",

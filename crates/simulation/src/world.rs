@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 
+use crate::control_plane::ControlPlane;
 use hostel_machines::simulation::HostReport;
 use hostel_scaler::autoscaler::simulation::Autoscaler;
 
@@ -45,6 +46,7 @@ pub struct World {
     pub fixtures: Fixtures,
     pub store: Store,
     pub hosts: Hosts,
+    pub control_plane: ControlPlane,
     pub processes: Vec<Process>,
     pub queue: BTreeSet<Job>,
     /// One in so many requests and provider calls fails; `None` in a calm.
@@ -72,6 +74,7 @@ impl World {
             random,
             store,
             hosts: Hosts::default(),
+            control_plane: ControlPlane::default(),
             queue: BTreeSet::new(),
             failure_odds: None,
             ledger: Ledger::default(),

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use hostel_api::backoff::Backoff;
 use nix::sys::{prctl::set_pdeathsig, signal::Signal};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, BufReader},
@@ -45,7 +46,7 @@ pub(super) async fn keep_running(
     unsafe {
         command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?));
     }
-    let mut delay = FIRST_DELAY;
+    let mut backoff = Backoff::new(FIRST_DELAY, LONGEST_DELAY);
     loop {
         let started = Instant::now();
         let mut last_error = None;
@@ -64,11 +65,8 @@ pub(super) async fn keep_running(
         if let Some((source, problems)) = reported {
             problems.note(source, problem);
         }
-        if started.elapsed() > LONGEST_DELAY {
-            delay = FIRST_DELAY;
-        }
-        tokio::time::sleep(delay).await;
-        delay = LONGEST_DELAY.min(delay * 2);
+        backoff.reset_if_steady(started.elapsed());
+        tokio::time::sleep(backoff.next_delay()).await;
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::{net::IpAddr, path::Path, sync::Arc, time::Duration};
 
+use hostel_api::backoff::Backoff;
 use hostel_linux::boot::STALLED;
 use hostel_machine_config::{MAX_PAYLOAD_BYTES, Payload, UserData};
 use hostel_reconcile::describe;
@@ -42,7 +43,7 @@ pub enum FetchError {
 /// gives a final answer.
 pub async fn fetch(user_data: &[u8]) -> Result<Payload, FetchError> {
     let fetcher = Fetcher::new(user_data)?;
-    let (mut delay, mut logged) = (FIRST_RETRY, String::new());
+    let (mut backoff, mut logged) = (Backoff::new(FIRST_RETRY, LONGEST_RETRY), String::new());
     loop {
         match fetcher.attempt().await {
             Err(FetchError::Unavailable(why)) if why != logged => {
@@ -52,8 +53,7 @@ pub async fn fetch(user_data: &[u8]) -> Result<Payload, FetchError> {
             Err(FetchError::Unavailable(_)) => {}
             outcome => return outcome,
         }
-        tokio::time::sleep(delay).await;
-        delay = LONGEST_RETRY.min(delay * 3 / 2);
+        tokio::time::sleep(backoff.next_delay()).await;
     }
 }
 

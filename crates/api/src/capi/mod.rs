@@ -30,6 +30,8 @@ pub const DEPLOYMENT_NAME_LABEL: &str = "cluster.x-k8s.io/deployment-name";
 pub const SET_NAME_LABEL: &str = "cluster.x-k8s.io/set-name";
 /// Label that tells the MachineSets of one MachineDeployment apart.
 pub const TEMPLATE_HASH_LABEL: &str = "machine-template-hash";
+/// Annotation that names the template from which the Machine's infrastructure object is made.
+pub const CLONED_FROM_ANNOTATION: &str = "cluster.x-k8s.io/cloned-from-name";
 /// Annotation that stops the controllers from changing an object, whatever its value.
 pub const PAUSED_ANNOTATION: &str = "cluster.x-k8s.io/paused";
 /// Annotation on a Machine that goes first when its set shrinks.

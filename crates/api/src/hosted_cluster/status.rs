@@ -34,6 +34,9 @@ pub struct HostedClusterStatus {
     /// What was made on the platform.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub platform: Option<PlatformStatus>,
+    /// The hosts that have no Machine, and are kept until they are destroyed by name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unknown_hosts: Vec<String>,
     /// What is in order, and what the cluster waits for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(transform = conditions())]

@@ -4,6 +4,8 @@
 
 mod expansion;
 mod syntax;
+
+pub use syntax::decode_text;
 #[cfg(test)]
 mod tests;
 
@@ -15,6 +17,7 @@ use std::{
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use walkdir::{DirEntry, WalkDir};
 
 pub use self::expansion::{count_json_values, weight, yaml_budget};
 
@@ -228,16 +231,25 @@ pub fn read_paths(paths: &[PathBuf]) -> Result<Vec<Document>, Error> {
     Ok(documents)
 }
 
+/// At any depth, in the order of their paths. Hidden folders, such as `.github`, are left out.
 fn manifests_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let is_hidden_folder = |entry: &DirEntry| {
+        entry.depth() > 0
+            && entry.file_type().is_dir()
+            && entry.file_name().as_encoded_bytes().starts_with(b".")
+    };
+    let entries = WalkDir::new(folder)
+        .follow_links(true)
+        .sort_by_file_name()
+        .into_iter();
     let mut files = Vec::new();
-    for entry in fs::read_dir(folder)? {
-        let path = entry?.path();
+    for entry in entries.filter_entry(|entry| !is_hidden_folder(entry)) {
+        let path = entry?.into_path();
         let extension = path.extension().and_then(|extension| extension.to_str());
         if matches!(extension, Some("yaml" | "yml" | "json")) && !path.is_dir() {
             files.push(path);
         }
     }
-    files.sort();
     Ok(files)
 }
 

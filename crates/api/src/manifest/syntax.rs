@@ -15,11 +15,8 @@ pub(super) fn values(bytes: &[u8]) -> Result<Vec<Value>, String> {
     if bytes.len() > MAX_BYTES {
         return Err(format!("larger than {} MiB; split it", MAX_BYTES >> 20));
     }
-    let text = decode_text(bytes)?;
     // Joining files that each begin with a byte order mark leaves marks at the start of lines.
-    let text = text
-        .trim_start_matches('\u{feff}')
-        .replace("\n\u{feff}", "\n");
+    let text = decode_text(bytes)?.replace("\n\u{feff}", "\n");
     let mut values = match json_stream(&text) {
         Some(values) => values,
         None => serde_saphyr::from_multiple_with_options(&text, yaml_options(text.len()))
@@ -35,26 +32,18 @@ pub(super) fn values(bytes: &[u8]) -> Result<Vec<Value>, String> {
     Ok(values)
 }
 
-fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
-    // Without a byte order mark, UTF-16 shows in the zero half of its first, ASCII, character.
-    let unit: fn([u8; 2]) -> u16 = match bytes {
-        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => u16::from_be_bytes,
-        _ => {
-            return str::from_utf8(bytes).map(Cow::from).map_err(|error| {
-                let before = bytes.iter().take(error.valid_up_to());
-                let line = 1 + before.filter(|byte| **byte == b'\n').count();
-                format!("line {line}: not UTF-8 or UTF-16 text; save the file as UTF-8")
-            });
-        }
-    };
-    let (pairs, rest) = bytes.as_chunks::<2>();
-    char::decode_utf16(pairs.iter().copied().map(unit))
-        .collect::<Result<String, _>>()
-        .ok()
-        .filter(|text| rest.is_empty() && !text.contains('\0'))
-        .map(Cow::from)
-        .ok_or_else(|| "not UTF-8 or UTF-16 text; save the file as UTF-8".to_owned())
+/// The text of a file that a user has saved: UTF-8, unless a byte order mark says otherwise.
+pub fn decode_text(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    let is_bad =
+        |character| character == '\0' || is_malformed && character == char::REPLACEMENT_CHARACTER;
+    match text.lines().position(|line| line.contains(is_bad)) {
+        Some(index) => Err(format!(
+            "line {}: not UTF-8 or UTF-16 text; save the file as UTF-8",
+            index + 1
+        )),
+        None => Ok(text),
+    }
 }
 
 /// YAML reads one JSON object, but not several in a row, which is what `jq` prints.

@@ -31,8 +31,6 @@ fn every_spelling_of_a_file_reads_the_same() {
         format!("# note\n---\n---\n# only a note\n---\n{marked}...\n---\n").into_bytes(),
         utf16(&marked, u16::to_le_bytes),
         utf16(&marked, u16::to_be_bytes),
-        utf16(&plain, u16::to_le_bytes),
-        utf16(&plain, u16::to_be_bytes),
         format!("{:#}", expected[0])
             .replace("  ", "\t")
             .into_bytes(),

@@ -138,16 +138,21 @@ fn node_labels() -> Rules {
 impl NodePoolSpec {
     /// The paths of the fields that are set but can have no effect on this pool's platform.
     pub fn unsupported_fields(&self) -> Vec<String> {
-        let platform = &self.platform;
+        let NodePoolPlatform {
+            type_,
+            local,
+            aws,
+            other,
+        } = &self.platform;
         let foreign = [
-            ("local", platform.local.is_some(), PlatformType::Local),
-            ("aws", platform.aws.is_some(), PlatformType::Aws),
+            ("local", local.is_some(), PlatformType::Local),
+            ("aws", aws.is_some(), PlatformType::Aws),
         ];
         foreign
             .into_iter()
-            .filter(|(_, set, owner)| *set && *owner != platform.type_)
+            .filter(|(_, set, owner)| *set && owner != type_)
             .map(|(name, ..)| name)
-            .chain(platform.other.keys().map(String::as_str))
+            .chain(other.keys().map(String::as_str))
             .map(|name| format!("spec.platform.{name}"))
             .collect()
     }

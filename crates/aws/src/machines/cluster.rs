@@ -9,7 +9,7 @@ use hostel_api::conditions::{self, AS_EXPECTED, Conditions};
 use hostel_api::hosted_cluster::{AwsClusterStatus, HostedCluster, PlatformStatus};
 use hostel_api::keys::{self, CLOUD_CONTROLLER_TOKEN_SECRET, CLOUD_FINALIZER};
 use hostel_api::node_pool::NodePool;
-use hostel_reconcile::{Cache, Next, ObjectKey, Queue, Severity, Tenancy, leader};
+use hostel_reconcile::{Cache, Controller, Next, ObjectKey, Severity, leader};
 use jiff::Timestamp;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
@@ -36,7 +36,7 @@ const TOKEN_LIFE: Duration = Duration::from_secs(24 * 3600);
 /// How long a deletion tries again after a failure that may pass.
 const PATIENCE: Duration = Duration::from_secs(600);
 
-struct Controller<'a> {
+struct Reconciler<'a> {
     accounts: &'a Accounts,
     pools: Cache<NodePool>,
     machines: Cache<Machine>,
@@ -45,38 +45,33 @@ struct Controller<'a> {
 }
 
 pub(super) async fn run(accounts: &Accounts) {
-    let controller = Controller {
+    let reconciler = Reconciler {
         accounts,
         pools: accounts.management().cache(),
         machines: accounts.management().cache(),
         removing: Mutex::default(),
     };
-    let queue = Queue::new("aws-cluster");
-    let on_cluster = queue.clone();
-    accounts.clusters().on_change(move |old, new| {
-        let relevant = |it: &HostedCluster| {
-            (
-                it.uid(),
-                it.metadata.generation,
-                has_api_server(it),
-                accounts::default_group(it).is_some(),
-            )
-        };
-        if let Some(cluster) = new.filter(|new| {
-            accounts::options(new).is_some() && old.map(relevant) != Some(relevant(new))
-        }) {
-            on_cluster.push(ObjectKey::of(cluster));
-        }
-    });
-    tokio::join!(
-        controller.pools.ready(),
-        controller.machines.ready(),
-        async { accounts.clusters().ready().await }
-    );
-    let (shard, clusters) = (accounts.management().shard(), accounts.clusters());
-    let tenancy = |key: &ObjectKey| Some(Tenancy::of_cluster(&*clusters.find(key)?));
-    let pass = |key| controller.reconcile(key);
-    shard.run(&queue, WORKERS, tenancy, pass).await;
+    let relevant = |it: &HostedCluster| {
+        let has_group = accounts::default_group(it).is_some();
+        (
+            it.uid(),
+            it.metadata.generation,
+            has_api_server(it),
+            has_group,
+        )
+    };
+    Controller::new("aws-cluster")
+        .watches_changes(&accounts.clusters(), move |old, new| {
+            let matters = old.map(relevant) != new.map(relevant);
+            new.filter(|new| matters && accounts::options(new).is_some())
+                .map(ObjectKey::of)
+        })
+        .reads(&reconciler.pools)
+        .reads(&reconciler.machines)
+        .sharded(accounts.management().shard(), accounts.clusters().tenancy())
+        .workers(WORKERS)
+        .run(|key| reconciler.reconcile(key))
+        .await;
 }
 
 fn has_api_server(cluster: &HostedCluster) -> bool {
@@ -93,7 +88,7 @@ pub(super) fn has_published(cluster: &HostedCluster) -> bool {
         .is_some_and(|status| conditions::is_true(&status.conditions, VALID_OIDC))
 }
 
-impl Controller<'_> {
+impl Reconciler<'_> {
     async fn reconcile(&self, key: ObjectKey) -> Result<Next> {
         let Some(cluster) = self.accounts.clusters().find(&key) else {
             return Ok(Next::Idle);

@@ -10,7 +10,7 @@ use hostel_api::conditions::{AS_EXPECTED, Conditions};
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::node_pool::{Arch, NodePool};
 use hostel_api::shapes::{self, Described};
-use hostel_reconcile::{Cache, Next, ObjectKey, Queue, Tenancy};
+use hostel_reconcile::{Cache, Controller, Next, ObjectKey, Queue};
 use jiff::Timestamp;
 use kube::ResourceExt;
 use serde_json::{Map, json};
@@ -30,7 +30,7 @@ const RECHECK: Duration = Duration::from_secs(600);
 const IMAGE_OWNER: &str = "075585003325";
 const IMAGE_NAMES: &str = "Flatcar-stable-*-hvm";
 
-struct Controller<'a> {
+struct Reconciler<'a> {
     accounts: &'a Accounts,
     pools: Cache<NodePool>,
     policies: Cache<CapacityPolicy>,
@@ -38,57 +38,53 @@ struct Controller<'a> {
 
 pub(super) async fn run(accounts: &Accounts) {
     let management = accounts.management();
-    let controller = Controller {
+    let reconciler = Reconciler {
         accounts,
         pools: management.cache(),
         policies: management.cache(),
     };
-    // A pass waits for a token from its cluster, which may hang.
-    let pools = controller.pools.clone();
+    // A reconcile waits for a token from its cluster, which may hang.
+    let pools = reconciler.pools.clone();
     let queue = Queue::fair_by("aws-pool", move |key: &ObjectKey| {
         let cluster = pools.find(key).map(|pool| pool.spec.cluster_name.clone());
         (key.namespace.clone(), cluster)
     });
-    let on_pool = queue.clone();
-    controller.pools.on_change(move |old, new| {
-        let relevant = |it: &NodePool| {
-            (
-                it.uid(),
-                it.spec.platform.aws.clone(),
-                [DEFAULT_AMI, shapes::DESCRIBED].map(|key| it.annotations().contains_key(key)),
-            )
-        };
-        if let Some(pool) = new.filter(|new| {
-            new.spec.platform.aws.is_some() && old.map(relevant) != Some(relevant(new))
-        }) {
-            on_pool.push(ObjectKey::of(pool));
-        }
+    // Not waited for: an operator without the scaler may have no such kind.
+    queue.follow(&reconciler.policies, |old, new| {
+        new.filter(|new| old.is_none_or(|old| old.spec != new.spec))
+            .map(template_of)
     });
-    let on_policy = queue.clone();
-    controller.policies.on_change(move |old, new| {
-        if let Some(policy) = new.filter(|new| old.is_none_or(|old| old.spec != new.spec)) {
-            on_policy.push(template_of(policy));
-        }
-    });
-    let (on_cluster, pools) = (queue.clone(), controller.pools.clone());
-    accounts.clusters().on_change(move |old, new| {
-        let relevant = |it: &HostedCluster| {
-            (
-                it.metadata.generation,
-                accounts::default_group(it).is_some(),
-            )
-        };
-        if let Some(cluster) = new.filter(|new| {
-            accounts::options(new).is_some() && old.map(relevant) != Some(relevant(new))
-        }) {
-            for pool in pools.of_cluster(&ObjectKey::of(cluster)) {
-                on_cluster.push(ObjectKey::of(&*pool));
-            }
-        }
-    });
-    let tenancy = |key: &ObjectKey| Some(Tenancy::of_pool(&*controller.pools.find(key)?));
-    let pass = |key| controller.reconcile(key);
-    management.shard().run(&queue, WORKERS, tenancy, pass).await;
+    let of_pool = |it: &NodePool| {
+        let noted = [DEFAULT_AMI, shapes::DESCRIBED].map(|key| it.annotations().contains_key(key));
+        (it.uid(), it.spec.platform.aws.clone(), noted)
+    };
+    let of_cluster = |it: &HostedCluster| {
+        (
+            it.metadata.generation,
+            accounts::default_group(it).is_some(),
+        )
+    };
+    let pools = reconciler.pools.clone();
+    Controller::on(queue)
+        .watches_changes(&reconciler.pools, move |old, new| {
+            let pool = new.filter(|new| {
+                new.spec.platform.aws.is_some() && old.map(of_pool) != Some(of_pool(new))
+            });
+            pool.map(ObjectKey::of)
+        })
+        .watches_changes(&accounts.clusters(), move |old, new| {
+            let matters = old.map(of_cluster) != new.map(of_cluster);
+            let cluster = new.filter(|new| matters && accounts::options(new).is_some());
+            let concerned = cluster.map(|it| pools.of_cluster(&ObjectKey::of(it)));
+            concerned
+                .into_iter()
+                .flatten()
+                .map(|pool| ObjectKey::of(&*pool))
+        })
+        .sharded(management.shard(), reconciler.pools.tenancy())
+        .workers(WORKERS)
+        .run(|key| reconciler.reconcile(key))
+        .await;
 }
 
 fn template_of(policy: &CapacityPolicy) -> ObjectKey {
@@ -98,7 +94,7 @@ fn template_of(policy: &CapacityPolicy) -> ObjectKey {
     )
 }
 
-impl Controller<'_> {
+impl Reconciler<'_> {
     async fn reconcile(&self, key: ObjectKey) -> Result<Next> {
         let Some(pool) = self
             .pools

@@ -1,9 +1,9 @@
 //! Hands a template's tags on to the AWSMachines that were copied from it, since tags roll nothing.
 
 use hostel_api::aws_machine::{AWSMachine, AWSMachineTemplate};
+use hostel_api::capi::CLONED_FROM_ANNOTATION;
 use hostel_api::capi::Machine;
-use hostel_machines::CLONED_FROM_ANNOTATION;
-use hostel_reconcile::{Connection, Next, Queue, Tenancy, merge_patch};
+use hostel_reconcile::{Connection, Controller, Next, Tenancy, merge_patch};
 use kube::ResourceExt;
 use serde_json::json;
 
@@ -15,17 +15,7 @@ pub(super) async fn run(management: &Connection) {
         &management.cache::<AWSMachine>(),
         &management.cache::<Machine>(),
     );
-    let queue = Queue::<String>::new("aws-tags");
-    let on_template = queue.clone();
-    templates.on_touch(move |template| on_template.push(template.namespace().unwrap_or_default()));
-    let on_copy = queue.clone();
-    copies.on_change(move |old, new| {
-        if let (None, Some(copy)) = (old, new) {
-            on_copy.push(copy.namespace().unwrap_or_default());
-        }
-    });
-    machines.ready().await;
-    let pass = |namespace: String| async move {
+    let reconcile = |namespace: String| async move {
         for copy in copies.in_namespace(&namespace) {
             // Cluster API notes the origin on the copy; the built-in controllers, on its Machine.
             let machine = machines.get(&namespace, &copy.name_any());
@@ -50,5 +40,15 @@ pub(super) async fn run(management: &Connection) {
             ending: false,
         })
     };
-    management.shard().run(&queue, WORKERS, tenancy, pass).await;
+    Controller::new("aws-tags")
+        .watches(templates, AWSMachineTemplate::namespace)
+        .watches_changes(copies, |old, new| {
+            new.filter(|_| old.is_none())
+                .and_then(AWSMachine::namespace)
+        })
+        .reads(machines)
+        .sharded(management.shard(), tenancy)
+        .workers(WORKERS)
+        .run(reconcile)
+        .await;
 }

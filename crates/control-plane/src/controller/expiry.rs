@@ -13,7 +13,7 @@ use prometheus_client::{
     metrics::{MetricType, gauge::ConstGauge},
 };
 
-use super::objects;
+use crate::objects;
 
 /// The gauges are served for as long as the result is kept.
 pub(super) fn publish(secrets: Cache<Secret>, shard: Shard) -> Arc<Source> {

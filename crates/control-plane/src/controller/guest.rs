@@ -2,19 +2,15 @@
 
 use std::{collections::BTreeSet, net::IpAddr, time::Duration};
 
-use hostel_api::hosted_cluster::HostedCluster;
-use hostel_reconcile::{ConnectError, Connection, Guests, ObjectKey};
-use jiff::Timestamp;
+use hostel_reconcile::{ConnectError, Connection, ObjectKey};
 use k8s_openapi::api::{core::v1 as core, discovery::v1 as discovery};
-use kube::ResourceExt;
 use tokio::time::Instant;
 
-use super::{Controller, inputs::Inputs, objects, provision::Stop};
+use super::Reconciler;
 use crate::{
     Address, RuntimeError,
     add_ons::{self, Pace},
-    api_server, kubeconfig,
-    status::{self, Observed},
+    planner::{Desired, Stop},
     tunnel,
 };
 
@@ -29,17 +25,16 @@ pub(super) struct Guest {
     add_ons_checked: Option<Instant>,
 }
 
-impl Controller {
+impl Reconciler {
     pub(super) async fn guest(
         &self,
-        cluster: &HostedCluster,
+        key: &ObjectKey,
         kubeconfig: &str,
     ) -> Result<Guest, ConnectError> {
-        let key = ObjectKey::of(cluster);
         if let Some(guest) = self
             .guests
             .lock()
-            .get(&key)
+            .get(key)
             .filter(|guest| guest.kubeconfig == kubeconfig)
         {
             return Ok(guest.clone());
@@ -50,43 +45,22 @@ impl Controller {
             connection,
             add_ons_checked: None,
         };
-        self.guests.lock().insert(key, guest.clone());
+        self.guests.lock().insert(key.clone(), guest.clone());
         Ok(guest)
-    }
-
-    /// Asks the API server for its health with the published kubeconfig, which needs no keys.
-    pub(super) async fn probe(&self, cluster: &HostedCluster, seen: &mut Observed) {
-        let secret = self.secrets.get(
-            &cluster.namespace().unwrap_or_default(),
-            &status::kubeconfig_name(cluster),
-        );
-        let Some(kubeconfig) = secret.and_then(|secret| {
-            objects::entry(&secret, Guests::INTERNAL_KUBECONFIG)
-                .or_else(|| objects::entry(&secret, "kubeconfig"))
-        }) else {
-            return;
-        };
-        let kubeconfig = String::from_utf8_lossy(&kubeconfig);
-        seen.expired = kubeconfig::expiry(&kubeconfig).filter(|end| *end < Timestamp::now());
-        if seen.expired.is_none()
-            && let Ok(guest) = self.guest(cluster, &kubeconfig).await
-        {
-            seen.api_ready = api_server::becomes_ready(&guest.connection, Duration::ZERO).await;
-        }
     }
 
     pub(super) async fn install_add_ons(
         &self,
-        cluster: &HostedCluster,
+        key: &ObjectKey,
         guest: &Guest,
-        inputs: &Inputs,
+        desired: &Desired,
     ) -> Result<(), Stop> {
         if (guest.add_ons_checked).is_some_and(|checked| checked.elapsed() <= ADD_ON_INTERVAL) {
             return Ok(());
         }
-        let Inputs { settings, site, .. } = inputs;
+        let Desired { settings, site, .. } = desired;
         // A new cluster is in a hurry. Its many sockets close with a connection that is not kept.
-        let (connection, pace) = if status::is_published(cluster) {
+        let (connection, pace) = if desired.is_published {
             (&guest.connection, Pace::OneByOne)
         } else {
             (&connect(&guest.kubeconfig).await?, Pace::AllAtOnce)
@@ -107,7 +81,7 @@ impl Controller {
         );
         endpoints?;
         announced.and(installed)?;
-        if let Some(guest) = self.guests.lock().get_mut(&ObjectKey::of(cluster)) {
+        if let Some(guest) = self.guests.lock().get_mut(key) {
             guest.add_ons_checked = Some(Instant::now());
         }
         Ok(())

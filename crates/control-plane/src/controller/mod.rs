@@ -1,47 +1,32 @@
-//! The HostedCluster controller: what it watches, and the frame of one pass.
+//! The HostedCluster controller: what it watches, and gathering one cluster's data from that.
 
+mod environment;
 mod expiry;
 mod guest;
-mod inputs;
-pub(crate) mod objects;
-mod provision;
-mod renewal;
-mod teardown;
-mod unmanaged;
 
 use std::{collections::HashMap, sync::Arc};
 
-use hostel_api::{
-    conditions,
-    hosted_cluster::{HostedCluster, HostedClusterStatus},
-    keys, names,
-    node_pool::NodePool,
-};
+use hostel_api::{hosted_cluster::HostedCluster, keys, node_pool::NodePool, version::Release};
 use hostel_reconcile::{
-    Cache, Connection, Filter, Next, Object, ObjectKey, OfCluster, Pace, Queue, Referenced, Result,
-    Severity, Tenancy, plane_of,
+    Cache, Connection, Controller, Filter, Next, Object, ObjectKey, OfCluster, Referenced, Result,
+    plane_of,
 };
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret};
-use kube::ResourceExt;
 use parking_lot::Mutex;
-use serde_json::json;
 
-use self::provision::Stop;
-use crate::{CONTROLLER, Runtime, status, store};
+use self::environment::OneCluster;
+use crate::{
+    CONTROLLER, IgnitionEndpoint, Runtime, objects,
+    planner::{self, Observed, status, teardown},
+    reconcile::{self, Environment, Error},
+    settings, store,
+};
 
-/// Most of a pass is spent waiting for one cluster, which must not hold up the others.
+/// Most of a reconcile is spent waiting for one cluster, which must not hold up the others.
 const WORKERS: usize = 256;
 
-/// Where machines fetch their payloads.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct IgnitionEndpoint {
-    /// `host:port`.
-    pub address: String,
-    pub ca_pem: String,
-}
-
-struct Controller {
+struct Reconciler {
     management: Connection,
     runtime: Arc<dyn Runtime>,
     ignition: Option<IgnitionEndpoint>,
@@ -64,7 +49,7 @@ pub async fn run(
     certificate_lifetime: Option<SignedDuration>,
 ) {
     let ours = || Filter::labels(format!("{}={CONTROLLER}", keys::MANAGED_BY));
-    let controller = Controller {
+    let reconciler = Reconciler {
         runtime,
         ignition,
         certificate_lifetime,
@@ -78,172 +63,124 @@ pub async fn run(
         guests: Mutex::default(),
         management,
     };
-    let queue = Queue::new(CONTROLLER);
-    controller.subscribe(&queue);
-    let Controller {
-        clusters,
-        pools,
-        namespaces,
-        secrets,
-        config_maps,
-        ..
-    } = &controller;
-    tokio::join!(
-        clusters.ready(),
-        pools.ready(),
-        namespaces.ready(),
-        secrets.ready(),
-        config_maps.ready()
-    );
-    let shard = controller.management.shard();
-    let _expiry = expiry::publish(secrets.clone(), shard.clone());
-    let tenancy = |key: &ObjectKey| Some(Tenancy::of_cluster(&*clusters.find(key)?));
-    let pace = Pace::default();
-    let pass = |key| pace.pass(key, |key| controller.reconcile(key));
-    shard
-        .run_releasing(&queue, WORKERS, tenancy, pass, |key| controller.forget(key))
+    let shard = reconciler.management.shard();
+    let _expiry = expiry::publish(reconciler.secrets.clone(), shard.clone());
+    Controller::new(CONTROLLER)
+        .reconciles(&reconciler.clusters)
+        .watches_changes(&reconciler.pools, |old, new| {
+            old.xor(new).map(NodePool::cluster)
+        })
+        .owns(&reconciler.namespaces, keys::CLUSTER)
+        .owns(&reconciler.secrets, keys::CLUSTER)
+        .owns(&reconciler.config_maps, keys::CLUSTER)
+        .sharded(shard, reconciler.clusters.tenancy())
+        .releasing(|key| reconciler.forget(key))
+        .rate_limited()
+        .workers(WORKERS)
+        .run(|key| reconciler.reconcile(key))
         .await;
 }
 
-fn wake_owner<K: Object>(cache: &Cache<K>, queue: &Queue) {
-    let queue = queue.clone();
-    cache.on_touch(move |child| {
-        if let Some(owner) = ObjectKey::annotated(child, keys::CLUSTER) {
-            queue.push(owner);
-        }
-    });
-}
-
-impl Controller {
-    fn subscribe(&self, queue: &Queue) {
-        let on_cluster = queue.clone();
-        self.clusters
-            .on_touch(move |cluster| on_cluster.push(ObjectKey::of(cluster)));
-        let on_pool = queue.clone();
-        self.pools.on_change(move |old, new| {
-            if let (Some(pool), None) | (None, Some(pool)) = (old, new) {
-                on_pool.push(pool.cluster());
-            }
-        });
-        wake_owner(&self.namespaces, queue);
-        wake_owner(&self.secrets, queue);
-        wake_owner(&self.config_maps, queue);
-    }
-
+impl Reconciler {
     fn forget(&self, cluster: &ObjectKey) {
         self.guests.lock().remove(cluster);
         self.upkeep.forget(cluster);
     }
 
-    async fn reconcile(&self, key: ObjectKey) -> Result<Next> {
+    async fn reconcile(&self, key: ObjectKey) -> Result<Next, Error> {
         let Some(cluster) = self.clusters.find(&key) else {
             self.forget(&key);
             return Ok(Next::Idle);
         };
-        if cluster.metadata.deletion_timestamp.is_some() {
-            return self.tear_down(&cluster).await;
-        }
-        let mut seen = self.check(&cluster);
-        let mut cluster = match self.adopt(&cluster).await {
-            Ok(adopted) => adopted,
-            Err(Stop::Api(error)) => return Err(error),
-            Err(stop) => {
-                stop.note(&mut seen);
-                let status = |it: &_| status::status(it, &seen, Timestamp::now());
-                self.report(&cluster, status).await?;
-                return Ok(Next::After(provision::HEALTH_INTERVAL));
-            }
+        let (mut observed, plane) = (self.observe(cluster).await?, plane_of(&key));
+        let environment = OneCluster {
+            reconciler: self,
+            key: &key,
         };
-        if cluster
-            .status
-            .as_ref()
-            .is_none_or(|status| conditions::find(&status.conditions, "Available").is_none())
-        {
-            // The next step may be a download, which should not pass in silence.
-            cluster = self
-                .report(&cluster, |cluster| {
-                    status::status(cluster, &seen, Timestamp::now())
-                })
-                .await?;
+        if observed.cluster.metadata.deletion_timestamp.is_some() {
+            // The cache may still have a namespace that is gone, or lack one that is not.
+            observed.namespace = self.management.get("", &plane).await?.map(Arc::new);
+            let remains = self.remains(&observed, &key).await?;
+            return reconcile::tear_down(&observed, remains, &self.management, &environment).await;
         }
-        let interval = self.provision(&cluster, &mut seen).await;
-        self.report(&cluster, |cluster| {
-            status::status(cluster, &seen, Timestamp::now())
+        observed.keys = self
+            .cached_or_stored(&self.secrets, &plane, objects::KEYS_SECRET)
+            .await?;
+        if planner::may_have_left_data(&observed) {
+            observed.left_data = Some(environment.has_data(&plane).await);
+        }
+        let spec = &observed.cluster.spec;
+        let pull_secret = spec.pull_secret_name().filter(|_| observed.is_orchestrated);
+        for name in Vec::from_iter(settings::secret_names(spec).chain(pull_secret)) {
+            observed
+                .user_secrets
+                .extend(self.user_secrets.get(&key.namespace, name).await?);
+        }
+        reconcile::reconcile(&observed, &self.management, &environment).await
+    }
+
+    /// All that a deletion needs too.
+    async fn observe(&self, cluster: Arc<HostedCluster>) -> Result<Observed> {
+        let key = ObjectKey::of(&*cluster);
+        let (plane, release) = (
+            plane_of(&key),
+            cluster.spec.release.image.parse::<Release>(),
+        );
+        let refusal = release
+            .ok()
+            .and_then(|it| self.runtime.supports(it.version).err());
+        Ok(Observed {
+            pools: self.pools.of_cluster(&key),
+            namespace: self.cached_or_stored(&self.namespaces, "", &plane).await?,
+            kubeconfig: self
+                .secrets
+                .get(&key.namespace, &status::kubeconfig_name(&cluster)),
+            cluster_ca: self.config_maps.get(&plane, keys::CLUSTER_CA_CONFIG_MAP),
+            ignition_ca: self.secrets.get(&plane, keys::IGNITION_CA_SECRET),
+            unsupported_release: refusal.map(|error| error.to_string()),
+            is_orchestrated: self.runtime.is_orchestrated(),
+            own_network: self.runtime.own_network(),
+            ignition: self.ignition.clone(),
+            certificate_lifetime: self.certificate_lifetime,
+            cluster,
+            ..Observed::default()
         })
-        .await?;
-        Ok(Next::After(interval))
     }
 
-    /// Adds the finalizer and the IDs in one write. The IDs are those that the control plane has
-    /// served under, or else derived, so a repeat gives the same.
-    ///
-    /// A cluster whose keys are lost is not adopted. Deleting it then leaves an earlier one's data
-    /// alone, and a restore can give it that cluster's IDs.
-    async fn adopt(&self, cluster: &HostedCluster) -> Result<HostedCluster, Stop> {
-        let (spec, mut finalizers) = (&cluster.spec, cluster.finalizers().to_vec());
-        let held = finalizers.iter().any(|it| it == keys::FINALIZER);
-        if held && spec.infra_id.is_some() && spec.cluster_id.is_some() {
-            return Ok(cluster.clone());
-        }
-        finalizers.extend((!held).then(|| keys::FINALIZER.to_owned()));
-        let plane = plane_of(&ObjectKey::of(cluster));
-        let (secret, stored) = self.stored_keys(cluster, &plane).await?;
-        let is_own = secret.is_some_and(|secret| objects::belongs_to(&secret, cluster));
-        let earlier = |entry| stored.entries.get(entry).filter(|_| is_own).cloned();
-        let uid = cluster.uid().unwrap_or_default();
-        let stem: String = cluster.name_any().chars().take(21).collect();
-        let infra_id = (spec.infra_id.clone().or_else(|| earlier(inputs::INFRA_ID)))
-            .unwrap_or_else(|| format!("{stem}-{}", names::digest(uid.as_bytes(), 5)));
-        let cluster_id = (spec.cluster_id.clone()).or_else(|| earlier(inputs::CLUSTER_ID));
-        let spec = json!({"infraID": infra_id, "clusterID": cluster_id.unwrap_or(uid)});
-        let patch = json!({"metadata": {"finalizers": finalizers}, "spec": spec});
-        Ok(self.management.patch_unchanged(cluster, patch).await?)
-    }
-
-    /// Writes the status if it differs, over whatever other controllers added during the pass.
-    async fn report(
+    /// One that has lost its label, or that is not hostel's, is in no cache.
+    async fn cached_or_stored<K: Object>(
         &self,
-        cluster: &HostedCluster,
-        plan: impl Fn(&HostedCluster) -> HostedClusterStatus,
-    ) -> Result<HostedCluster> {
-        let same_spec = |latest: &Arc<HostedCluster>| {
-            latest.uid() == cluster.uid()
-                && latest.metadata.generation == cluster.metadata.generation
-        };
-        let latest = self
-            .clusters
-            .find(&ObjectKey::of(cluster))
-            .filter(same_spec);
-        let before = latest.as_deref().unwrap_or(cluster);
-        let Some(after) = self.management.patch_status(before, &plan(before)).await? else {
-            return Ok(before.clone());
-        };
-        self.announce(before, &after);
-        Ok(after)
+        cache: &Cache<K>,
+        namespace: &str,
+        name: &str,
+    ) -> Result<Option<Arc<K>>> {
+        match cache.get(namespace, name) {
+            None => Ok(self.management.get(namespace, name).await?.map(Arc::new)),
+            cached => Ok(cached),
+        }
     }
 
-    fn announce(&self, before: &HostedCluster, after: &HostedCluster) {
-        let condition = |cluster: &HostedCluster, kind: &str| {
-            conditions::find(&cluster.status.as_ref()?.conditions, kind).cloned()
+    async fn remains(&self, observed: &Observed, key: &ObjectKey) -> Result<teardown::Remains> {
+        let mut remains = teardown::Remains {
+            is_shut_out: self.clusters.is_shut_out(key),
+            ..Default::default()
         };
-        let notable = [
-            ("Available", "True", Severity::Normal),
-            ("Degraded", "True", Severity::Warning),
-            ("ValidReleaseImage", "False", Severity::Warning),
-            ("ValidConfiguration", "False", Severity::Warning),
-        ];
-        for (kind, status, severity) in notable {
-            if let Some(new) = condition(after, kind).filter(|new| new.status == status)
-                && condition(before, kind).is_none_or(|old| old.status != status)
-            {
-                tracing::info!(
-                    "HostedCluster {}: {kind}={status}: {}",
-                    ObjectKey::of(after),
-                    new.message
-                );
-                let reason = if status == "True" { kind } else { &new.reason };
-                self.management.event(after, severity, reason, &new.message);
-            }
+        if teardown::lists_machines(observed) {
+            remains.deployments = self.list(key).await?;
+            remains.sets = self.list(key).await?;
+            remains.machines = self.list(key).await?;
+        }
+        Ok(remains)
+    }
+
+    async fn list<K: Object>(&self, cluster: &ObjectKey) -> Result<Vec<Arc<K>>> {
+        match self
+            .management
+            .list(Filter::namespace(plane_of(cluster)))
+            .await
+        {
+            Err(error) if error.is_not_found() => Ok(Vec::new()),
+            listed => Ok(listed?.into_iter().map(Arc::new).collect()),
         }
     }
 }

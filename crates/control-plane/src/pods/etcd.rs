@@ -18,8 +18,7 @@ use super::{
     workloads::{FILES_SUFFIX, metadata_of, mount, selector, template},
 };
 use crate::{
-    Component, ComponentState, Membership, Plane, Role, StoredData,
-    controller::objects,
+    Component, ComponentState, Membership, Plane, Role, StoredData, objects,
     store::{self, RESTORE_DATA},
 };
 

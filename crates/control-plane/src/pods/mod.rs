@@ -29,7 +29,7 @@ pub(crate) use self::publish::site;
 pub(crate) use self::workloads::template;
 use crate::{
     CONTROLLER, Component, ComponentState, Files, Keys, Plane, Role, Runtime, RuntimeError, Site,
-    StoredData, add_ons, controller::objects,
+    StoredData, add_ons, objects,
 };
 
 /// Label with the role.
@@ -163,15 +163,19 @@ impl PodRuntime {
     }
 }
 
+pub(crate) fn supports(version: KubeVersion) -> Result<()> {
+    if version.minor < OLDEST_MINOR {
+        return Err(RuntimeError::Invalid(format!(
+            "hostel does not run Kubernetes {version}; use 1.{OLDEST_MINOR} or later"
+        )));
+    }
+    Ok(())
+}
+
 #[async_trait]
 impl Runtime for PodRuntime {
     fn supports(&self, version: KubeVersion) -> Result<()> {
-        if version.minor < OLDEST_MINOR {
-            return Err(RuntimeError::Invalid(format!(
-                "hostel does not run Kubernetes {version}; use 1.{OLDEST_MINOR} or later"
-            )));
-        }
-        Ok(())
+        supports(version)
     }
 
     fn is_orchestrated(&self) -> bool {

@@ -20,9 +20,7 @@ pub use self::{
     seed::{began_at, holds_data, is_seeded, seed},
     upkeep::Upkeep,
 };
-pub use crate::controller::objects::{
-    KEYS_SECRET, belongs_to, keys_secret, namespace, stored_keys,
-};
+pub use crate::objects::{KEYS_SECRET, belongs_to, keys_secret, namespace, stored_keys};
 
 /// Why a cluster is not available while its etcd is filled.
 pub const LOADING: &str =

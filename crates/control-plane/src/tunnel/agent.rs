@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use hostel_api::backoff::Backoff;
 use hostel_reconcile::{Connection, Filter, describe};
 use http::{Request, Response, StatusCode, header, uri::Authority};
 use hyper::{body::Incoming, server::conn::http2, service::service_fn};
@@ -61,7 +62,7 @@ pub async fn run_agent(cluster: &Connection, tls: &Tls, own: IpAddr) -> Infallib
 }
 
 pub(super) async fn stay_connected(tunnel: &str, tls: &Tls, own: IpAddr) -> Infallible {
-    let (mut delay, mut reported) = (FIRST_RETRY, None);
+    let (mut backoff, mut reported) = (Backoff::new(FIRST_RETRY, LONGEST_RETRY), None);
     loop {
         match join(tunnel, tls, own).await {
             Ok(stream) => {
@@ -70,9 +71,7 @@ pub(super) async fn stay_connected(tunnel: &str, tls: &Tls, own: IpAddr) -> Infa
                 if let Err(error) = answer_all(stream, own).await {
                     tracing::info!("lost the tunnel: {}", describe(&error));
                 }
-                if since.elapsed() > LONGEST_RETRY {
-                    delay = FIRST_RETRY;
-                }
+                backoff.reset_if_steady(since.elapsed());
                 reported = None;
             }
             Err(refusal) if reported.as_ref() == Some(&refusal) => {}
@@ -81,9 +80,7 @@ pub(super) async fn stay_connected(tunnel: &str, tls: &Tls, own: IpAddr) -> Infa
                 reported = Some(refusal);
             }
         }
-        // Spread out, since all nodes lose the tunnel at the same moment.
-        sleep(delay.mul_f32(rand::random_range(0.5..1.0))).await;
-        delay = LONGEST_RETRY.min(delay * 2);
+        sleep(backoff.next_delay()).await;
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context as _, Result, ensure};
-use hostel_api::hosted_cluster::{HostedCluster, PlatformType};
+use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::names::control_plane_namespace;
 use serde::Serialize;
 
@@ -62,7 +62,7 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
     })?;
     let platform = cluster.spec.platform.type_;
     ensure!(
-        platform == PlatformType::Local,
+        platform.describe().needs_local_runtime,
         "cluster {namespace}/{name} is on platform {platform}; push the image to a registry that its nodes reach"
     );
     // The name of a refused cluster leads to the nodes of the one that has its namespace.

@@ -4,6 +4,7 @@ use std::{panic::resume_unwind, path::PathBuf, process::ExitCode, thread};
 
 use anyhow::{Result, ensure};
 use hostel_api::manifest::{self, Document};
+use hostel_packages::Toolchain;
 use hostel_plan::{Action, Baseline, Input};
 
 use crate::{
@@ -31,7 +32,10 @@ pub struct Args {
     /// Plan offline, against these files or folders instead of the cluster
     #[arg(long, value_name = "FILE", num_args = 1..)]
     from: Vec<PathBuf>,
-    /// Exit with 3 if a pool's action is this or a heavier one
+    /// Plan the deletion of what -f lacks
+    #[arg(long)]
+    prune: bool,
+    /// Exit with 3 if this, or something heavier, would happen
     #[arg(long, value_enum, value_name = "ACTION")]
     fail_on: Option<Threshold>,
     /// The namespace of objects that name none [default: the kubeconfig's; offline, clusters]
@@ -47,55 +51,63 @@ enum Threshold {
     Replace,
     /// Nodes would be drained and updated in place, or replaced
     InPlace,
+    /// Pods would be evicted: by a rollout, a smaller pool, a deletion or a NoExecute taint
+    Disruption,
 }
 
 pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
     let namespace = args.namespace.as_deref();
     let (input, baseline) = if args.from.is_empty() {
-        let documents = read_proposed(&args.files)?;
+        let documents = read("-f", &args.files)?;
         let server = context.management(Intent::Read).await?;
         let namespace = namespace.unwrap_or(server.client().default_namespace());
-        let input = Input::new(documents, namespace)?;
+        let input = Input::new(documents, namespace)?.pruning(args.prune);
         let baseline = Baseline::live(&server, &input).await?;
         (input, baseline)
     } else {
         read_offline(&args, namespace.unwrap_or(OFFLINE_NAMESPACE))?
     };
+    let baseline = baseline.with_programs(Toolchain::from_env()?);
     let plan = hostel_plan::plan(&input, &baseline, jiff::Timestamp::now())?;
-    // Freeing a fleet's objects one by one, just before the exit, would only take time.
-    std::mem::forget((input, baseline));
     args.output.print(&plan)?;
 
-    let threshold = args.fail_on.map(|threshold| match threshold {
-        Threshold::Replace => Action::Replace,
-        Threshold::InPlace => Action::InPlace,
+    let met = args.fail_on.and_then(|threshold| match threshold {
+        Threshold::Replace => (plan.heaviest() >= Action::Replace).then_some("replace"),
+        Threshold::InPlace => (plan.heaviest() >= Action::InPlace).then_some("in-place"),
+        Threshold::Disruption => {
+            (plan.heaviest() >= Action::InPlace || plan.is_disruptive()).then_some("disruption")
+        }
     });
-    let heaviest = plan.heaviest();
     if let Some(problem) = plan.first_problem() {
         output::note(format_args!("error: {problem}"));
         Ok(ExitCode::FAILURE)
-    } else if let Some(threshold) = threshold.filter(|threshold| heaviest >= *threshold) {
-        output::note(format_args!("--fail-on {} is met", threshold.as_str()));
+    } else if let Some(threshold) = met {
+        output::note(format_args!("--fail-on {threshold} is met"));
         Ok(ExitCode::from(FAIL_ON_MET))
     } else {
         Ok(ExitCode::SUCCESS)
     }
 }
 
-fn read_proposed(files: &[PathBuf]) -> Result<Vec<Document>> {
+fn read(flag: &str, files: &[PathBuf]) -> Result<Vec<Document>> {
     let documents = manifest::read_paths(files)?;
     // A gate that is handed nothing, say by a broken pipe, must not pass.
     ensure!(
         !documents.is_empty(),
-        "the files given with -f hold no objects"
+        "the files given with {flag} hold no objects"
     );
     Ok(documents)
 }
 
 /// Reads both sides at once, unless they would compete for standard input.
 fn read_offline(args: &Args, namespace: &str) -> Result<(Input, Baseline)> {
-    let input = || anyhow::Ok(Input::new(read_proposed(&args.files)?, namespace)?);
-    let baseline = || Baseline::offline(Input::new(manifest::read_paths(&args.from)?, namespace)?);
+    let input = || anyhow::Ok(Input::new(read("-f", &args.files)?, namespace)?.pruning(args.prune));
+    let baseline = || {
+        anyhow::Ok(Baseline::offline(Input::new(
+            read("--from", &args.from)?,
+            namespace,
+        )?)?)
+    };
     if args.from.iter().any(|path| path == "-") {
         return Ok((input()?, baseline()?));
     }

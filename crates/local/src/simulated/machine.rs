@@ -2,6 +2,7 @@
 
 use std::{future::pending, sync::Arc, time::Duration};
 
+use hostel_api::backoff::Backoff;
 use hostel_api::{node_spec::NodeSpec, shapes::Shape};
 use hostel_reconcile::{ConnectError, Connection, Filter, node_problem};
 use jiff::Timestamp;
@@ -67,20 +68,19 @@ impl PaperMachine {
 
 /// Returns only when the machine can never work, with the reason.
 pub(super) async fn run(disk: Disk, software: Arc<dyn Software>) -> String {
-    let (mut delay, mut logged) = (FIRST_RETRY, String::new());
+    let (mut backoff, mut logged) = (Backoff::new(FIRST_RETRY, LONGEST_RETRY), String::new());
     let mut reported = None;
     loop {
         match boot(&disk, &*software, &mut reported).await {
-            Ok(()) => delay = FIRST_RETRY,
+            Ok(()) => backoff.reset(),
             Err(Error::Fatal(reason)) => return reason,
             Err(error) => {
                 // The first failures are mostly an API server or a bootstrap token that is a moment late.
-                if delay == LONGEST_RETRY && logged != error.to_string() {
+                if backoff.is_at_limit() && logged != error.to_string() {
                     logged = error.to_string();
                     tracing::warn!("simulated machine {}: {logged}", disk.read().id);
                 }
-                tokio::time::sleep(delay).await;
-                delay = (delay * 2).min(LONGEST_RETRY);
+                tokio::time::sleep(backoff.next_delay()).await;
             }
         }
     }

@@ -15,6 +15,7 @@ use async_trait::async_trait;
 use hostel_api::{
     infra::LocalMachineSpec,
     node_spec::{NodeSpec, Registration},
+    platform::DEFAULT_SIMULATED_TYPE,
     shapes::{self, Shape},
 };
 use hostel_machines::{
@@ -30,9 +31,6 @@ pub use self::machine::PaperMachine;
 use crate::home::Home;
 
 const DIRECTORY: &str = "simulated";
-
-/// What a pool without an `instanceType` gets.
-pub const DEFAULT_INSTANCE_TYPE: &str = "m5.xlarge";
 
 /// The part of a payload that means something to a machine without files.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -130,7 +128,7 @@ impl SimulatedProvider {
         let spec: LocalMachineSpec = request.parse_spec()?;
         let instance_type = spec
             .instance_type
-            .unwrap_or_else(|| DEFAULT_INSTANCE_TYPE.to_owned());
+            .unwrap_or_else(|| DEFAULT_SIMULATED_TYPE.to_owned());
         shape(&instance_type).map_err(ProviderError::Invalid)?;
         let user_data = String::from_utf8(request.user_data.clone())
             .ok()

@@ -1,29 +1,25 @@
 //! A simulated machine's Node and Lease.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
-use hostel_api::{keys, names, shapes::Shape};
-use hostel_reconcile::{Cache, Connection, Next, Queue, Result};
+use hostel_api::{names, node_model::NodeModel, shapes::Shape};
+use hostel_reconcile::{Cache, Connection, Controller, Next, Result};
 use jiff::Timestamp;
 use k8s_openapi::{
     api::{
         coordination::v1::{Lease, LeaseSpec},
         core::v1::{Node, NodeAddress, NodeCondition, NodeSpec, NodeStatus, NodeSystemInfo},
     },
-    apimachinery::pkg::{
-        api::resource::Quantity,
-        apis::meta::v1::{MicroTime, Time},
-    },
+    apimachinery::pkg::apis::meta::v1::{MicroTime, Time},
 };
 use kube::{Resource, ResourceExt, api::ObjectMeta};
 use serde_json::json;
 
 use super::{Image, disk::Stored, provider_id};
 
-/// These three are the kubelet's defaults.
+/// These two are the kubelet's defaults.
 const LEASE_RENEWAL: Duration = Duration::from_secs(10);
 const LEASE_SECONDS: i32 = 40;
-const MAX_PODS: u32 = 110;
 
 /// Type, status and reason.
 const HEALTHY: [(&str, &str, &str); 4] = [
@@ -36,29 +32,14 @@ const HEALTHY: [(&str, &str, &str); 4] = [
 /// The Node that the machine registers, without conditions.
 pub(super) fn describe(stored: &Stored, shape: Shape, image: &Image) -> Node {
     let name = &stored.id.name;
-    let own_labels = [
-        ("kubernetes.io/hostname", name.as_str()),
-        ("kubernetes.io/os", "linux"),
-        ("kubernetes.io/arch", shape.arch),
-        ("node.kubernetes.io/instance-type", &stored.instance_type),
-        (keys::SIMULATED, "true"),
-    ];
-    let mut labels: BTreeMap<_, _> = own_labels
-        .map(|(key, value)| (key.to_owned(), value.to_owned()))
-        .into();
+    let NodeModel {
+        mut labels,
+        capacity,
+        allocatable,
+        ..
+    } = NodeModel::simulated(&stored.instance_type, shape);
+    labels.insert("kubernetes.io/hostname".to_owned(), name.clone());
     labels.extend(image.registration.labels.clone());
-
-    let mut resources = vec![
-        ("cpu", shape.cpus.to_string()),
-        ("memory", format!("{}Mi", shape.memory_mib)),
-        ("ephemeral-storage", "120Gi".to_owned()),
-        ("pods", MAX_PODS.to_string()),
-    ];
-    resources.extend((shape.gpus > 0).then(|| ("nvidia.com/gpu", shape.gpus.to_string())));
-    let capacity: BTreeMap<_, _> = resources
-        .into_iter()
-        .map(|(name, amount)| (name.to_owned(), Quantity(amount)))
-        .collect();
 
     let node_info = NodeSystemInfo {
         architecture: shape.arch.to_owned(),
@@ -90,8 +71,8 @@ pub(super) fn describe(stored: &Stored, shape: Shape, image: &Image) -> Node {
                 type_: "Hostname".to_owned(),
                 address: name.clone(),
             }]),
-            allocatable: Some(capacity.clone()),
-            capacity: Some(capacity),
+            allocatable: Some(allocatable.quantities()),
+            capacity: Some(capacity.quantities()),
             node_info: Some(node_info),
             ..NodeStatus::default()
         }),
@@ -117,14 +98,12 @@ pub(super) async fn register(connection: &Connection, mut node: Node) -> Result<
 
 /// Renews the Lease, and makes the Node Ready again when it was marked as lost while we were away.
 pub(super) async fn keep_alive(connection: &Connection, own: &Cache<Node>, name: &str) {
-    let queue = Queue::new("simulated-node");
-    let on_node = queue.clone();
-    own.on_change(move |old, new| {
-        if old.is_none() || new.and_then(recovered).is_some() {
-            on_node.push("heartbeat");
-        }
-    });
-    queue.run(1, |_| heartbeat(connection, own, name)).await;
+    Controller::new("simulated-node")
+        .watches_changes(own, |old, new| {
+            (old.is_none() || new.and_then(recovered).is_some()).then_some("heartbeat")
+        })
+        .run(|_| heartbeat(connection, own, name))
+        .await;
 }
 
 async fn heartbeat(connection: &Connection, own: &Cache<Node>, name: &str) -> Result<Next> {

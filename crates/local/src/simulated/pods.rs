@@ -3,7 +3,7 @@
 use std::{collections::HashSet, time::Duration};
 
 use hostel_api::reported::is_final;
-use hostel_reconcile::{Cache, Connection, Filter, Next, ObjectKey, Queue};
+use hostel_reconcile::{Cache, Connection, Controller, Filter, Next, ObjectKey};
 use ipnet::IpNet;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
@@ -26,22 +26,15 @@ enum Error {
 
 pub(super) async fn run(connection: &Connection, own: &Cache<Node>, name: &str) {
     let pods = connection.cache_where::<Pod>(Filter::fields(format!("spec.nodeName={name}")));
-    let queue = Queue::new("simulated-pods");
-    let on_pod = queue.clone();
-    pods.on_touch(move |pod| on_pod.push(ObjectKey::of(pod)));
-    let (on_node, all) = (queue.clone(), pods.clone());
-    own.on_change(move |old, new| {
-        if old.and_then(pod_network) != new.and_then(pod_network) {
-            all.all()
-                .iter()
-                .for_each(|pod| on_node.push(ObjectKey::of(&**pod)));
-        }
-    });
-    pods.ready().await;
-    own.ready().await;
+    let all = pods.clone();
     // One worker, so that no address is given out twice.
-    queue
-        .run(1, |key| {
+    Controller::new("simulated-pods")
+        .reconciles(&pods)
+        .watches_changes(own, move |old, new| {
+            let matters = old.and_then(pod_network) != new.and_then(pod_network);
+            (matters.then(|| all.all()).into_iter().flatten()).map(|pod| ObjectKey::of(&*pod))
+        })
+        .run(|key| {
             reconcile(
                 connection,
                 &pods,

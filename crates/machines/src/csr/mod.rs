@@ -10,7 +10,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use hostel_api::capi::Machine;
-use hostel_reconcile::{Cache, Connection, Guest, Next, ObjectKey, Queue, Result, Severity};
+use hostel_reconcile::{
+    Cache, Connection, Controller, Guest, Next, ObjectKey, Queue, Result, Severity,
+};
 use k8s_openapi::api::certificates::v1::CertificateSigningRequest;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
@@ -54,7 +56,7 @@ pub async fn run(world: &World, obstacles: &Obstacles) {
         if let Some((queue, requests)) = found {
             let requests = requests.all();
             let pending = requests.iter().filter(|request| is_pending(request));
-            pending.for_each(|request| queue.push(ObjectKey::of(&**request)));
+            pending.for_each(|request| queue.push(ObjectKey::of(&**request), "Machine"));
         }
     });
     let serve = |guest: Guest| {
@@ -68,15 +70,19 @@ pub async fn run(world: &World, obstacles: &Obstacles) {
             waiting: Mutex::default(),
         };
         let queue = Queue::new("csr");
-        let on_request = queue.clone();
-        (approver.requests).on_touch(move |request| on_request.offer(ObjectKey::of(request)));
+        let controller = Controller::on(queue.clone())
+            .reconciles(&approver.requests)
+            .workers(FEW_WORKERS);
         let mut queues = queues.lock();
         queues.retain(|namespace, _| world.guests.in_namespace(namespace).is_some());
         queues.insert(
             approver.namespace.clone(),
             (queue.clone(), approver.requests.clone()),
         );
-        async move { queue.run(FEW_WORKERS, |key| approver.reconcile(key)).await }
+        async move {
+            let approver = &approver;
+            controller.run(|key| approver.reconcile(key)).await
+        }
     };
     world.guests.for_each(serve).await;
 }

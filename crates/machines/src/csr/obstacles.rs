@@ -46,7 +46,7 @@ impl Obstacles {
         };
         let before = (self.by_machine.lock()).insert(machine.clone(), obstacle.clone());
         if before != Some(obstacle) {
-            changed.push(machine);
+            changed.push(machine, "CertificateSigningRequest");
         }
     }
 
@@ -56,7 +56,9 @@ impl Obstacles {
         let cleared = by_machine
             .extract_if(|machine, it| machine.namespace == namespace && it.request == request);
         for (machine, _) in cleared {
-            self.changed.iter().for_each(|it| it.push(machine.clone()));
+            self.changed
+                .iter()
+                .for_each(|it| it.push(machine.clone(), "CertificateSigningRequest"));
         }
     }
 

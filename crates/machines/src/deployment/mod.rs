@@ -6,131 +6,126 @@ pub mod plan;
 mod properties;
 mod rollout;
 
-use hostel_api::capi::{DEPLOYMENT_NAME_LABEL, MachineDeployment, MachineSet};
-use hostel_reconcile::{Next, ObjectKey, Queue, Result, Severity};
+use std::sync::Arc;
+
+use hostel_api::capi::{DEPLOYMENT_NAME_LABEL, Machine, MachineDeployment, MachineSet};
+use hostel_reconcile::{Controller, Event, Next, ObjectKey, Plan, Result, Severity, Write};
+use jiff::Timestamp;
 use kube::ResourceExt;
 
 use self::orphans::Recovery;
-use crate::objects::{controller_name, controls, is_deleting, is_staying};
+use crate::objects::{controller_name, is_deleting};
 use crate::summary::note_refusal;
 use crate::world::{
-    FEW_WORKERS, World, children, exists, held, queue_changes, queue_parents, tenancy,
+    FEW_WORKERS, World, children, confirm_staying, exists, hold, parents, tenancy, update,
 };
 
 /// With it a deletion does not wait for the garbage collector, which learns of new kinds slowly.
 pub const FINALIZER: &str = "cluster.x-k8s.io/machinedeployment";
 
 pub async fn run(world: &World) {
-    let queue = Queue::new("machinedeployment");
-    queue_changes(&world.deployments, &queue);
-    queue_parents::<MachineDeployment, _>(&world.sets, &queue);
-    let (on_machine, sets) = (queue.clone(), world.sets.clone());
-    world.machines.on_touch(move |machine| {
-        let namespace = machine.namespace().unwrap_or_default();
+    let sets = world.sets.clone();
+    let deployment_of = move |machine: &Machine| {
+        let namespace = machine.namespace()?;
         let set =
             controller_name::<MachineSet>(machine).and_then(|name| sets.get(&namespace, name));
-        if let Some(name) = set
+        let labelled = machine
+            .labels()
+            .get(DEPLOYMENT_NAME_LABEL)
+            .map(String::as_str);
+        let name = set
             .as_deref()
             .and_then(controller_name::<MachineDeployment>)
-            .or(machine
-                .labels()
-                .get(DEPLOYMENT_NAME_LABEL)
-                .map(String::as_str))
-        {
-            on_machine.push(ObjectKey::new(namespace, name));
-        }
-    });
-    let (tenancy, pass) = (tenancy(&world.deployments), |key| reconcile(world, key));
-    world.shard().run(&queue, FEW_WORKERS, tenancy, pass).await;
+            .or(labelled)?;
+        Some(ObjectKey::new(namespace, name))
+    };
+    Controller::new("machinedeployment")
+        .reconciles(&world.deployments)
+        .watches_changes(&world.sets, |old, new| {
+            parents::<MachineDeployment, _>(old, new)
+                .into_iter()
+                .flatten()
+        })
+        .watches(&world.machines, deployment_of)
+        .sharded(world.shard(), tenancy(&world.deployments))
+        .workers(FEW_WORKERS)
+        .run(|key| reconcile(world, key))
+        .await;
 }
 
 async fn reconcile(world: &World, key: ObjectKey) -> Result<Next> {
     world.management.catch_up(&key.namespace).await?;
-    let Some(deployment) = held(world, world.deployments.find(&key), FINALIZER).await? else {
+    let Some(deployment) = world.deployments.find(&key) else {
         return Ok(Next::Idle);
     };
-    let (sets, machines) = (
-        world.sets.in_namespace(&key.namespace),
-        world.machines.in_namespace(&key.namespace),
-    );
-    let owned: Vec<_> = children(&deployment, &sets)
-        .into_iter()
-        .map(|set| plan::Owned {
-            set,
-            machines: children(set, &machines),
-        })
-        .collect();
-    if is_deleting(&deployment) && owned.is_empty() {
-        world
-            .management
-            .remove_finalizer(&deployment, FINALIZER)
-            .await?;
-        return Ok(Next::Idle);
-    }
-
+    let sets = world.sets.in_namespace(&key.namespace);
+    let machines = world.machines.in_namespace(&key.namespace);
     let taken = |name: &str| exists(&world.sets, &key.namespace, name);
-    let mut plan = plan::plan(&deployment, &owned, taken, jiff::Timestamp::now());
-    let written = match orphans::plan(&deployment, &sets, &machines, taken) {
-        Some(recovery) => recover(world, &deployment, recovery).await,
-        None => carry_out(world, &deployment, &plan).await,
-    };
-    match &written {
-        Err(error) if error.is_conflict() || error.is_not_found() => return Err(error.clone()),
-        Err(error) => note_refusal(&mut plan.status.conditions, error),
-        Ok(()) => {}
-    }
-    world
-        .management
-        .patch_status(&deployment, &plan.status)
-        .await?;
-    written.map(|()| Next::Idle)
+    plan(&deployment, &sets, &machines, taken, Timestamp::now())
+        .apply(&world.management)
+        .await
 }
 
-async fn recover(
-    world: &World,
-    deployment: &MachineDeployment,
-    recovery: Recovery<'_>,
-) -> Result<()> {
-    let key = ObjectKey::of(deployment);
-    let stays = async || {
-        let stored = world.management.get(&key.namespace, &key.name).await;
-        stored.map(|stored| is_staying(deployment, stored.as_ref()))
+/// `sets` and `machines` are all of the namespace, and `taken` knows the names of unreadable sets too.
+pub fn plan(
+    deployment: &Arc<MachineDeployment>,
+    sets: &[Arc<MachineSet>],
+    machines: &[Arc<Machine>],
+    taken: impl Fn(&str) -> bool,
+    now: Timestamp,
+) -> Plan {
+    if let Some(plan) = hold(deployment, FINALIZER) {
+        return plan;
+    }
+    let with_machines = |set| plan::Owned {
+        set,
+        machines: children(set, machines),
     };
-    match recovery {
-        Recovery::Adopt(sets) if stays().await? => {
-            for (old, new) in &sets {
-                world.update(*old, new).await?;
+    let owned = Vec::from_iter(children(&**deployment, sets).into_iter().map(with_machines));
+    if is_deleting(&**deployment) && owned.is_empty() {
+        return Plan::only(Write::finalizer(deployment, FINALIZER, false));
+    }
+
+    let decided = plan::plan(deployment, &owned, &taken, now);
+    let mut plan: Plan = Plan::default();
+    let writes = &mut plan.ordered;
+    match orphans::plan(deployment, sets, machines, &taken) {
+        Some(Recovery::Wait) => {}
+        Some(Recovery::Adopt(sets)) => {
+            writes.push(confirm_staying(&**deployment));
+            writes.0.extend(sets.into_iter().map(update));
+        }
+        Some(Recovery::Create(set)) => {
+            writes.push(confirm_staying(&**deployment));
+            writes.push(Write::create(*set));
+        }
+        None => {
+            writes.0.extend(decided.update.into_iter().map(update));
+            writes.push(decided.create.map(|set| {
+                let message = format!("created MachineSet {}", set.name_any());
+                let event =
+                    Event::new(&**deployment, Severity::Normal, "SuccessfulCreate", message);
+                Write::create(set).announcing([event])
+            }));
+            for set in decided.delete {
+                writes.push(confirm_still_owned(set));
+                writes.delete_guarded(&Arc::new(set.clone()));
             }
         }
-        Recovery::Create(set) if stays().await? => drop(world.management.create(&*set).await?),
-        _ => {}
     }
-    Ok(())
+    let (deployment, mut status) = (deployment.clone(), decided.status);
+    plan.status = Write::status(&deployment, status.clone());
+    plan.on_failure = Some(Box::new(move |error| {
+        note_refusal(&mut status.conditions, error)?;
+        Write::status(&deployment, status)
+    }));
+    plan
 }
 
-async fn carry_out(
-    world: &World,
-    deployment: &MachineDeployment,
-    plan: &plan::Plan<'_>,
-) -> Result<()> {
-    for (old, new) in &plan.update {
-        world.update(*old, new).await?;
-    }
-    if let Some(set) = &plan.create {
-        world.management.create(set).await?;
-        let message = format!("created MachineSet {}", set.name_any());
-        world
-            .management
-            .event(deployment, Severity::Normal, "SuccessfulCreate", message);
-    }
-    for set in &plan.delete {
-        // The cache may not yet show that `--cascade=orphan` has taken the set from this deployment.
-        let key = ObjectKey::of(*set);
-        let stored: Option<MachineSet> = world.management.get(&key.namespace, &key.name).await?;
-        if let Some(stored) = stored.filter(|it| it.uid() == set.uid() && controls(deployment, it))
-        {
-            world.management.delete_guarded(&stored).await?;
-        }
-    }
-    Ok(())
+/// The cache may not yet show that `--cascade=orphan` has taken the set from its deployment.
+fn confirm_still_owned(set: &MachineSet) -> Write {
+    let (uid, owners) = (set.uid(), set.metadata.owner_references.clone());
+    Write::confirm::<MachineSet>(ObjectKey::of(set), move |stored| {
+        stored.is_some_and(|it| it.uid == uid && it.owner_references == owners)
+    })
 }

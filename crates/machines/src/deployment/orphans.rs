@@ -11,8 +11,8 @@ use kube::ResourceExt;
 
 use super::plan::{new_set, paused};
 use super::rollout::Size;
-use crate::machine::CLONED_FROM_ANNOTATION;
 use crate::objects::{adoptions, controls, is_deleting, is_orphan, label_value};
+use hostel_api::capi::CLONED_FROM_ANNOTATION;
 
 #[derive(Debug)]
 pub enum Recovery<'a> {

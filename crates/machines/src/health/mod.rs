@@ -1,11 +1,13 @@
 //! The MachineHealthCheck controller.
 
-pub mod plan;
+mod plan;
 
-use std::time::Duration;
+use std::{collections::HashMap, sync::Arc};
 
 use hostel_api::capi::{Machine, MachineDeployment, MachineHealthCheck, MachineSet};
-use hostel_reconcile::{Cache, Next, ObjectKey, Pace, Queue, Result, Severity};
+use hostel_reconcile::{
+    Cache, Controller, Event, Next, Object, ObjectKey, Plan, Queue, Result, Severity, Write, named,
+};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
@@ -13,40 +15,54 @@ use kube::ResourceExt;
 use self::plan::Candidate;
 use crate::deployment;
 use crate::machine::node::{belongs_to, expected_name};
-use crate::objects::{controller_name, is_deleting, is_paused};
-use crate::world::{A_WORKER_EACH, World, node_of, queue_changes, tenancy};
+use crate::objects::{controller_name, controls, is_deleting, is_paused};
+use crate::world::{A_WORKER_EACH, World, tenancy};
 
-const UNCONFIRMED_RETRY: Duration = Duration::from_secs(1);
+/// All of a check's namespace, and its cluster's Nodes.
+pub struct Observed<'a> {
+    pub deployments: Vec<Arc<MachineDeployment>>,
+    pub sets: Vec<Arc<MachineSet>>,
+    pub machines: Vec<Arc<Machine>>,
+    pub node_named: &'a dyn Fn(&str) -> Option<Arc<Node>>,
+    /// `None` while the cluster does not answer, has lost its data or is being restored.
+    pub reachable_since: Option<Timestamp>,
+}
 
 pub async fn run(world: &World) {
     let queue = Queue::new("machinehealthcheck");
     let checks = world.management.cache::<MachineHealthCheck>();
-    queue_changes(&checks, &queue);
-    let wake = {
-        let (queue, checks) = (queue.clone(), checks.clone());
-        move |namespace: &str| {
-            checks
-                .in_namespace(namespace)
-                .iter()
-                .for_each(|check| queue.push(ObjectKey::of(&**check)));
-        }
+    let controller = Controller::on(queue.clone())
+        .reconciles(&checks)
+        .watches(&world.deployments, checks_beside(&checks))
+        .watches(&world.sets, checks_beside(&checks))
+        .watches(&world.machines, checks_beside(&checks))
+        .sharded(world.shard(), tenancy(&checks))
+        .rate_limited()
+        .workers(A_WORKER_EACH);
+    let all = checks.clone();
+    let on_node = move |namespace: &str, _: Option<&str>| {
+        (keys_in(&all, namespace).into_iter()).for_each(|check| queue.push(check, "Node"));
     };
-    let (on_machine, on_set, on_deployment) = (wake.clone(), wake.clone(), wake.clone());
-    world
-        .deployments
-        .on_touch(move |it| on_deployment(&it.namespace().unwrap_or_default()));
-    world
-        .machines
-        .on_touch(move |machine| on_machine(&machine.namespace().unwrap_or_default()));
-    world
-        .sets
-        .on_touch(move |set| on_set(&set.namespace().unwrap_or_default()));
-    let (tenancy, pace) = (tenancy(&checks), Pace::default());
-    let pass = |key| pace.pass(key, |key| reconcile(world, &checks, key));
     tokio::join!(
-        world.follow_nodes(move |namespace, _| wake(namespace)),
-        world.shard().run(&queue, A_WORKER_EACH, tenancy, pass),
+        world.follow_nodes(on_node),
+        controller.run(|key| reconcile(world, &checks, key))
     );
+}
+
+fn keys_in(checks: &Cache<MachineHealthCheck>, namespace: &str) -> Vec<ObjectKey> {
+    Vec::from_iter(
+        checks
+            .in_namespace(namespace)
+            .iter()
+            .map(|it| ObjectKey::of(&**it)),
+    )
+}
+
+fn checks_beside<K: Object>(
+    checks: &Cache<MachineHealthCheck>,
+) -> impl Fn(&K) -> Vec<ObjectKey> + use<K> {
+    let checks = checks.clone();
+    move |object| keys_in(&checks, &object.namespace().unwrap_or_default())
 }
 
 async fn reconcile(
@@ -57,77 +73,76 @@ async fn reconcile(
     let Some(check) = checks.find(&key).filter(|check| !is_deleting(&**check)) else {
         return Ok(Next::Idle);
     };
-    let nodes = (world.live_nodes(&key.namespace)).filter(|_| !world.is_recovering(&key.namespace));
+    let namespace = &key.namespace;
+    let nodes = (world.live_nodes(namespace)).filter(|_| !world.is_recovering(namespace));
     if nodes.is_none()
-        && let Some(patience) = world.patience(&key.namespace)
+        && let Some(patience) = world.patience(namespace)
     {
         return Ok(Next::After(patience));
     }
-    let machines = world.machines.in_namespace(&key.namespace);
-    let their_nodes: Vec<_> = machines
-        .iter()
-        .map(|machine| node_of(machine, nodes.as_ref()?))
-        .collect();
-    let candidates: Vec<_> = std::iter::zip(&machines, &their_nodes)
-        .map(|(machine, node)| Candidate {
-            machine,
-            node: node.as_deref(),
-            replaceable: is_replaceable(world, machine),
-        })
-        .collect();
-    let plan = plan::plan(
-        &check,
-        &candidates,
-        nodes.as_ref().and_then(Cache::live_since),
-        Timestamp::now(),
-    );
-    world.management.patch_status(&*check, &plan.status).await?;
+    let plan = {
+        let observed = Observed {
+            deployments: world.deployments.in_namespace(namespace),
+            sets: world.sets.in_namespace(namespace),
+            machines: world.machines.in_namespace(namespace),
+            node_named: &|name| nodes.as_ref()?.get("", name),
+            reachable_since: nodes.as_ref().and_then(Cache::live_since),
+        };
+        plan(&check, &observed, Timestamp::now())
+    };
+    let guest = world.guests.in_namespace(namespace);
+    plan.apply_across(&world.management, guest.as_ref().map(|it| &it.connection))
+        .await
+}
 
-    for (machine, why) in &plan.replace {
-        let judged = candidates
-            .iter()
-            .find(|it| std::ptr::eq(it.machine, *machine));
-        if !is_confirmed(world, machine, judged.and_then(|it| it.node)).await? {
-            return Ok(Next::After(UNCONFIRMED_RETRY));
-        }
-        world.management.delete(*machine).await?;
+pub fn plan(check: &Arc<MachineHealthCheck>, observed: &Observed, now: Timestamp) -> Plan {
+    // Each is read once, so that what is confirmed below is what was judged.
+    let name_of = |machine: &Machine| {
+        expected_name(machine).map_or_else(|| machine.name_any(), str::to_owned)
+    };
+    let names = observed.machines.iter().map(|machine| name_of(machine));
+    let nodes: HashMap<_, _> = names
+        .filter_map(|name| Some((name.clone(), (observed.node_named)(&name)?)))
+        .collect();
+    let candidates = observed.machines.iter().map(|machine| Candidate {
+        machine,
+        node: (nodes.get(&name_of(machine)).map(Arc::as_ref))
+            .filter(|node| belongs_to(node, machine)),
+        replaceable: is_replaceable(machine, observed),
+    });
+    let candidates = Vec::from_iter(candidates);
+    let decided = plan::plan(check, &candidates, observed.reachable_since, now);
+
+    let mut plan = Plan::only(Write::status(check, decided.status));
+    plan.due = decided.look_again;
+    for (machine, why) in decided.replace {
+        // A watch can stay open and silent, on a frozen API server or a broken connection, while the Node recovers.
+        let name = name_of(machine);
+        let judged = nodes.get(&name).map(|node| node.resource_version());
+        let is_as_judged = Write::confirm::<Node>(ObjectKey::new("", name), move |stored| {
+            stored.map(|it| it.resource_version.clone()) == judged
+        });
+        plan.ordered.push(is_as_judged.in_hosted_cluster());
         let message = format!("replacing Machine {}: {why}", machine.name_any());
-        tracing::info!("MachineHealthCheck {key} is {message}");
-        world.management.event(
-            &*check,
+        let event = Event::new(
+            &**check,
             Severity::Warning,
             "MachineMarkedUnhealthy",
             message,
         );
+        plan.ordered
+            .push(Write::delete(Arc::new(machine.clone())).map(|it| it.announcing([event])));
     }
-    Ok(Next::at(plan.look_again))
+    plan
 }
 
-fn is_replaceable(world: &World, machine: &Machine) -> bool {
-    let Some(set) = world.set_of(machine) else {
-        return false;
-    };
-    let deployment = controller_name::<MachineDeployment>(&*set)
-        .and_then(|name| world.deployments.get(&set.namespace()?, name));
-    is_replaced_by(&set, deployment.as_deref())
-}
-
-/// Whether `set` would make another Machine. The sets of a paused deployment carry no mark of the pause.
-pub fn is_replaced_by(set: &MachineSet, deployment: Option<&MachineDeployment>) -> bool {
-    !is_paused(set) && !deployment.is_some_and(deployment::plan::paused)
-}
-
-/// Whether the server has the Node as it was `judged`. A watch can stay open and silent, on a
-/// frozen API server or a broken connection, while the Node recovers.
-async fn is_confirmed(world: &World, machine: &Machine, judged: Option<&Node>) -> Result<bool> {
-    let Some(guest) = world
-        .guests
-        .in_namespace(&machine.namespace().unwrap_or_default())
-    else {
-        return Ok(false);
-    };
-    let name = expected_name(machine).map_or_else(|| machine.name_any(), str::to_owned);
-    let node = guest.connection.get::<Node>("", &name).await?;
-    let node = node.filter(|node| belongs_to(node, machine));
-    Ok(node.map(|node| node.resource_version()) == judged.map(Node::resource_version))
+/// Whether a set would make another Machine. The sets of a paused deployment carry no mark of the pause.
+fn is_replaceable(machine: &Machine, observed: &Observed) -> bool {
+    let set = controller_name::<MachineSet>(machine).and_then(|name| named(&observed.sets, name));
+    set.filter(|set| controls(&***set, machine))
+        .is_some_and(|set| {
+            let deployment = controller_name::<MachineDeployment>(&**set)
+                .and_then(|name| named(&observed.deployments, name));
+            !is_paused(&**set) && !deployment.is_some_and(|it| deployment::plan::paused(it))
+        })
 }

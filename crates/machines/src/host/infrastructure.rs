@@ -11,9 +11,9 @@ use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 
 use super::{Problem, brought};
-use crate::machine::CLONED_FROM_ANNOTATION;
 use crate::objects::child_of;
 use crate::provider::{Instance, InstanceState};
+use hostel_api::capi::CLONED_FROM_ANNOTATION;
 
 pub struct Infrastructure<'a> {
     machine: &'a Machine,

@@ -12,7 +12,7 @@ use std::time::Duration;
 use hostel_api::capi::Machine;
 use hostel_api::infra::UserMachine;
 use hostel_api::keys;
-use hostel_reconcile::{Next, ObjectKey, Queue, leader};
+use hostel_reconcile::{Controller, Next, ObjectKey, Queue, leader};
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
@@ -92,22 +92,19 @@ impl<'a> Hosts<'a> {
     }
 
     pub async fn run(&self) {
-        let queue = Queue::new("host");
-        let (on_machine, driver) = (queue.clone(), self.driver);
-        self.world.machines.on_change(move |old, new| {
-            let relevant =
-                |machine: &Machine| (machine.uid(), is_deleting(machine), task(machine, driver));
-            if old.map(relevant) != new.map(relevant) {
-                new.or(old)
-                    .into_iter()
-                    .for_each(|machine| on_machine.push(ObjectKey::of(machine)));
-            }
-        });
-        let (shard, tenancy) = (self.world.shard(), tenancy(&self.world.machines));
-        let pass = |key| self.reconcile(key);
+        let driver = self.driver;
+        let relevant =
+            move |machine: &Machine| (machine.uid(), is_deleting(machine), task(machine, driver));
+        let controller = Controller::new("host")
+            .watches_changes(&self.world.machines, move |old, new| {
+                let matters = old.map(relevant) != new.map(relevant);
+                new.or(old).filter(|_| matters).map(ObjectKey::of)
+            })
+            .sharded(self.world.shard(), tenancy(&self.world.machines))
+            .releasing(|key| self.release(key))
+            .workers(A_WORKER_EACH);
         tokio::join!(
-            shard.run_releasing(&queue, A_WORKER_EACH, tenancy, pass, |key| self
-                .release(key)),
+            controller.run(|key| self.reconcile(key)),
             sweep::run(self.world, &self.providers, driver)
         );
     }
@@ -143,7 +140,7 @@ impl<'a> Hosts<'a> {
         if self.reports.lock().insert(key.clone(), entry.clone()) != Some(entry)
             && self.driver == Driver::BuiltIn
         {
-            self.reported.push(key);
+            self.reported.push(key, "host");
         }
         Ok(match outcome? {
             HostReport::Gone => Next::Idle,

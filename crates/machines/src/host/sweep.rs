@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use hostel_api::capi::Machine;
-use hostel_api::conditions::{self, Conditions};
+use hostel_api::conditions::Conditions;
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::hosted_cluster::recovery::{DESTROY_HOST, UNKNOWN_HOSTS};
 use hostel_api::keys;
-use hostel_reconcile::{Next, ObjectKey, Queue, plane_of};
+use hostel_reconcile::{Controller, Next, ObjectKey, Queue, plane_of};
 use jiff::Timestamp;
 use kube::ResourceExt;
 use parking_lot::Mutex;
@@ -55,7 +55,9 @@ enum Outcome {
 pub async fn run(world: &World, providers: &Providers, driver: Driver) {
     let queue = Queue::<String>::new("host-sweep");
     let kinds: Vec<_> = providers.0.keys().map(|(_, kind)| kind.clone()).collect();
-    kinds.iter().for_each(|kind| queue.push(kind.clone()));
+    kinds
+        .iter()
+        .for_each(|kind| queue.push(kind.clone(), "start"));
     let sweep = &Sweep {
         world,
         deletions: Arc::default(),
@@ -73,7 +75,10 @@ pub async fn run(world: &World, providers: &Providers, driver: Driver) {
         }
         Ok::<_, Problem>(next)
     };
-    queue.run(A_WORKER_EACH, sweep_kind).await;
+    Controller::on(queue)
+        .workers(A_WORKER_EACH)
+        .run(sweep_kind)
+        .await;
 }
 
 fn internal(error: hostel_reconcile::Error) -> Problem {
@@ -96,7 +101,11 @@ impl Sweep<'_> {
                 if is_deleting(gone) {
                     (deletions.lock().machines).insert(id_of(gone), Instant::now());
                 }
-                on_machine.push_after(gone.spec.infrastructure_ref.kind.clone(), WHILE_CHANGING);
+                on_machine.push_after(
+                    gone.spec.infrastructure_ref.kind.clone(),
+                    WHILE_CHANGING,
+                    "Machine",
+                );
             }
         });
         let (on_cluster, deletions) = (queue.clone(), self.deletions.clone());
@@ -118,7 +127,9 @@ impl Sweep<'_> {
                 (cluster.is_some_and(is_torn_down), restoring, order)
             };
             if relevant(old) != relevant(new) {
-                kinds.iter().for_each(|kind| on_cluster.push(kind.clone()));
+                kinds
+                    .iter()
+                    .for_each(|kind| on_cluster.push(kind.clone(), "HostedCluster"));
             }
         });
     }
@@ -191,13 +202,7 @@ impl Sweep<'_> {
             // A set that was restored or made anew has another UID, and so has given out other names.
             // One whose data was rolled back gives a name out twice, so a host that was kept stays so.
             let is_reported = |cluster: &Arc<HostedCluster>| {
-                let status = cluster.status.as_ref();
-                let kept = status.and_then(|it| conditions::find(&it.conditions, UNKNOWN_HOSTS));
-                kept.is_some_and(|it| {
-                    it.message
-                        .split([' ', ',', ';'])
-                        .any(|word| word == id.name)
-                })
+                (cluster.status.iter()).any(|status| status.unknown_hosts.contains(&id.name))
             };
             let made = sets.iter().any(|it| set::plan::has_made(it, &id.name))
                 && !exists(&self.world.machines, &id.namespace, &id.name)
@@ -252,9 +257,8 @@ impl Sweep<'_> {
             let Some(status) = status.filter(|it| it.kubeconfig.is_some()) else {
                 continue;
             };
-            let wanted = by_plane.get(&plane).map(|hosts| message(&key, hosts));
-            let said = conditions::find(&status.conditions, UNKNOWN_HOSTS).map(|it| &it.message);
-            if wanted.as_ref() == said || !self.world.sweeps(&plane) {
+            let hosts = by_plane.remove(&plane).unwrap_or_default();
+            if hosts.iter().eq(&status.unknown_hosts) || !self.world.sweeps(&plane) {
                 continue;
             }
             let mut list = Conditions::new(
@@ -262,11 +266,12 @@ impl Sweep<'_> {
                 cluster.metadata.generation,
                 Timestamp::now(),
             );
-            match wanted {
-                Some(message) => list.set(UNKNOWN_HOSTS, true, "NoMachine", message),
-                None => list.remove(UNKNOWN_HOSTS),
+            match hosts.is_empty() {
+                true => list.remove(UNKNOWN_HOSTS),
+                false => list.set(UNKNOWN_HOSTS, true, "NoMachine", message(&key, &hosts)),
             }
             let mut status = status.clone();
+            status.unknown_hosts = hosts.into_iter().collect();
             status.conditions = list.into_vec();
             let written = self.world.management.patch_status(&*cluster, &status);
             written.await.map_err(internal)?;

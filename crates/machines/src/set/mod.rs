@@ -3,90 +3,85 @@
 pub mod orphans;
 pub mod plan;
 
-use hostel_api::capi::{Machine, MachineSet, SET_NAME_LABEL};
-use hostel_reconcile::{Filter, Next, ObjectKey, Queue, Result};
+use std::sync::Arc;
 
-use crate::objects::{is_deleting, is_staying, label_value};
+use hostel_api::capi::{Machine, MachineSet, SET_NAME_LABEL};
+use hostel_reconcile::{Controller, Next, ObjectKey, Plan, Result, Write};
+use jiff::Timestamp;
+
+use crate::objects::{is_deleting, label_value};
 use crate::summary::note_refusal;
 use crate::world::{
-    FEW_WORKERS, World, children, exists, held, queue_changes, queue_parents, tenancy,
+    FEW_WORKERS, World, children, confirm_staying, exists, hold, parents, tenancy, update,
 };
 
 pub const FINALIZER: &str = "cluster.x-k8s.io/machineset";
 
 pub async fn run(world: &World) {
-    let queue = Queue::new("machineset");
-    queue_changes(&world.sets, &queue);
-    queue_parents::<MachineSet, _>(&world.machines, &queue);
-    let (tenancy, pass) = (tenancy(&world.sets), |key| reconcile(world, key));
-    world.shard().run(&queue, FEW_WORKERS, tenancy, pass).await;
+    Controller::new("machineset")
+        .reconciles(&world.sets)
+        .watches_changes(&world.machines, |old, new| {
+            parents::<MachineSet, _>(old, new).into_iter().flatten()
+        })
+        .sharded(world.shard(), tenancy(&world.sets))
+        .workers(FEW_WORKERS)
+        .run(|key| reconcile(world, key))
+        .await;
 }
 
 async fn reconcile(world: &World, key: ObjectKey) -> Result<Next> {
     world.management.catch_up(&key.namespace).await?;
-    let Some(set) = held(world, world.sets.find(&key), FINALIZER).await? else {
+    let Some(set) = world.sets.find(&key) else {
         return Ok(Next::Idle);
     };
     let machines = world.machines.in_namespace(&key.namespace);
-    let adopted = orphans::plan(&set, &machines);
-    if !adopted.is_empty() {
-        let stored = world.management.get(&key.namespace, &key.name).await?;
-        if is_staying(&set, stored.as_ref()) {
-            for (old, new) in &adopted {
-                world.update(*old, new).await?;
-            }
-        }
-        // Either the Machines or the set have changed, which brings the next pass.
-        return Ok(Next::Idle);
-    }
-    let machines = children(&set, &machines);
-    if is_deleting(&set) && machines.is_empty() {
-        world.management.remove_finalizer(&set, FINALIZER).await?;
-        return Ok(Next::Idle);
-    }
-
     let taken = |name: &str| exists(&world.machines, &key.namespace, name);
-    let mut plan = plan::plan(&set, &machines, taken, jiff::Timestamp::now());
-    if plan.chooses {
-        let own = Filter::labels(format!("{SET_NAME_LABEL}={}", label_value(&key.name)));
-        let stored: Vec<Machine> = world
-            .management
-            .list(own.in_namespace(&key.namespace))
-            .await?;
-        if plan::misses_a_mark(&machines, &stored) {
-            // The change brings the next pass.
-            return Ok(Next::Idle);
-        }
-    }
-    match carry_out(world, &set, &plan).await {
-        Ok(stored) => world
-            .management
-            .patch_status(&stored, &plan.status)
-            .await
-            .map(|_| Next::Idle),
-        Err(error) if error.is_conflict() || error.is_not_found() => Err(error),
-        Err(error) => {
-            note_refusal(&mut plan.status.conditions, &error);
-            world
-                .management
-                .patch_status(&set, &plan.status)
-                .await
-                .and(Err(error))
-        }
-    }
+    plan(&set, &machines, taken, Timestamp::now())
+        .apply(&world.management)
+        .await
 }
 
-/// Returns the set as it now is.
-async fn carry_out(world: &World, set: &MachineSet, plan: &plan::Plan<'_>) -> Result<MachineSet> {
-    for machine in &plan.create {
-        world.management.create(machine).await?;
+/// `machines` are all of the namespace, and `taken` knows the names of unreadable ones too.
+pub fn plan(
+    set: &Arc<MachineSet>,
+    machines: &[Arc<Machine>],
+    taken: impl Fn(&str) -> bool,
+    now: Timestamp,
+) -> Plan {
+    if let Some(plan) = hold(set, FINALIZER) {
+        return plan;
     }
-    let stored = world.update(set, plan.set.as_ref().unwrap_or(set)).await?;
-    for machine in &plan.delete {
-        world.management.delete(*machine).await?;
+    let adopted = orphans::plan(set, machines);
+    if !adopted.is_empty() {
+        let mut plan = Plan::only(Some(confirm_staying(&**set)));
+        plan.ordered.0.extend(adopted.into_iter().map(update));
+        return plan;
     }
-    for (old, new) in &plan.update {
-        world.update(*old, new).await?;
+    let own = children(&**set, machines);
+    if is_deleting(&**set) && own.is_empty() {
+        return Plan::only(Write::finalizer(set, FINALIZER, false));
     }
-    Ok(stored)
+
+    let decided = plan::plan(set, &own, taken, now);
+    let mut plan = Plan::only(decided.chooses.then(|| {
+        let ObjectKey { namespace, name } = ObjectKey::of(&**set);
+        let cached = Vec::from_iter(own.iter().map(|it| it.metadata.clone()));
+        let labels = format!("{SET_NAME_LABEL}={}", label_value(&name));
+        Write::confirm_all::<Machine>(&namespace, labels, move |stored| {
+            !plan::misses_a_mark(&cached, stored)
+        })
+    }));
+    let writes = &mut plan.ordered.0;
+    writes.extend(decided.create.into_iter().map(Write::create));
+    writes.extend(decided.set.map(|advanced| Write::update(set, advanced)));
+    writes
+        .extend((decided.delete.into_iter()).filter_map(|it| Write::delete(Arc::new(it.clone()))));
+    writes.extend(decided.update.into_iter().map(update));
+    let (set, mut status) = (set.clone(), decided.status);
+    plan.status = Write::status(&set, status.clone());
+    plan.on_failure = Some(Box::new(move |error| {
+        note_refusal(&mut status.conditions, error)?;
+        Write::status(&set, status)
+    }));
+    plan
 }

@@ -2,6 +2,8 @@
 
 use std::cmp::Reverse;
 
+use std::collections::HashMap;
+
 use hostel_api::capi::{
     CLUSTER_NAME_LABEL, DELETE_MACHINE_ANNOTATION, DeletionOrder, Machine, MachineSet,
     MachineSetStatus, SET_NAME_LABEL,
@@ -10,14 +12,16 @@ use hostel_api::conditions::Conditions;
 use hostel_api::keys::{self, RELEASE_VERSION};
 use jiff::Timestamp;
 use kube::ResourceExt;
+use kube::api::ObjectMeta;
 
-use crate::machine::{self, CLONED_FROM_ANNOTATION};
+use crate::machine;
 use crate::objects::{
     child_name, child_of, count, counter, created, flag_paused, is_deleting, is_paused,
     label_value, leaves_orphans, propagate,
 };
 use crate::summary::{self, how_many, is_available, is_ready};
 use crate::unsupported;
+use hostel_api::capi::CLONED_FROM_ANNOTATION;
 
 /// Annotation on a set that must not replace the Machines it loses.
 pub const NO_CREATE_ANNOTATION: &str = "cluster.x-k8s.io/disable-machine-create";
@@ -26,7 +30,7 @@ pub const SUPERSEDED_ANNOTATION: &str = keys::SUPERSEDED;
 /// Annotation with the number that the next Machine's name derives from. It only grows, so no
 /// node name is used twice.
 const SERIAL_ANNOTATION: &str = "hostel.dev/next-serial";
-/// Machines created in one pass, so that a huge set delays no other.
+/// Machines created in one reconcile, so that a huge set delays no other.
 const BATCH: usize = 50;
 const RECENT_SERIALS: u32 = 1000;
 
@@ -125,23 +129,22 @@ pub fn has_made(set: &MachineSet, name: &str) -> bool {
 /// Whether one of the `cached` Machines is marked for deletion only among those `stored`. An
 /// autoscaler marks a Machine and then shrinks its set, but the two come through different watches.
 /// So do a Machine's loss of its owner and the end of its set's finalizer `orphan`, which also counts.
-pub fn misses_a_mark<'a>(
-    cached: &[&Machine],
-    stored: impl IntoIterator<Item = &'a Machine>,
-) -> bool {
-    stored.into_iter().any(|stored| {
-        let differs = |it: &Machine| {
-            (is_marked(stored) && !is_marked(it))
-                || stored.owner_references() != it.owner_references()
-        };
-        (cached.iter()).any(|it| it.uid() == stored.uid() && differs(it))
+pub fn misses_a_mark(cached: &[ObjectMeta], stored: &[ObjectMeta]) -> bool {
+    let cached: HashMap<_, _> = cached.iter().map(|it| (&it.uid, it)).collect();
+    stored.iter().any(|stored| {
+        cached.get(&stored.uid).is_some_and(|cached| {
+            (has_mark(stored) && !has_mark(cached))
+                || stored.owner_references != cached.owner_references
+        })
     })
 }
 
 fn is_marked(machine: &Machine) -> bool {
-    machine
-        .annotations()
-        .contains_key(DELETE_MACHINE_ANNOTATION)
+    has_mark(&machine.metadata)
+}
+
+fn has_mark(machine: &ObjectMeta) -> bool {
+    (machine.annotations.iter()).any(|it| it.contains_key(DELETE_MACHINE_ANNOTATION))
 }
 
 /// The Machines that are not being deleted, those that the set would give up first coming last.
@@ -291,10 +294,14 @@ mod tests {
         let cached = [&idle.clone(), &busy];
         assert!(plan(&set(1), &cached, |_| false, at(0)).chooses);
         assert!(!plan(&set(0), &cached, |_| false, at(0)).chooses);
-        assert!(!misses_a_mark(&cached, [&idle, &busy]));
+        let before = cached.map(|it| it.metadata.clone());
+        assert!(!misses_a_mark(&before, &before));
 
         (idle.annotations_mut()).insert(DELETE_MACHINE_ANNOTATION.to_owned(), "yes".to_owned());
-        assert!(misses_a_mark(&cached, [&idle, &busy]));
+        assert!(misses_a_mark(
+            &before,
+            &[&idle, &busy].map(|it| it.metadata.clone())
+        ));
         assert!(!plan(&set(1), &[&idle, &busy], |_| false, at(0)).chooses);
     }
 

@@ -10,6 +10,7 @@ use hostel_api::capi::ObjectRef;
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::keys::{IMDS_TOKENS, PUBLIC_IPS, SPOT};
 use hostel_api::node_pool::{AwsPlatform, AwsResourceRef, NodePool, PlatformType, UpgradeType};
+use hostel_reconcile::{AnyObject, Write, Writes};
 use serde_json::{Value, json};
 
 use super::platform::{Platform, template_ref};
@@ -19,7 +20,6 @@ use crate::condition::{self, VALIDATION_FAILED};
 use crate::config::Config;
 use crate::owned::Owned;
 use crate::owner::annotation;
-use crate::write::{Change, Writes, named};
 
 const DEFAULT_VOLUME_GIB: i64 = 16;
 
@@ -230,9 +230,9 @@ impl Platform for Aws<'_> {
     fn write_template(&self, scope: Scope, writes: &mut Writes) {
         let machine = self.machine();
         let name = self.reference(&machine).name;
-        let live = named(&scope.owned.aws_templates, &name);
+        let live = scope.owned.template::<AWSMachineTemplate>(&name);
         let new = || scope.owner.child(scope.namespace, &name);
-        writes.push(Change::ensure(live, new, |template| {
+        writes.push(Write::ensure(live.as_ref(), new, |template| {
             let spec = &mut template.spec.template.spec;
             let pinned = spec.ami.take_if(|_| machine.ami.is_none());
             if identity(spec) == identity(&machine) {
@@ -244,23 +244,17 @@ impl Platform for Aws<'_> {
             spec.ami = spec.ami.take().or(pinned).or(default);
         }));
         // Machines follow the tags of the template that they were made from.
-        let earlier = scope.owned.aws_templates.iter();
-        for live in earlier.filter(|it| it.metadata.name.as_ref() != Some(&name)) {
-            writes.push(Change::edit(live, |it| {
+        let earlier = scope.owned.templates.iter().filter(|it| it.name() != name);
+        for live in earlier.filter_map(AnyObject::downcast::<AWSMachineTemplate>) {
+            writes.push(Write::edit(&live, |it| {
                 it.spec.template.spec.additional_tags = self.tags().0
             }));
         }
     }
 
-    fn instance_type(&self) -> Option<&str> {
-        Some(&self.options.instance_type)
-    }
-
     fn describes_nodes(&self, owned: &Owned) -> bool {
-        let template = named(&owned.aws_templates, &self.reference(&self.machine()).name);
-        template
-            .and_then(|it| it.status.as_ref())
-            .is_some_and(|it| !it.capacity.is_empty())
+        let template = owned.template::<AWSMachineTemplate>(&self.reference(&self.machine()).name);
+        template.is_some_and(|it| it.status.iter().any(|status| !status.capacity.is_empty()))
     }
 
     fn is_interruptible(&self) -> bool {
@@ -292,59 +286,84 @@ fn reference(resource: &AwsResourceRef) -> Reference {
     }
 }
 
-/// Leaves out tags, which change without a new machine, and the order of lists.
+/// What replaces a machine when it changes, without the order of lists.
+///
+/// Every struct is taken apart without `..`, so a new field does not compile until it is classed.
 fn identity(machine: &AWSMachineSpec) -> Vec<(&'static str, Value)> {
+    let AWSMachineSpec {
+        instance_type,
+        ami,
+        iam_instance_profile,
+        subnet,
+        additional_security_groups,
+        root_volume,
+        public_ip,
+        instance_metadata_options,
+        tenancy,
+        market_type,
+        spot_market_options,
+        capacity_reservation_id,
+        capacity_reservation_preference,
+        // Tags reach running instances.
+        additional_tags: _,
+        // No pool chooses these, and a release that changes them must roll nothing.
+        uncompressed_user_data: _,
+        cloud_init: _,
+        other: _,
+        // Only a launched instance has one.
+        provider_id: _,
+    } = machine;
+    let Volume {
+        size,
+        type_,
+        iops,
+        encrypted,
+        encryption_key,
+    } = root_volume.clone().unwrap_or_default();
+    let MetadataOptions {
+        http_tokens,
+        // No pool chooses these either.
+        http_endpoint: _,
+        http_protocol_ipv6: _,
+        http_put_response_hop_limit: _,
+        instance_metadata_tags: _,
+    } = instance_metadata_options.clone().unwrap_or_default();
+    let spot = (spot_market_options.as_ref()).map(|SpotOptions { max_price }| [max_price]);
+
     fn sorted<T: Ord>(items: impl IntoIterator<Item = T>) -> Vec<T> {
         Vec::from_iter(std::collections::BTreeSet::from_iter(items))
     }
-    let resource = |it: &Reference| {
-        let filter = |it: &Filter| (it.name.clone(), sorted(it.values.clone()));
-        (it.id.clone(), sorted(it.filters.iter().map(filter)))
+    let resource = |Reference { id, filters }: &Reference| {
+        let filter = |Filter { name, values }: &Filter| (name.clone(), sorted(values.clone()));
+        (id.clone(), sorted(filters.iter().map(filter)))
     };
-    let volume = machine.root_volume.clone().unwrap_or_default();
-    let tokens = machine
-        .instance_metadata_options
-        .as_ref()
-        .map(|it| &it.http_tokens);
+    let groups = sorted(additional_security_groups.iter().map(resource));
     vec![
-        ("instanceType", json!(machine.instance_type)),
-        ("ami", json!(machine.ami.as_ref().map(resource))),
-        ("instanceProfile", json!(machine.iam_instance_profile)),
-        ("subnet", json!(machine.subnet.as_ref().map(resource))),
-        (
-            "groups",
-            json!(sorted(
-                machine.additional_security_groups.iter().map(resource)
-            )),
-        ),
-        ("volumeSize", json!(volume.size)),
-        ("volumeType", json!(volume.type_)),
-        ("volumeIops", json!(volume.iops)),
-        ("volumeEncrypted", json!(volume.encrypted)),
-        ("volumeKey", json!(volume.encryption_key)),
-        ("publicIP", json!(machine.public_ip)),
-        ("httpTokens", json!(tokens)),
+        ("instanceType", json!(instance_type)),
+        ("ami", json!(ami.as_ref().map(resource))),
+        ("instanceProfile", json!(iam_instance_profile)),
+        ("subnet", json!(subnet.as_ref().map(resource))),
+        ("groups", json!(groups)),
+        ("volumeSize", json!(size)),
+        ("volumeType", json!(type_)),
+        ("volumeIops", json!(iops)),
+        ("volumeEncrypted", json!(encrypted)),
+        ("volumeKey", json!(encryption_key)),
+        ("publicIP", json!(public_ip)),
+        ("httpTokens", json!(http_tokens)),
         (
             "tenancy",
-            json!(machine.tenancy.as_ref().filter(|it| *it != "default")),
+            json!(tenancy.as_ref().filter(|it| *it != "default")),
         ),
         (
             "market",
-            json!(machine.market_type.as_ref().filter(|it| *it != "OnDemand")),
+            json!(market_type.as_ref().filter(|it| *it != "OnDemand")),
         ),
-        (
-            "spot",
-            json!(
-                machine
-                    .spot_market_options
-                    .as_ref()
-                    .map(|it| [&it.max_price])
-            ),
-        ),
-        ("reservation", json!(machine.capacity_reservation_id)),
+        ("spot", json!(spot)),
+        ("reservation", json!(capacity_reservation_id)),
         (
             "reservationPreference",
-            json!(machine.capacity_reservation_preference),
+            json!(capacity_reservation_preference),
         ),
     ]
 }

@@ -11,8 +11,8 @@ use hostel_api::capi::{
 use hostel_api::conditions::{Condition, find};
 use hostel_api::keys;
 use hostel_api::node_pool::{UpgradeStrategy, UpgradeType};
+use hostel_reconcile::{Write, Writes, named};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use kube::ResourceExt;
 
 use super::{INTERRUPTIBLE, RELEASE_VERSION, Scope, handshake, in_place_budget, marks, seconds};
 use crate::checks;
@@ -20,11 +20,10 @@ use crate::owned::{Owned, boots_from};
 use crate::owner::{annotate, annotation, set_label};
 use crate::revision::PackedRevision;
 use crate::tokens::user_data_secret_name;
-use crate::write::{Change, Writes, named};
 
 /// What new machines are made from.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Blueprint {
+pub struct Blueprint {
     pub revision: String,
     pub version: String,
     pub template: ObjectRef,
@@ -33,7 +32,7 @@ pub(crate) struct Blueprint {
 impl Blueprint {
     /// For a MachineSet that makes no machines and only carries the handshake for those that
     /// users bring. It must name a kind all the same; Cluster API looks up only those of templates.
-    pub fn without_template(pool: &str, revision: &PackedRevision) -> Self {
+    pub(crate) fn without_template(pool: &str, revision: &PackedRevision) -> Self {
         let template = ObjectRef {
             api_group: hostel_api::infra::GROUP.to_owned(),
             kind: "UserMachine".to_owned(),
@@ -42,7 +41,7 @@ impl Blueprint {
         Self::new(revision, template)
     }
 
-    pub fn new(revision: &PackedRevision, template: ObjectRef) -> Self {
+    pub(crate) fn new(revision: &PackedRevision, template: ObjectRef) -> Self {
         Self {
             revision: revision.id.clone(),
             version: revision.kubernetes_version.to_string(),
@@ -112,9 +111,9 @@ pub(crate) fn set_paused(owned: &Owned, pool: &str, paused: bool, writes: &mut W
         annotate(meta, PAUSED_ANNOTATION, paused.then(|| "true".to_owned()));
     };
     let deployment = named(&owned.deployments, pool);
-    writes.push(deployment.and_then(|live| Change::edit(live, |it| mark(&mut it.metadata))));
+    writes.push(deployment.and_then(|live| Write::edit(live, |it| mark(&mut it.metadata))));
     let set = named(&owned.sets, pool);
-    writes.push(set.and_then(|live| Change::edit(live, |it| mark(&mut it.metadata))));
+    writes.push(set.and_then(|live| Write::edit(live, |it| mark(&mut it.metadata))));
 }
 
 /// Deletes the templates that are not `wanted` and that no MachineSet refers to.
@@ -135,19 +134,8 @@ pub(crate) fn prune_templates(scope: Scope, wanted: &ObjectRef, writes: &mut Wri
     if named(&owned.sets, &scope.owner.name).is_some_and(|set| !needs_only(set, wanted)) {
         return;
     }
-    let used: BTreeSet<&String> = referred.map(|it| &it.name).collect();
-    writes.delete(
-        owned
-            .local_templates
-            .iter()
-            .filter(|it| !used.contains(&it.name_any())),
-    );
-    writes.delete(
-        owned
-            .aws_templates
-            .iter()
-            .filter(|it| !used.contains(&it.name_any())),
-    );
+    let used: BTreeSet<&str> = referred.map(|it| it.name.as_str()).collect();
+    writes.delete((owned.templates.iter()).filter(|it| !used.contains(it.name())));
 }
 
 /// An InPlace pool's one set changes its template. A Machine made from an earlier one copies that
@@ -190,7 +178,7 @@ impl Fleet for Replace {
         let name = &scope.owner.name;
         let live = named(&scope.owned.deployments, name);
         let new = || scope.owner.child(scope.namespace, name);
-        writes.push(Change::ensure(
+        writes.push(Write::ensure(
             live,
             new,
             |deployment: &mut MachineDeployment| {
@@ -258,7 +246,7 @@ impl Fleet for InPlace {
         let name = &scope.owner.name;
         let live = named(&scope.owned.sets, name);
         let new = || scope.owner.child(scope.namespace, name);
-        writes.push(Change::ensure(live, new, |set: &mut MachineSet| {
+        writes.push(Write::ensure(live, new, |set: &mut MachineSet| {
             let (meta, spec) = (&mut set.metadata, &mut set.spec);
             describe(scope, blueprint, meta, &mut spec.template);
             let template = &mut spec.template.metadata;

@@ -2,11 +2,11 @@
 
 use hostel_api::capi::{MachineHealthCheck, UnhealthyNodeCondition};
 use hostel_api::node_pool::IntOrString;
+use hostel_reconcile::{Write, Writes, named};
 use kube::ResourceExt;
 
 use super::{INTERRUPTIBLE, Scope, seconds, share};
 use crate::owner::annotation;
-use crate::write::{Change, Writes, named};
 
 const UNHEALTHY_AFTER: &str = "hypershift.openshift.io/machine-health-check-timeout";
 const STARTUP_TIMEOUT: &str = "hypershift.openshift.io/machine-health-check-node-startup-timeout";
@@ -53,25 +53,28 @@ pub(crate) fn write(scope: Scope, repair: bool, writes: &mut Writes) {
     );
     for (name, policy, selector) in wanted {
         let new = || scope.owner.child(scope.namespace, &name);
-        writes.push(Change::ensure(named(checks, &name), new, |check| {
-            let spec = &mut check.spec;
-            scope.cluster_name().clone_into(&mut spec.cluster_name);
-            spec.selector
-                .match_labels
-                .get_or_insert_default()
-                .extend(selector);
-            let checks = spec.checks.get_or_insert_default();
-            checks.node_startup_timeout_seconds = Some(policy.startup_timeout);
-            checks.unhealthy_node_conditions =
-                Vec::from(["False", "Unknown"].map(|status| UnhealthyNodeCondition {
-                    type_: "Ready".to_owned(),
-                    status: status.to_owned(),
-                    timeout_seconds: policy.unhealthy_after,
-                }));
-            let remediation = spec.remediation.get_or_insert_default();
-            let trigger = remediation.trigger_if.get_or_insert_default();
-            trigger.unhealthy_less_than_or_equal_to = Some(policy.max_unhealthy);
-        }));
+        writes.push(
+            Write::ensure(named(checks, &name), new, |check| {
+                let spec = &mut check.spec;
+                scope.cluster_name().clone_into(&mut spec.cluster_name);
+                spec.selector
+                    .match_labels
+                    .get_or_insert_default()
+                    .extend(selector);
+                let checks = spec.checks.get_or_insert_default();
+                checks.node_startup_timeout_seconds = Some(policy.startup_timeout);
+                checks.unhealthy_node_conditions =
+                    Vec::from(["False", "Unknown"].map(|status| UnhealthyNodeCondition {
+                        type_: "Ready".to_owned(),
+                        status: status.to_owned(),
+                        timeout_seconds: policy.unhealthy_after,
+                    }));
+                let remediation = spec.remediation.get_or_insert_default();
+                let trigger = remediation.trigger_if.get_or_insert_default();
+                trigger.unhealthy_less_than_or_equal_to = Some(policy.max_unhealthy);
+            })
+            .map(Write::unconditional),
+        );
     }
 }
 

@@ -4,6 +4,7 @@ use hostel_api::capi::ObjectRef;
 use hostel_api::infra::LocalMachineTemplate;
 use hostel_api::node_pool::{Arch, LocalPlatform, NodePool};
 use hostel_api::shapes;
+use hostel_reconcile::{Write, Writes};
 use serde_json::json;
 
 use super::Scope;
@@ -11,7 +12,6 @@ use super::platform::{Platform, template_ref};
 use crate::checks::Finding;
 use crate::condition::VALID_PLATFORM_CONFIG;
 use crate::config::Config;
-use crate::write::{Change, Writes, named};
 
 pub(super) struct Local<'a> {
     pool: &'a NodePool,
@@ -28,7 +28,9 @@ impl<'a> Local<'a> {
 
     /// A real node has the host's hardware, whatever the pool says.
     fn simulated_type(&self) -> Option<&str> {
-        self.instance_type().filter(|_| self.options.simulated)
+        self.pool
+            .named_instance_type()
+            .filter(|_| self.options.simulated)
     }
 
     fn reference(&self) -> ObjectRef {
@@ -57,7 +59,7 @@ impl Platform for Local<'_> {
 
     fn unsupported(&self, config: Option<&Config>) -> Vec<String> {
         let mut fields = Vec::new();
-        if self.instance_type() != self.simulated_type() {
+        if self.pool.named_instance_type() != self.simulated_type() {
             fields.push("spec.platform.local.instanceType (only simulated nodes have one)".into());
         }
         if self.pool.spec.arch != Arch::default() && !self.options.simulated {
@@ -74,16 +76,12 @@ impl Platform for Local<'_> {
 
     fn write_template(&self, scope: Scope, writes: &mut Writes) {
         let name = self.reference().name;
-        let live = named(&scope.owned.local_templates, &name);
+        let live = scope.owned.template::<LocalMachineTemplate>(&name);
         let new = || scope.owner.child(scope.namespace, &name);
-        writes.push(Change::ensure(live, new, |template| {
+        writes.push(Write::ensure(live.as_ref(), new, |template| {
             let spec = &mut template.spec.template.spec;
             spec.simulated = self.options.simulated;
             spec.instance_type = self.simulated_type().map(str::to_owned);
         }));
-    }
-
-    fn instance_type(&self) -> Option<&str> {
-        self.options.instance_type.as_deref()
     }
 }

@@ -5,10 +5,10 @@
 use std::collections::BTreeMap;
 
 use hostel_api::node_pool::NodePool;
+use hostel_reconcile::{Write, Writes};
 
 use super::Scope;
 use crate::owner::{annotate, annotation};
-use crate::write::{Change, Writes};
 
 const LABEL_PREFIX: &str = "managed.hypershift.openshift.io.";
 pub(super) const TAINTS: &str = "hypershift.openshift.io/nodePoolTaints";
@@ -43,10 +43,13 @@ pub(super) fn note_on_machines(scope: Scope, writes: &mut Writes) {
         let labels = (!labels.is_empty()).then_some(labels);
         let noted = annotation(&machine.metadata, TAINTS).unwrap_or("null");
         if labels != machine.metadata.labels || noted != taints {
-            writes.push(Change::edit(machine, |machine| {
-                machine.metadata.labels = labels;
-                annotate(&mut machine.metadata, TAINTS, taints.clone());
-            }));
+            writes.push(
+                Write::edit(machine, |machine| {
+                    machine.metadata.labels = labels;
+                    annotate(&mut machine.metadata, TAINTS, taints.clone());
+                })
+                .map(Write::unconditional),
+            );
         }
     }
 }

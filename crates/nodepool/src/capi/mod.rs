@@ -55,7 +55,7 @@ pub(crate) struct Scope<'a> {
 impl Scope<'_> {
     /// False where users bring the machines.
     pub fn makes_machines(&self) -> bool {
-        self.platform.template().is_some()
+        self.pool.platform().makes_machines()
     }
 
     /// The name by which Cluster API knows the cluster.

@@ -1,9 +1,10 @@
-//! Where a pool's machines come from.
+//! Checks a platform's options, and builds its machine template from them.
 
 use hostel_api::capi::ObjectRef;
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::names;
 use hostel_api::node_pool::{NodePool, PlatformType};
+use hostel_reconcile::Writes;
 use kube::{Resource, ResourceExt};
 use serde_json::Value;
 
@@ -12,7 +13,6 @@ use crate::checks::Finding;
 use crate::condition::VALID_PLATFORM_CONFIG;
 use crate::config::Config;
 use crate::owned::Owned;
-use crate::write::Writes;
 
 pub(crate) trait Platform {
     /// What is right and wrong with the platform's options.
@@ -25,8 +25,6 @@ pub(crate) trait Platform {
     fn template(&self) -> Option<ObjectRef>;
 
     fn write_template(&self, scope: Scope, writes: &mut Writes);
-
-    fn instance_type(&self) -> Option<&str>;
 
     /// Whether an autoscaler can tell what a node offers when there is none and the instance
     /// type is not a known one.
@@ -97,8 +95,4 @@ impl Platform for UserProvided<'_> {
     }
 
     fn write_template(&self, _: Scope, _: &mut Writes) {}
-
-    fn instance_type(&self) -> Option<&str> {
-        None
-    }
 }

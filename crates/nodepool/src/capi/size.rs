@@ -82,7 +82,7 @@ impl Scope<'_> {
     }
 
     fn shape(&self) -> Option<Shape> {
-        shapes::for_pool(self.pool, self.platform.instance_type()?)
+        shapes::for_pool(self.pool, self.pool.named_instance_type()?)
     }
 
     pub(super) fn tell_autoscaler(&self, meta: &mut ObjectMeta) {

@@ -5,9 +5,12 @@ use std::sync::{Arc, LazyLock, Weak};
 
 use hostel_api::conditions::find;
 use hostel_api::hosted_cluster::HostedCluster;
-use hostel_api::node_pool::{NodePool, NodePoolStatus};
+use hostel_api::node_pool::NodePool;
 use hostel_api::shapes;
-use hostel_reconcile::{Cache, Shard, Tenancy, metrics::registry};
+use hostel_reconcile::{
+    Cache, Shard, Tenancy,
+    metrics::{registered, registry},
+};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
@@ -16,9 +19,7 @@ use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
 use prometheus_client::metrics::{
     MetricType, counter::Counter, family::Family, gauge::ConstGauge, histogram::Histogram,
 };
-use prometheus_client::registry::Metric;
 
-use crate::capi::platform;
 use crate::condition::*;
 
 type Labels = Vec<(&'static str, String)>;
@@ -45,20 +46,17 @@ static TRANSITIONS: LazyLock<Family<Labels, Histogram>> = LazyLock::new(|| {
     registered("hypershift_nodepools_transition_seconds", help, family)
 });
 
-fn registered<M: Metric + Clone>(name: &str, help: &str, metric: M) -> M {
-    registry().register(name, help, metric.clone());
-    metric
-}
-
 pub(super) fn count_parse() {
     PARSES.inc();
 }
 
-pub(super) fn count_rotation() {
-    ROTATIONS.inc();
-}
-
-pub(super) fn observe_transitions(before: &NodePoolStatus, after: &NodePoolStatus) {
+/// Counts what one reconcile has done to a pool.
+pub(super) fn observe(before: &NodePool, after: Option<&NodePool>, rotations: usize) {
+    ROTATIONS.inc_by(rotations as u64);
+    let (Some(before), Some(after)) = (&before.status, after.and_then(|it| it.status.as_ref()))
+    else {
+        return;
+    };
     for kind in [
         REACHED_IGNITION_ENDPOINT,
         ALL_MACHINES_READY,
@@ -110,7 +108,7 @@ impl Collector for Scraper {
             return Ok(());
         };
         let mut gauges = Gauges::default();
-        let pools = source.pools.one_by_one();
+        let pools = source.pools.all().into_iter();
         for pool in pools.filter(|pool| source.shard.serves(&Tenancy::of_pool(pool))) {
             let namespace = pool.namespace().unwrap_or_default();
             let cluster = source.clusters.get(&namespace, &pool.spec.cluster_name);
@@ -224,8 +222,8 @@ impl Gauges {
             ("platform", cluster.spec.platform.type_.as_str()),
         ];
         self.add(CLUSTER_POOLS, &[&of_cluster], 1);
-        match platform::of(cluster, pool)
-            .instance_type()
+        match pool
+            .named_instance_type()
             .and_then(|name| shapes::for_pool(pool, name))
         {
             Some(shape) => {

@@ -1,20 +1,17 @@
 //! Runs the planner for every pool: observes through caches, and applies what it asks for.
 
-mod apply;
-mod events;
 mod metrics;
 mod observe;
 mod parsed;
 mod programs;
 mod waker;
 
-use hostel_api::node_pool::NodePool;
 use hostel_packages::Toolchain;
-use hostel_reconcile::{Connection, Next, ObjectKey, Tenancy};
+use hostel_reconcile::{Connection, Controller, Next, ObjectKey};
 use jiff::Timestamp;
 
 use crate::planner::{self, teardown};
-use crate::tokens::Credential;
+use crate::tokens::{self, Credential};
 use observe::View;
 
 const WORKERS: usize = 16;
@@ -27,8 +24,6 @@ enum Error {
     NoKind(String),
     #[error("reading the pool's configuration was interrupted: {0}")]
     Interrupted(#[from] tokio::task::JoinError),
-    #[error("cannot encode an object: {0}")]
-    Encode(#[from] serde_json::Error),
 }
 
 /// Keeps every NodePool's tokens, Cluster API objects and status, until dropped. It talks to
@@ -46,29 +41,22 @@ async fn run_with(management: Connection, toolchain: Option<Toolchain>) {
     let view = View::watch(management.clone(), toolchain).await;
     let shard = management.shard();
     let _published = metrics::publish(view.pools.clone(), view.clusters.clone(), shard.clone());
-    let tenancy = |key: &ObjectKey| Some(Tenancy::of_pool(&*view.pools.find(key)?));
-    let pass = |key| reconcile(&management, &view, key);
-    shard
-        .run_releasing(&view.waker.queue, WORKERS, tenancy, pass, |key| {
-            view.forget(key)
-        })
+    Controller::on(view.waker.queue.clone())
+        .sharded(shard, view.pools.tenancy())
+        .releasing(|key| view.forget(key))
+        .workers(WORKERS)
+        .run(|key| reconcile(&management, &view, key))
         .await;
 }
 
 async fn reconcile(management: &Connection, view: &View, key: ObjectKey) -> Result<Next, Error> {
     let Some(pool) = view.pools.find(&key) else {
-        // Deleting on the word of a cache alone could hit a pool that was made a moment ago.
-        let leftovers = view.leftovers(&key, None);
-        if !leftovers.0.is_empty()
-            && management
-                .get::<NodePool>(&key.namespace, &key.name)
-                .await?
-                .is_none()
-        {
-            apply::each(management, leftovers).await?;
-        }
         view.forget(&key);
-        return Ok(Next::Idle);
+        if view.pools.malformed(&key).is_some() {
+            return Ok(Next::Idle);
+        }
+        let plan = teardown::vanished(&key, &view.outside(&key, None));
+        return Ok(plan.apply(management).await?);
     };
     let home = planner::control_plane_namespace(&pool);
     management.catch_up(&home).await?;
@@ -81,9 +69,12 @@ async fn reconcile(management: &Connection, view: &View, key: ObjectKey) -> Resu
     } else {
         planner::without_cluster(&pool, Timestamp::now())
     };
-    let next = Next::at(plan.due);
-    apply::plan(management, &pool, plan).await?;
+    let rotations = plan.writes().filter(|write| tokens::rotates(write)).count();
+    let next = plan.apply(management).await?;
+    metrics::observe(&pool, view.pools.find(&key).as_deref(), rotations);
     // An earlier pool of this name may have belonged to another cluster.
-    apply::each(management, view.leftovers(&key, Some(&home))).await?;
+    teardown::leftovers(&view.outside(&key, Some(&home)))
+        .apply(management)
+        .await?;
     Ok(next)
 }

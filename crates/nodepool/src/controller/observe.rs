@@ -11,7 +11,7 @@ use hostel_api::keys;
 use hostel_api::node_pool::{NodePool, PlatformType};
 use hostel_packages::Toolchain;
 use hostel_reconcile::{
-    Cache, Connection, Filter, Index, Object, ObjectKey, OfCluster, Referenced,
+    AnyObject, Cache, Connection, Filter, Index, Object, ObjectKey, OfCluster, Referenced,
 };
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::ResourceExt;
@@ -20,11 +20,10 @@ use tokio::sync::OnceCell;
 use super::waker::{Waker, config_map_names, secret_names};
 use super::{Error, parsed::Parsed, programs::Fetcher};
 use crate::config::{CORE_LABEL, GENERATED_LABEL, Sources};
-use crate::owned::{Owned, boots_from};
+use crate::owned::Owned;
 use crate::owner::label;
 use crate::planner::{Observed, control_plane_namespace};
-use crate::tokens::{self, lifecycle};
-use crate::write::Writes;
+use crate::tokens;
 
 const LIST_TIME_LIMIT: Duration = Duration::from_secs(5);
 
@@ -54,7 +53,7 @@ async fn by_owner<K: Object>(cache: Cache<K>, waker: &Waker) -> Index<K> {
     let queue = waker.queue.clone();
     let owner = |object: &K| Vec::from_iter(ObjectKey::annotated(object, keys::NODE_POOL));
     let index = cache.index("pool", owner);
-    index.on_change(move |pool| queue.push(pool));
+    index.on_change(move |pool| queue.push(pool, K::kind(&())));
     index.cache.ready().await;
     index
 }
@@ -62,8 +61,7 @@ async fn by_owner<K: Object>(cache: Cache<K>, waker: &Waker) -> Index<K> {
 impl View {
     /// Returns when every cache has its first list, so that a restart mistakes nothing for missing.
     pub async fn watch(management: Connection, toolchain: Option<Toolchain>) -> Self {
-        let all = Filter::default;
-        let pools = management.compact_cache::<NodePool>(all());
+        let pools = management.cache::<NodePool>();
         let clusters = management.cache::<HostedCluster>();
         let waker = Waker::new(pools.clone(), clusters.clone());
         let core_config_maps = management.cache_where(Filter::labels(format!("{CORE_LABEL}=true")));
@@ -76,13 +74,12 @@ impl View {
         let config_maps = config_maps.index("pool label", labelled);
         config_maps.on_change(move |place| wake.place(&place));
         let (user_config_maps, user_secrets) = (management.referenced(), management.referenced());
-        let secrets = management.compact_cache(Filter::labels(tokens::SELECTOR));
+        let secrets = management.cache_where(Filter::labels(tokens::SELECTOR));
         let (secrets, deployments, sets, health_checks, machines) = futures::join!(
             by_owner(secrets, &waker),
-            by_owner(management.compact_cache(all()), &waker),
-            by_owner(management.compact_cache(all()), &waker),
-            by_owner(management.compact_cache(all()), &waker),
-            // Every pass reads all its pool's Machines, which may be hundreds.
+            by_owner(management.cache(), &waker),
+            by_owner(management.cache(), &waker),
+            by_owner(management.cache(), &waker),
             by_owner(management.cache(), &waker),
         );
         futures::join!(
@@ -92,7 +89,7 @@ impl View {
             config_maps.cache.ready()
         );
         // Their pools may have vanished while no operator ran.
-        waker.pools(secrets.groups());
+        waker.pools(secrets.groups(), "start");
         let view = Self {
             programs: Fetcher::new(toolchain, waker.queue.clone()),
             management,
@@ -120,8 +117,9 @@ impl View {
         let wake = self.waker.clone();
         self.clusters.on_touch(move |cluster| wake.cluster(cluster));
         let wake = self.waker.clone();
-        self.core_config_maps
-            .on_touch(move |map| wake.control_plane(&map.namespace().unwrap_or_default()));
+        self.core_config_maps.on_touch(move |map| {
+            wake.control_plane(&map.namespace().unwrap_or_default(), "ConfigMap")
+        });
         let wake = self.waker.clone();
         self.user_config_maps
             .on_change(move |key| wake.config_map(key));
@@ -191,18 +189,11 @@ impl View {
 
     pub async fn owned(&self, pool: &NodePool) -> Result<Owned, Error> {
         let (key, home) = (&ObjectKey::of(pool), &control_plane_namespace(pool));
-        let mut owned = Owned::default();
-        match pool.spec.platform.type_ {
-            PlatformType::Local => {
-                let templates = self.on_demand(&self.local_templates).await?;
-                owned.local_templates = templates.in_namespace(key, home);
-            }
-            PlatformType::Aws => {
-                let templates = self.on_demand(&self.aws_templates).await?;
-                owned.aws_templates = templates.in_namespace(key, home);
-            }
-            PlatformType::None => {}
-        }
+        let templates = match pool.spec.platform.type_ {
+            PlatformType::Local => self.templates(&self.local_templates, key, home).await?,
+            PlatformType::Aws => self.templates(&self.aws_templates, key, home).await?,
+            PlatformType::None => Vec::new(),
+        };
         let mut config_maps = self.config_maps.get(&ObjectKey::new(home, &key.name));
         // What tuning generates has only the pool's bare name, which another tenant's pool may have too.
         let is_shut_out = self.is_shut_out(pool).await?;
@@ -216,40 +207,41 @@ impl View {
             sets: self.sets.in_namespace(key, home),
             health_checks: self.health_checks.in_namespace(key, home),
             machines: self.machines.in_namespace(key, home),
-            ..owned
+            templates,
         })
     }
 
-    async fn on_demand<'a, K: Object>(
+    async fn templates<K: Object>(
         &self,
-        cell: &'a OnceCell<Index<K>>,
-    ) -> Result<&'a Index<K>, Error> {
+        cell: &OnceCell<Index<K>>,
+        pool: &ObjectKey,
+        home: &str,
+    ) -> Result<Vec<AnyObject>, Error> {
         let start = || async {
-            let cache = self.management.compact_cache(Filter::default());
+            let cache = self.management.cache();
             // Not indexed yet: an attempt that is given up would leave its subscriber behind.
             cache.ready().await;
             by_owner(cache, &self.waker).await
         };
         let index = tokio::time::timeout(LIST_TIME_LIMIT, cell.get_or_init(start)).await;
-        index.map_err(|_| Error::NoKind(K::kind(&()).into_owned()))
+        let index = index.map_err(|_| Error::NoKind(K::kind(&()).into_owned()))?;
+        Ok(index
+            .in_namespace(pool, home)
+            .into_iter()
+            .map(Into::into)
+            .collect())
     }
 
-    /// Revokes the Secrets of `pool` that are outside `home`: all of them, for a pool that
-    /// vanished without its finalizer. Machines are left for a person to decide on, and are no
-    /// longer repaired, since no replacement could boot.
-    pub fn leftovers(&self, pool: &ObjectKey, home: Option<&str>) -> Writes {
-        let secrets = (self.secrets).get_where(pool, |key| Some(&*key.namespace) != home);
-        let mut writes = Writes::default();
-        if !secrets.is_empty() {
-            let machines = self.machines.get(pool);
-            let in_use = machines
-                .iter()
-                .filter_map(|machine| boots_from(&machine.spec))
-                .collect();
-            lifecycle::revoke(&secrets, &in_use, &mut writes);
+    /// What `pool` has outside the namespace `home`, and all its Machines if that is anything.
+    pub fn outside(&self, pool: &ObjectKey, home: Option<&str>) -> Owned {
+        let is_outside = |key: &ObjectKey| Some(&*key.namespace) != home;
+        let secrets = self.secrets.get_where(pool, is_outside);
+        Owned {
+            machines: self.machines.get_where(pool, |_| !secrets.is_empty()),
+            health_checks: self.health_checks.get_where(pool, is_outside),
+            secrets,
+            ..Owned::default()
         }
-        writes.delete(&(self.health_checks).get_where(pool, |key| Some(&*key.namespace) != home));
-        writes
     }
 
     /// Drops what was remembered about a pool that is gone.

@@ -7,7 +7,7 @@ use std::{
 };
 
 use hostel_api::{
-    node_pool::{NodePool, PlatformType},
+    node_pool::NodePool,
     version::{KubeVersion, Release},
 };
 use hostel_packages::Toolchain;
@@ -54,14 +54,10 @@ impl Fetcher {
 
     /// The pool is queued again when the answer may have changed.
     pub async fn programs_of(&self, pool: &NodePool) -> Programs {
-        let platform = &pool.spec.platform;
-        let come_from_operator = match platform.type_ {
-            PlatformType::Aws => true,
-            PlatformType::Local => !platform.local.as_ref().is_some_and(|it| it.simulated),
-            // The agent of a user's machine fetches its own, before it drains.
-            PlatformType::None => false,
-        };
-        let toolchain = self.toolchain.as_ref().filter(|_| come_from_operator);
+        let toolchain = self
+            .toolchain
+            .as_ref()
+            .filter(|_| pool.hardware().programs().is_the_operator());
         let release = pool.spec.release.image.parse::<Release>();
         let (Some(toolchain), Ok(Release { version, .. })) = (toolchain, release) else {
             return Programs::Available;
@@ -112,7 +108,10 @@ async fn keep_trying(
             Err(error) => Programs::Unavailable(format!("spec.release.image: {error}")),
         });
         if let Some(fetch) = fetches.lock().get_mut(&version) {
-            fetch.waiting.drain().for_each(|pool| queue.push(pool));
+            fetch
+                .waiting
+                .drain()
+                .for_each(|pool| queue.push(pool, "programs fetched"));
         }
         if outcome.is_ok() {
             return;

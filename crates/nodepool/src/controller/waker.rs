@@ -43,7 +43,7 @@ fn fair_queue(pools: &Cache<NodePool>) -> Queue {
             Some(pool) => (homes.lock()).insert(key.clone(), control_plane_namespace(pool)),
             None => homes.lock().remove(&key),
         };
-        wake.push(key);
+        wake.push(key, "NodePool");
     });
     queue
 }
@@ -63,41 +63,41 @@ impl Waker {
             by_place: pools.by_place(),
             by_config_map: pools.index("config map", config_maps),
             clusters_by_input: clusters.index("input", inputs),
-            // Last, so that a pass never runs before its pool can be woken again.
+            // Last, so that a reconcile never runs before its pool can be woken again.
             queue: fair_queue(&pools),
         }
     }
 
-    pub fn pools(&self, keys: impl IntoIterator<Item = ObjectKey>) {
-        keys.into_iter().for_each(|key| self.queue.push(key));
+    pub fn pools(&self, keys: impl IntoIterator<Item = ObjectKey>, cause: &'static str) {
+        keys.into_iter().for_each(|key| self.queue.push(key, cause));
     }
 
     /// `place` is a control plane namespace and a pool's name.
     pub fn place(&self, place: &ObjectKey) {
-        self.pools(self.by_place.keys(place));
+        self.pools(self.by_place.keys(place), "ConfigMap");
     }
 
-    pub fn control_plane(&self, namespace: &str) {
-        self.pools(self.by_place.keys_of_groups_in(namespace));
+    pub fn control_plane(&self, namespace: &str, cause: &'static str) {
+        self.pools(self.by_place.keys_of_groups_in(namespace), cause);
     }
 
     pub fn cluster(&self, cluster: &HostedCluster) {
-        self.control_plane(&plane_of(&ObjectKey::of(cluster)));
+        self.control_plane(&plane_of(&ObjectKey::of(cluster)), "HostedCluster");
     }
 
     pub fn config_map(&self, key: &ObjectKey) {
-        self.pools(self.by_config_map.keys(key));
-        self.clusters_naming(key);
+        self.pools(self.by_config_map.keys(key), "ConfigMap");
+        self.clusters_naming(key, "ConfigMap");
     }
 
     pub fn secret(&self, key: &ObjectKey) {
-        self.control_plane(&key.namespace);
-        self.clusters_naming(key);
+        self.control_plane(&key.namespace, "Secret");
+        self.clusters_naming(key, "Secret");
     }
 
-    fn clusters_naming(&self, input: &ObjectKey) {
+    fn clusters_naming(&self, input: &ObjectKey, cause: &'static str) {
         for cluster in self.clusters_by_input.keys(input) {
-            self.control_plane(&plane_of(&cluster));
+            self.control_plane(&plane_of(&cluster), cause);
         }
     }
 }

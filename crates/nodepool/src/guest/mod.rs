@@ -8,7 +8,8 @@ use std::{collections::HashSet, fmt, sync::Arc};
 
 use hostel_api::{capi::Machine, keys, node_pool::NodePool};
 use hostel_reconcile::{
-    Cache, Connection, Filter, Guest, Guests, Next, OfCluster, Queue, merge_patch, plane_of,
+    Cache, Connection, Controller, Filter, Guest, Guests, Next, OfCluster, Queue, merge_patch,
+    plane_of,
 };
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Secret};
@@ -73,11 +74,12 @@ enum Error {
 }
 
 impl Queues<Work> {
-    fn push_node_of(&self, machine: &Machine) {
+    fn push_node_of(&self, machine: &Machine, cause: &'static str) {
         if let Some(node) = machine.node_name() {
             self.push(
                 machine.metadata.namespace.as_deref(),
                 Work::Node(node.to_owned()),
+                cause,
             );
         }
     }
@@ -96,18 +98,18 @@ impl Sources {
     fn subscribe(&self, queues: &Queues<Work>) {
         let on_token = queues.clone();
         self.tokens.on_touch(move |secret| {
-            on_token.push(secret.metadata.namespace.as_deref(), Work::Tokens)
+            on_token.push(secret.metadata.namespace.as_deref(), Work::Tokens, "Secret")
         });
         let on_machine = queues.clone();
         self.machines
-            .on_touch(move |machine| on_machine.push_node_of(machine));
+            .on_touch(move |machine| on_machine.push_node_of(machine, "Machine"));
         let (on_pool, machines) = (queues.clone(), self.machines.clone());
         self.pools.on_change(move |old, new| {
             let Some(pool) = new.filter(|new| old.is_none_or(|old| old.spec != new.spec)) else {
                 return;
             };
             for machine in machines.in_namespace(&plane_of(&pool.cluster())) {
-                on_pool.push_node_of(&machine);
+                on_pool.push_node_of(&machine, "NodePool");
             }
         });
     }
@@ -135,14 +137,16 @@ impl GuestSync {
     }
 
     async fn run(self, queue: Arc<Queue<Work>>) {
-        let on_secret = Queue::clone(&queue);
-        self.secrets.on_touch(move |_| on_secret.push(Work::Tokens));
-        let on_node = Queue::clone(&queue);
-        self.nodes
-            .on_touch(move |node| on_node.offer(Work::Node(node.name_any())));
-        queue.push(Work::Tokens);
-        self.secrets.ready().await;
-        queue.run(WORKERS, |work| self.reconcile(work)).await;
+        // A cluster whose Nodes cannot be listed still needs its tokens.
+        queue.follow(&self.nodes, |old, new| {
+            new.or(old).map(|it| Work::Node(it.name_any()))
+        });
+        Controller::on(Queue::clone(&queue))
+            .watches(&self.secrets, |_| [Work::Tokens])
+            .starts_with(Work::Tokens)
+            .workers(WORKERS)
+            .run(|work| self.reconcile(work))
+            .await;
     }
 
     async fn reconcile(&self, work: Work) -> Result<Next, Error> {

@@ -22,7 +22,8 @@ use hostel_api::{hosted_cluster::HostedCluster, node_pool::NodePool};
 use hostel_machine_config::PROGRAMS_URL_PATH;
 use hostel_packages::Toolchain;
 use hostel_reconcile::{
-    Cache, Connection, Filter, ObjectKey, OfCluster, Queue, Referenced, Severity, plane_of,
+    Cache, Connection, Controller, Filter, ObjectKey, OfCluster, Queue, Referenced, Severity,
+    plane_of,
 };
 use http::{HeaderMap, Response, request::Parts};
 use jiff::Timestamp;
@@ -80,7 +81,9 @@ async fn serve_from(management: Connection, listener: TcpListener, tls: Tls, she
     });
     tokio::join!(
         listen,
-        server.queue.run(WORKERS, |key| server.reconcile(key))
+        Controller::on(server.queue.clone())
+            .workers(WORKERS)
+            .run(|key| server.reconcile(key))
     );
 }
 
@@ -107,11 +110,14 @@ impl Server {
         self.tokens.on_touch(move |secret| {
             let key = ObjectKey::of(secret);
             catalog.update(&key, || Token::from_secret(&*secrets.find(&key)?).ok());
-            queue.push(key);
+            queue.push(key, "Secret");
         });
 
         let queue = self.queue.clone();
-        let wake = move |keys: Vec<ObjectKey>| keys.into_iter().for_each(|key| queue.push(key));
+        let wake = move |keys: Vec<ObjectKey>| {
+            keys.into_iter()
+                .for_each(|key| queue.push(key, "payload input"))
+        };
         let (catalog, on_pool) = (Arc::clone(&self.catalog), wake.clone());
         self.pools.on_change(move |old, new| {
             if let (None, Some(pool)) = (old, new) {
@@ -232,7 +238,7 @@ impl Server {
                 .get_or_create(&[("nodePool", token.pool.to_string())])
                 .inc();
             if !std::mem::replace(&mut state.fetched, true) {
-                self.queue.push(key.clone());
+                self.queue.push(key.clone(), "payload fetched");
             }
         }
         let due = state.event_is_due(refusal);

@@ -3,8 +3,7 @@
 use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 
 use hostel_api::{
-    node_pool::{NodePool, PlatformType},
-    version::KubeVersion,
+    node_model::own_arch, node_pool::NodePool, platform::ProgramSource, version::KubeVersion,
 };
 use hostel_machine_config::{Download, Software};
 use hostel_packages::{Bundle, Toolchain};
@@ -55,7 +54,8 @@ impl Shelf {
         pool: &NodePool,
         version: KubeVersion,
     ) -> Result<Option<Arc<Software>>, Obstacle> {
-        let (Some(toolchain), PlatformType::Aws) = (&self.toolchain, pool.spec.platform.type_)
+        let (Some(toolchain), ProgramSource::IgnitionServer) =
+            (&self.toolchain, pool.hardware().programs())
         else {
             return Ok(None);
         };
@@ -83,15 +83,13 @@ impl Shelf {
 
 /// Refuses a pool on AWS that could not run the operator's own programs.
 pub(crate) fn check_arch(pool: &NodePool) -> Result<(), String> {
-    let own = match std::env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => other,
-    };
+    let own = own_arch();
     match pool.spec.arch.as_str() {
-        arch if arch != own && pool.spec.platform.type_ == PlatformType::Aws => Err(format!(
-            "spec.arch is {arch}, but the operator has programs only for its own architecture, {own}"
-        )),
+        arch if arch != own && pool.hardware().programs() == ProgramSource::IgnitionServer => {
+            Err(format!(
+                "spec.arch is {arch}, but the operator has programs only for its own architecture, {own}"
+            ))
+        }
         _ => Ok(()),
     }
 }

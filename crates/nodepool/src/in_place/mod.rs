@@ -5,24 +5,28 @@
 
 pub(crate) mod notes;
 mod offer;
-mod pass;
 pub(crate) mod plan;
 #[cfg(test)]
 mod tests;
+mod updater;
 
 use hostel_api::{
     capi::{Machine, MachineSet},
     keys,
     node_update::NodeUpdate,
 };
-use hostel_reconcile::{Cache, Connection, Filter, Guest, Guests, Pace, Queue};
+use hostel_reconcile::{Cache, Connection, Controller, Filter, Guest, Guests, Queue};
 use k8s_openapi::{
     api::core::v1::{Node, Secret},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
 use kube::ResourceExt;
 
-use self::pass::Updater;
+use self::updater::Updater;
+pub use self::{
+    notes::{observe, writes},
+    plan::plan,
+};
 use crate::{
     capi::handshake,
     owner::{PoolRef, annotation},
@@ -53,20 +57,22 @@ pub async fn run(management: Connection, guests: Guests) {
     let queues = Queues::<String>::new("in-place");
     let push_owner = {
         let queues = queues.clone();
-        move |object: &ObjectMeta| {
+        move |object: &ObjectMeta, kind| {
             if let Some(pool) = PoolRef::owner_of(object) {
-                queues.push(object.namespace.as_deref(), pool.name);
+                queues.push(object.namespace.as_deref(), pool.name, kind);
             }
         }
     };
     let (on_set, on_machine) = (push_owner.clone(), push_owner.clone());
-    sources.sets.on_touch(move |set| on_set(&set.metadata));
+    sources
+        .sets
+        .on_touch(move |set| on_set(&set.metadata, "MachineSet"));
     sources
         .machines
-        .on_touch(move |machine| on_machine(&machine.metadata));
+        .on_touch(move |machine| on_machine(&machine.metadata, "Machine"));
     sources
         .secrets
-        .on_touch(move |secret| push_owner(&secret.metadata));
+        .on_touch(move |secret| push_owner(&secret.metadata, "Secret"));
     sources.sets.ready().await;
     sources.machines.ready().await;
     sources.secrets.ready().await;
@@ -82,42 +88,31 @@ async fn serve(sources: Sources, guest: Guest, queue: &Queue<String>) {
     let offers = guest
         .connection
         .cache_where(ours.in_namespace(keys::SYSTEM_NAMESPACE));
-    let on_offer = queue.clone();
-    offers.on_touch(move |secret| {
-        if let Some(pool) = offer::pool_of(secret) {
-            on_offer.offer(pool.to_owned());
-        }
-    });
-
-    let push_pools = {
-        let (sets, queue) = (sources.sets.clone(), queue.clone());
-        let namespace = guest.control_plane_namespace.clone();
-        move || {
-            let in_place =
-                |set: &MachineSet| annotation(&set.metadata, handshake::TARGET).is_some();
-            let sets = sets.in_namespace(&namespace);
-            sets.iter()
-                .filter(|set| in_place(set))
-                .for_each(|set| queue.push(set.name_any()));
-        }
+    let (sets, namespace) = (sources.sets.clone(), guest.control_plane_namespace.clone());
+    let pools = move || {
+        let mut sets = sets.in_namespace(&namespace);
+        sets.retain(|set| annotation(&set.metadata, handshake::TARGET).is_some());
+        Vec::from_iter(sets.iter().map(|set| set.name_any()))
     };
-    push_pools();
-    let nodes = guest.connection.cache::<Node>();
-    nodes.on_change(move |old, new| {
-        if old.map(NodeUpdate::of) != new.map(NodeUpdate::of) {
-            push_pools();
-        }
-    });
-
-    nodes.ready().await;
-    offers.ready().await;
+    pools()
+        .into_iter()
+        .for_each(|pool| queue.push(pool, "start"));
     let updater = Updater {
+        nodes: guest.connection.cache::<Node>(),
         sources,
         guest,
-        nodes,
         offers,
     };
-    let pace = Pace::default();
-    let pass = |pool| pace.pass(pool, |pool| updater.reconcile(pool));
-    queue.run(WORKERS, pass).await;
+    Controller::on(queue.clone())
+        .watches(&updater.offers, |secret| {
+            offer::pool_of(secret).map(str::to_owned)
+        })
+        .watches_changes(&updater.nodes, move |old, new| {
+            let matters = old.map(NodeUpdate::of) != new.map(NodeUpdate::of);
+            matters.then(&pools).unwrap_or_default()
+        })
+        .rate_limited()
+        .workers(WORKERS)
+        .run(|pool| updater.reconcile(pool))
+        .await;
 }

@@ -5,24 +5,25 @@ use std::sync::Arc;
 use hostel_api::{
     capi::{Machine, MachineSet, PAUSED_ANNOTATION, SKIP_REMEDIATION_ANNOTATION},
     keys,
-    node_update::NodeUpdate,
+    node_update::{self, NodeUpdate},
 };
+use hostel_reconcile::{Event, Object, Severity, Write};
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
 use super::{
-    offer::MANAGER,
+    offer::{self, MANAGER},
     plan::{Member, Outcome, Plan, Pool},
 };
 use crate::{
     capi::{RELEASE_VERSION, handshake, is_open_invitation},
-    owner::annotation,
+    owner::{annotate, annotation},
 };
 
 /// The objects behind a [`Member`].
 pub type Objects = (Arc<Machine>, Option<Arc<Node>>);
 /// An annotation, and its value if it is to have one.
-pub type Note<'a> = (&'static str, Option<&'a str>);
+type Note<'a> = (&'static str, Option<&'a str>);
 
 /// `machines` are all of the namespace. `None` for a MachineSet that does not update in place.
 pub fn observe(
@@ -62,8 +63,61 @@ pub fn observe(
     Some((pool, objects))
 }
 
+/// The writes that carry `plan` out: Machines are shielded from repair before their Nodes are told.
+pub fn writes(
+    set: &Arc<MachineSet>,
+    pool: &Pool,
+    objects: &[Objects],
+    plan: &Plan,
+) -> hostel_reconcile::Plan {
+    let mut writes = hostel_reconcile::Plan {
+        due: plan.review_at,
+        ..Default::default()
+    };
+    for (index, (machine, _)) in objects.iter().enumerate() {
+        let notes = machine_notes(set, pool, plan, (index, machine));
+        writes.ordered.push(noting(machine, &notes));
+    }
+    let offer = offer::name(&set.name_any());
+    let order = [
+        (node_update::DESIRED, Some(&*pool.target)),
+        (node_update::OFFER, Some(&*offer)),
+    ];
+    for node in plan
+        .tell
+        .iter()
+        .filter_map(|index| objects.get(*index)?.1.as_ref())
+    {
+        writes
+            .ordered
+            .push(noting(node, &order).map(Write::in_hosted_cluster));
+    }
+    let halted = match &plan.outcome {
+        Outcome::Halted(why) if annotation(&set.metadata, handshake::FAILED).is_none() => Some(
+            Event::new(&**set, Severity::Warning, "InplaceUpgradeFailed", why),
+        ),
+        _ => None,
+    };
+    let report = noting(set, &set_notes(set, &pool.target, &plan.outcome));
+    writes
+        .ordered
+        .push(report.map(|write| write.announcing(halted)));
+    writes
+}
+
+fn noting<K: Object>(object: &Arc<K>, notes: &[Note<'_>]) -> Option<Write> {
+    let differs = |(key, value): &Note<'_>| annotation(object.meta(), key) != *value;
+    notes.iter().any(differs).then(|| {
+        let mut wanted = K::clone(object);
+        for (key, value) in notes {
+            annotate(wanted.meta_mut(), key, value.map(str::to_owned));
+        }
+        Write::update(object, wanted)
+    })
+}
+
 /// For `machine`, which is the member at `index`.
-pub fn machine_notes<'a>(
+fn machine_notes<'a>(
     set: &'a MachineSet,
     pool: &Pool,
     plan: &Plan,
@@ -84,7 +138,7 @@ pub fn machine_notes<'a>(
 }
 
 /// The updater's side of the handshake.
-pub fn set_notes<'a>(set: &'a MachineSet, target: &'a str, outcome: &'a Outcome) -> [Note<'a>; 3] {
+fn set_notes<'a>(set: &'a MachineSet, target: &'a str, outcome: &'a Outcome) -> [Note<'a>; 3] {
     let current = annotation(&set.metadata, handshake::CURRENT);
     let (current, in_progress, failed) = match outcome {
         Outcome::Finished => (Some(target), None, None),

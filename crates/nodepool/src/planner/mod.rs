@@ -1,14 +1,16 @@
 //! Decides everything about one pool from plain data and the time.
 
+mod choice;
+mod events;
 mod machines;
-mod pass;
 mod progress;
 mod status;
-pub(crate) mod teardown;
+pub mod teardown;
 #[cfg(test)]
 mod tests;
 
-use hostel_reconcile::{OfCluster, plane_of};
+use hostel_api::conditions;
+use hostel_reconcile::{OfCluster, Write, Writes, plane_of};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -18,8 +20,10 @@ use hostel_api::version::KubeVersion;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
-use self::pass::Pass;
+use self::choice::Choice;
+pub use self::choice::{Hold, Target};
 use crate::capi::{Scope, fleet, platform};
+use crate::checks::Consequence;
 use crate::condition;
 use crate::config::{Config, ConfigError, Sources};
 use crate::mirror::{ConfigCopy, Mirror, Role};
@@ -27,9 +31,8 @@ use crate::owned::Owned;
 use crate::owner::PoolRef;
 use crate::tokens::Credential;
 use crate::tuning::{self, TuningError};
-use crate::write::Writes;
 
-/// The user's ConfigMaps, parsed. This is the costly part, so it is kept between passes.
+/// The user's ConfigMaps, parsed. This is the costly part, so it is kept between reconciles.
 pub struct Inputs {
     pub(crate) config: Result<Config, ConfigError>,
     pub(crate) tuning: Result<Vec<ConfigCopy>, TuningError>,
@@ -71,16 +74,52 @@ pub struct Observed {
     pub taken_names: BTreeSet<String>,
 }
 
-/// What to do, in the order of the fields.
-pub struct Plan {
-    /// The pool's metadata. It comes first: nothing may exist before the finalizer does.
-    pub metadata: ObjectMeta,
-    /// Each needs the one before it to have worked.
-    pub ordered: Writes,
-    pub independent: Writes,
-    pub status: NodePoolStatus,
-    /// When to plan again although nothing has changed.
-    pub due: Option<Timestamp>,
+pub type Plan = hostel_reconcile::Plan<Reasons>;
+
+/// What the planner decided about a pool's nodes. `hostel plan` compares it before and after an edit.
+#[derive(Clone, Default)]
+pub struct Reasons {
+    /// What is wrong with the pool's spec or configuration.
+    pub refusals: Vec<String>,
+    pub hold: Option<Hold>,
+    pub is_paused: bool,
+    /// What the spec asks new machines to get. `None` if that cannot be read.
+    pub wanted: Option<Target>,
+    /// What they do get: while the pool is held or paused, what they got before.
+    pub target: Option<Target>,
+    /// How many machines it is to have. `None` where users bring them.
+    pub size: Option<i32>,
+    /// Why a rollout that has begun is not getting on.
+    pub stuck: Option<String>,
+    /// The fields that have no effect.
+    pub unsupported: Vec<String>,
+}
+
+/// The plan that gives `pool` this metadata and status, and does nothing else.
+fn settling(
+    pool: &Arc<NodePool>,
+    metadata: ObjectMeta,
+    status: NodePoolStatus,
+    now: Timestamp,
+) -> Plan {
+    let mut plan = Plan::default();
+    if metadata != pool.metadata {
+        plan.first
+            .push(Write::edit(pool, |it| it.metadata = metadata));
+    }
+    plan.status = events::write_status(pool, status);
+    let pool = pool.clone();
+    plan.on_failure = Some(Box::new(move |error| {
+        let (kind, error) = (condition::RECONCILIATION_SUCCEEDED, error.to_string());
+        events::write_status(&pool, status::with(&pool, now, kind, "WriteFailed", &error))
+    }));
+    plan
+}
+
+/// The plan that changes nothing, and says why the pool is not Ready.
+fn not_ready(pool: &Arc<NodePool>, now: Timestamp, reason: &str, message: &str) -> Plan {
+    let status = status::with(pool, now, condition::READY, reason, message);
+    settling(pool, pool.metadata.clone(), status, now)
 }
 
 pub(crate) fn control_plane_namespace(pool: &NodePool) -> String {
@@ -109,7 +148,7 @@ pub fn plan(observed: &Observed, now: Timestamp, mint: &mut dyn FnMut() -> Crede
         platform: &*platform,
         owned,
     };
-    let pass = Pass::new(scope, observed, now);
+    let choice = Choice::new(scope, observed, now);
 
     let (mut ordered, mut independent) = (Writes::default(), Writes::default());
     // Only the CA shows that the control plane's namespace exists.
@@ -128,46 +167,50 @@ pub fn plan(observed: &Observed, now: Timestamp, mint: &mut dyn FnMut() -> Crede
             mirror.reflect(Role::CONFIG, &config.copies, &mut independent);
         }
     }
-    if pass.pause.active {
+    if choice.pause.active {
         fleet::set_paused(owned, &owner.name, true, &mut independent);
     }
-    let tokens_due = pass.write_target(mint, &mut ordered, &mut independent);
+    let tokens_due = choice.write_target(mint, &mut ordered, &mut independent);
 
-    let metadata = pass.metadata();
-    let (status, status_due) = pass.status(&metadata);
-    let due = [tokens_due, status_due, pass.pause.ends]
+    let metadata = choice.metadata();
+    let (status, status_due) = choice.status(&metadata);
+    let due = [tokens_due, status_due, choice.pause.ends]
         .into_iter()
         .flatten()
         .min();
+    let refused = choice
+        .findings
+        .iter()
+        .filter(|it| it.consequence == Consequence::Refuse);
+    let mut refusals = Vec::from_iter(refused.map(|it| it.message.clone()));
+    if let Programs::Unavailable(why) = &observed.programs {
+        refusals.push(why.clone());
+    }
+    let blocked = conditions::find(&status.conditions, condition::ROLLOUT_BLOCKED);
+    let reasons = Reasons {
+        refusals,
+        is_paused: choice.pause.active,
+        size: scope.makes_machines().then(|| choice.wanted_replicas()),
+        stuck: blocked
+            .filter(|_| choice.hold.is_none())
+            .map(|it| it.message.clone()),
+        unsupported: choice.unsupported(),
+        hold: choice.hold,
+        wanted: choice.wanted,
+        target: choice.target,
+    };
     Plan {
-        metadata,
         ordered,
         independent,
-        status,
         due,
+        reasons,
+        ..settling(pool, metadata, status, now)
     }
 }
 
 /// The plan for a pool whose cluster is missing or being deleted: say so, and change nothing.
-pub(crate) fn without_cluster(pool: &NodePool, now: Timestamp) -> Plan {
+pub(crate) fn without_cluster(pool: &Arc<NodePool>, now: Timestamp) -> Plan {
     let cluster = &pool.spec.cluster_name;
     let message = format!("HostedCluster {cluster} does not exist, or is being deleted");
-    Plan {
-        metadata: pool.metadata.clone(),
-        ordered: Writes::default(),
-        independent: Writes::default(),
-        status: status::with(pool, now, condition::READY, "ClusterNotFound", &message),
-        due: None,
-    }
-}
-
-/// The pool's last status, with the news that a write did not work.
-pub(crate) fn failed(pool: &NodePool, now: Timestamp, error: &str) -> NodePoolStatus {
-    status::with(
-        pool,
-        now,
-        condition::RECONCILIATION_SUCCEEDED,
-        "WriteFailed",
-        error,
-    )
+    not_ready(pool, now, "ClusterNotFound", &message)
 }

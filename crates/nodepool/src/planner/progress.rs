@@ -3,13 +3,13 @@
 use hostel_api::conditions::{AS_EXPECTED, Conditions};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
+use super::choice::{CURRENT_CONFIG, CURRENT_TEMPLATE, Choice};
 use super::machines;
-use super::pass::{CURRENT_CONFIG, CURRENT_TEMPLATE, Pass};
 use crate::capi::handshake;
 use crate::condition::*;
 use crate::owner::annotation;
 
-impl Pass<'_> {
+impl Choice<'_> {
     pub(super) fn report_rollout(
         &self,
         metadata: &ObjectMeta,

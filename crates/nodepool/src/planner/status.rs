@@ -1,15 +1,15 @@
-//! A pool's status. Its conditions follow from what the pass found and decided, and nothing else.
+//! A pool's status. Its conditions follow from what the planner found and decided, and nothing else.
 
-use hostel_api::capi;
 use hostel_api::conditions::{self, AS_EXPECTED, Condition, Conditions};
 use hostel_api::node_pool::{NodePool, NodePoolStatus};
 use hostel_api::tuning_status::{
     Gate, TUNING_APPLIED, TUNING_CONSISTENT, VALID_TUNING_CONFIG, comes_from_verdict,
 };
+use hostel_api::{annotations, capi};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
-use super::{machines, pass::Pass};
+use super::{choice::Choice, machines};
 use crate::capi::{fleet::State, handshake, health, kept_size};
 use crate::condition::*;
 use crate::mirror::Role;
@@ -35,7 +35,7 @@ pub(super) fn with(
     }
 }
 
-impl Pass<'_> {
+impl Choice<'_> {
     /// The status that goes with `metadata`, and when time alone will change it.
     pub(super) fn status(&self, metadata: &ObjectMeta) -> (NodePoolStatus, Option<Timestamp>) {
         let (pool, owned) = (self.scope.pool, self.scope.owned);
@@ -96,7 +96,7 @@ impl Pass<'_> {
         self.state.as_ref().filter(|_| self.scope.makes_machines())
     }
 
-    fn wanted_replicas(&self) -> i32 {
+    pub(super) fn wanted_replicas(&self) -> i32 {
         let current = self.maker().and_then(|state| state.replicas);
         current
             .filter(|_| self.pause.active)
@@ -137,6 +137,18 @@ impl Pass<'_> {
             conditions.set(AUTOREPAIR_ENABLED, repairs, AS_EXPECTED, "");
         }
 
+        let fields = self.unsupported();
+        if fields.is_empty() {
+            conditions.set(UNSUPPORTED_FIELDS, false, AS_EXPECTED, "");
+        } else {
+            let message = format!("these have no effect: {}", fields.join("; "));
+            conditions.set(UNSUPPORTED_FIELDS, true, "FieldsIgnored", message);
+        }
+    }
+
+    /// What the pool asks for in vain.
+    pub(super) fn unsupported(&self) -> Vec<String> {
+        let (scope, spec) = (self.scope, &self.scope.pool.spec);
         let config = self.inputs.config.as_ref().ok();
         let mut fields = spec.unsupported_fields();
         if spec.replicas.is_some_and(|replicas| replicas < 0) {
@@ -146,12 +158,8 @@ impl Pass<'_> {
         fields.extend(health::unreadable_overrides(scope));
         fields.extend(config.iter().flat_map(|config| config.unsupported.clone()));
         fields.extend(scope.platform.unsupported(config));
-        if fields.is_empty() {
-            conditions.set(UNSUPPORTED_FIELDS, false, AS_EXPECTED, "");
-        } else {
-            let message = format!("these have no effect: {}", fields.join("; "));
-            conditions.set(UNSUPPORTED_FIELDS, true, "FieldsIgnored", message);
-        }
+        fields.extend(annotations::without_effect_on_pool(&scope.pool.metadata));
+        fields
     }
 
     fn report_tuning(&self, conditions: &mut Conditions) {

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use hostel_api::conditions::whole_seconds;
 use hostel_machine_config::{Proxy, UserData};
+use hostel_reconcile::{Write, Writes, named};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::ResourceExt;
 
 use super::*;
 use crate::owner::{annotate, label, set_label};
-use crate::write::{Change, Writes, named};
 
 /// A credential is honoured for two of these: one as the current, one as the previous.
 pub(crate) const ROTATE_AFTER: SignedDuration = SignedDuration::from_mins(330);
@@ -80,7 +80,7 @@ impl Keeper<'_> {
                 // Stamped once: a deadline that moved with every pass would never come.
                 let deadline = token.expires_at.unwrap_or(whole_seconds(self.now + GRACE));
                 self.wake_at(deadline);
-                writes.push(Change::edit(secret, |secret| {
+                writes.push(Write::edit(secret, |secret| {
                     annotate(&mut secret.metadata, SUPERSEDED, "true".to_owned());
                     annotate(&mut secret.metadata, EXPIRES_AT, deadline.to_string());
                 }));
@@ -117,7 +117,7 @@ impl Keeper<'_> {
         self.wake_at(generated_at + ROTATE_AFTER);
 
         let new = || self.pool.child(self.namespace, &name);
-        writes.push(Change::ensure(live, new, |secret| {
+        writes.push(Write::ensure(live, new, |secret| {
             let meta = &mut secret.metadata;
             set_label(meta, LABEL, "token");
             annotate(meta, IGNITION_CONFIG, "true".to_owned());
@@ -157,7 +157,7 @@ impl Keeper<'_> {
         };
         let name = user_data_secret_name(&self.pool.name, revision);
         let new = || self.pool.child(self.namespace, &name);
-        writes.push(Change::ensure(named(self.secrets, &name), new, |secret| {
+        writes.push(Write::ensure(named(self.secrets, &name), new, |secret| {
             set_label(&mut secret.metadata, LABEL, "user-data");
             put(secret, USER_DATA, Some(stub.to_json()));
         }));

@@ -5,6 +5,8 @@ pub(crate) mod lifecycle;
 use std::fmt;
 
 use hostel_api::keys::{self, SUPERSEDED};
+use hostel_api::token_secret::{FORMAT, key};
+use hostel_reconcile::{Write, plan::Change};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Secret;
 use rand::Rng;
@@ -27,21 +29,7 @@ pub const REACHED: &str = "hypershift.openshift.io/ignition-reached";
 const GENERATED_AT: &str = "hypershift.openshift.io/last-token-generation-time";
 const EXPIRES_AT: &str = "hypershift.openshift.io/ignition-token-expiration-timestamp";
 
-const FORMAT: &str = "1";
 const USER_DATA: &str = "value";
-
-/// Keys of the token Secret.
-mod key {
-    pub const FORMAT: &str = "format-version";
-    pub const BEARER: &str = "token";
-    pub const BOOTSTRAP: &str = "bootstrap-token";
-    pub const OLD_BEARER: &str = "old_token";
-    pub const OLD_BOOTSTRAP: &str = "old-bootstrap-token";
-    pub const REVISION: &str = "revision";
-    pub const CONFIG: &str = "config";
-    pub const CONFIG_ID: &str = "config-hash";
-    pub const VERSION: &str = "release-version";
-}
 
 pub fn token_secret_name(pool: &str, revision: &str) -> String {
     format!("token-{pool}-{revision}")
@@ -175,7 +163,7 @@ impl Token {
                     .map_err(|_| damaged(key::VERSION))?,
                 config: bytes(secret, key::CONFIG)
                     .ok_or_else(|| damaged(key::CONFIG))?
-                    .to_vec(),
+                    .into(),
             },
             revision,
             name,
@@ -210,7 +198,14 @@ fn bytes<'a>(secret: &'a Secret, key: &str) -> Option<&'a [u8]> {
     Some(&secret.data.as_ref()?.get(key)?.0)
 }
 
-/// Whether an update of a Secret replaces its bearer token.
-pub(crate) fn rotated(live: &Secret, wanted: &Secret) -> bool {
-    bytes(live, key::BEARER) != bytes(wanted, key::BEARER)
+/// Whether `write` replaces a token's bearer.
+pub(crate) fn rotates(write: &Write) -> bool {
+    let Change::Update(update) = &write.change else {
+        return false;
+    };
+    let secrets = update
+        .live
+        .downcast::<Secret>()
+        .zip(update.wanted.downcast());
+    secrets.is_some_and(|(live, wanted)| bytes(&live, key::BEARER) != bytes(&wanted, key::BEARER))
 }

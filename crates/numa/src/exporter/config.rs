@@ -100,8 +100,7 @@ impl Config {
             return Err("it is larger than 1 MiB".to_owned());
         }
         let documents: Vec<Option<Self>> =
-            serde_saphyr::from_multiple(text.trim_start_matches('\u{feff}'))
-                .map_err(|error| error.to_string())?;
+            serde_saphyr::from_multiple(text).map_err(|error| error.to_string())?;
         let mut documents = documents.into_iter().flatten();
         match (documents.next().unwrap_or_default(), documents.next()) {
             (_, Some(_)) => Err("it has more than one document".to_owned()),

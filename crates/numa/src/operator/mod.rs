@@ -11,7 +11,7 @@ use hostel_api::{
     keys::MANAGED_BY,
     numa::{NodeResourceTopology, NumaOperator, OPERATOR_NAME},
 };
-use hostel_reconcile::{Cache, Connection, Filter, Next, Object, ObjectKey};
+use hostel_reconcile::{Cache, Connection, Controller, Filter, Next, Object, ObjectKey};
 use jiff::Timestamp;
 use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::ConfigMap};
 use kube::{Resource, ResourceExt, api::ObjectMeta};
@@ -36,7 +36,7 @@ struct Report {
     metadata: ObjectMeta,
 }
 
-struct Controller<'a> {
+struct Reconciler<'a> {
     cluster: &'a Connection,
     platform: &'a dyn Platform,
     namespace: &'a str,
@@ -55,7 +55,7 @@ pub(crate) async fn serve(
 ) {
     let operators = Singleton::appears(cluster, "numa", OPERATOR_NAME).await;
     let ours = Filter::labels(format!("{MANAGED_BY}={OWNER},{POOL_LABEL}"));
-    let controller = Controller {
+    let reconciler = Reconciler {
         cluster,
         platform,
         namespace,
@@ -65,24 +65,26 @@ pub(crate) async fn serve(
         config_maps: cluster.cache_where(ours.clone().in_namespace(namespace)),
         reports: cluster.cache_where(ours),
     };
-    let Singleton { wake, queue, .. } = &controller.operators;
+    let Singleton { wake, queue, .. } = &reconciler.operators;
     let on_report = Arc::clone(wake);
     // An exporter that is on its way out may publish once more.
-    controller.reports.on_change(move |old, _| {
+    reconciler.reports.on_change(move |old, _| {
         if old.is_none() {
             on_report();
         }
     });
     tokio::join!(
         platform.follow(wake),
-        follow(&controller.daemon_sets, wake),
-        follow(&controller.config_maps, wake),
-        controller.reports.ready(),
+        follow(&reconciler.daemon_sets, wake),
+        follow(&reconciler.config_maps, wake),
+        reconciler.reports.ready(),
     );
-    queue.run(1, |key| controller.reconcile(key)).await;
+    Controller::on(queue.clone())
+        .run(|key| reconciler.reconcile(key))
+        .await;
 }
 
-impl Controller<'_> {
+impl Reconciler<'_> {
     async fn reconcile(&self, key: ObjectKey) -> Result<Next, Error> {
         let Some(operator) = self.operators.find(&key) else {
             if !self.operators.objects.is_live() {

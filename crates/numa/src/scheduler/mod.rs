@@ -7,7 +7,7 @@ use hostel_api::{
     keys::MANAGED_BY,
     numa::{NamespacedName, NumaScheduler, NumaSchedulerStatus, RelatedObject, SCHEDULER_NAME},
 };
-use hostel_reconcile::{Cache, Connection, Filter, Next, ObjectKey};
+use hostel_reconcile::{Cache, Connection, Controller, Filter, Next, ObjectKey};
 use jiff::Timestamp;
 use k8s_openapi::api::{
     apps::v1::Deployment,
@@ -54,7 +54,7 @@ pub(crate) fn namespace_rules() -> Vec<PolicyRule> {
     ]
 }
 
-struct Controller<'a> {
+struct Reconciler<'a> {
     cluster: &'a Connection,
     namespace: &'a str,
     schedulers: Singleton<NumaScheduler>,
@@ -62,23 +62,25 @@ struct Controller<'a> {
 }
 
 pub(crate) async fn serve(cluster: &Connection, namespace: &str) {
-    let controller = Controller {
+    let reconciler = Reconciler {
         schedulers: Singleton::appears(cluster, "numa-scheduler", SCHEDULER_NAME).await,
         nodes: cluster.cache(),
         cluster,
         namespace,
     };
-    let Singleton { wake, queue, .. } = &controller.schedulers;
+    let Singleton { wake, queue, .. } = &reconciler.schedulers;
     let ours = Filter::labels(format!("{MANAGED_BY}={OWNER}")).in_namespace(namespace);
     let deployments = cluster.cache_where::<Deployment>(ours);
     tokio::join!(
         follow(&deployments, wake),
-        follow_nodes(&controller.nodes, wake)
+        follow_nodes(&reconciler.nodes, wake)
     );
-    queue.run(1, |key| controller.reconcile(key)).await;
+    Controller::on(queue.clone())
+        .run(|key| reconciler.reconcile(key))
+        .await;
 }
 
-impl Controller<'_> {
+impl Reconciler<'_> {
     async fn reconcile(&self, key: ObjectKey) -> Result<Next, Error> {
         let Some(scheduler) = self.schedulers.find(&key) else {
             return Ok(Next::Idle);

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use hostel_api::backoff::Backoff;
 use indicatif::ProgressBar;
 use rattler_package_streaming::ExtractError;
 use reqwest::StatusCode;
@@ -95,6 +96,7 @@ impl Download {
 
     async fn fetch(&self, client: &reqwest::Client) -> Result<(), Error> {
         let mut attempt = 1;
+        let mut backoff = Backoff::new(Duration::from_millis(400), Duration::from_secs(3));
         loop {
             match self.fetch_the_rest(client).await {
                 Ok(()) => return Ok(()),
@@ -102,9 +104,7 @@ impl Download {
                 Err(Failure::Passing(reason)) if attempt == ATTEMPTS => {
                     return Err(self.failed(reason));
                 }
-                Err(Failure::Passing(_)) => {
-                    tokio::time::sleep(Duration::from_millis(300) * attempt).await
-                }
+                Err(Failure::Passing(_)) => tokio::time::sleep(backoff.next_delay()).await,
             }
             attempt += 1;
         }

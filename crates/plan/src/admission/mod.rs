@@ -2,7 +2,7 @@
 
 mod structure;
 
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::LazyLock};
 
 use hostel_api::{crds, name_syntax::is_subdomain};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
@@ -19,12 +19,15 @@ pub struct Admission {
 }
 
 impl Admission {
-    pub fn node_pools() -> Self {
-        Self::new(&crds::node_pool())
+    pub fn node_pools() -> &'static Self {
+        static POOLS: LazyLock<Admission> = LazyLock::new(|| Admission::new(&crds::node_pool()));
+        &POOLS
     }
 
-    pub fn hosted_clusters() -> Self {
-        Self::new(&crds::hosted_cluster())
+    pub fn hosted_clusters() -> &'static Self {
+        static CLUSTERS: LazyLock<Admission> =
+            LazyLock::new(|| Admission::new(&crds::hosted_cluster()));
+        &CLUSTERS
     }
 
     fn new(crd: &CustomResourceDefinition) -> Self {
@@ -42,6 +45,14 @@ impl Admission {
     /// Drops nulls and fills in defaults.
     pub fn default(&self, object: &mut Value) {
         structure::default(&self.schema, object);
+    }
+
+    /// [`Self::default`], also inside the sections that `object` leaves out.
+    pub(crate) fn with_all_defaults(&self, object: &Value) -> Value {
+        let mut object = object.clone();
+        structure::open_sections(&self.schema, &mut object);
+        self.default(&mut object);
+        object
     }
 
     /// Why a defaulted object would be refused, as new or as an update of `old`. Empty if it is fine.

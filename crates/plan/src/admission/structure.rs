@@ -50,6 +50,20 @@ pub(super) fn default(schema: &Value, value: &mut Value) {
     }
 }
 
+/// Adds each section that is missing and has no default of its own, as an empty one.
+pub(super) fn open_sections(schema: &Value, value: &mut Value) {
+    let Value::Object(fields) = value else { return };
+    for (name, section) in properties(schema).filter(|(_, it)| it["type"] == "object") {
+        let absent = || {
+            section
+                .get("default")
+                .cloned()
+                .unwrap_or_else(|| Map::new().into())
+        };
+        open_sections(section, fields.entry(name).or_insert_with(absent));
+    }
+}
+
 pub(super) fn problems(
     schema: &Value,
     patterns: &HashMap<String, Regex>,

@@ -1,11 +1,12 @@
 //! The reasons, nodes and waves of a valid change to a pool that exists.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
-use hostel_api::node_pool::{NodePool, PlatformType, TaintEffect, UpgradeType};
+use hostel_api::capi::{CLONED_FROM_ANNOTATION, Machine};
+use hostel_api::node_pool::{NodePool, Taint, TaintEffect, UpgradeType};
 use hostel_nodepool::{
     capi,
-    changes::{self, Effect, FieldChange},
+    changes::{self, Effect, FieldChange, Subject},
     tokens,
 };
 use hostel_reconcile::ObjectKey;
@@ -13,11 +14,12 @@ use kube::ResourceExt;
 
 use super::Target;
 use crate::{
-    baseline::{Objects, Running, Stored},
+    baseline::{Objects, Stored},
     fields,
     proposal::Dependency,
     report::{Action, PoolPlan, Reason},
-    revision::Side,
+    running::Running,
+    side::Side,
     size::{self, Size},
 };
 
@@ -36,24 +38,27 @@ pub(super) struct Edit<'a> {
 impl Edit<'_> {
     pub fn explain(&self, plan: &mut PoolPlan) {
         let pool = &self.after.pool;
-        let size = Size::of(&self.old.object, self.running);
+        let size = Size::of(&self.old.object, self.running, self.from.size);
+        (plan.added, plan.removed) = size.change_to(pool, self.to.size);
+        let resizes = plan.added.max(plan.removed);
         let changes = changes::between(&self.before.pool, pool);
         let contents = self.content_reasons(&changes);
         let tuning = self.tuning_reasons();
         let weight = Action::heaviest(&contents).max(Action::heaviest(&tuning));
         let reaches_nodes = weight == Action::Update
             || (changes.iter())
-                .any(|it| it.effect == Effect::Live && it.field != "spec.tuningConfig");
+                .any(|it| it.effect == Effect::Live && it.subject != Subject::Tuning);
 
         let reasons = &mut plan.reasons;
         reasons.extend(self.source_reasons(Action::heaviest(&contents), Action::heaviest(&tuning)));
         for change in &changes {
-            let action = match (change.field, change.effect) {
-                ("spec.config", _) => Action::heaviest(&contents),
-                ("spec.tuningConfig", _) => weight,
-                ("spec.release.image", Effect::None) => Action::None,
-                (_, Effect::Scale) if size.change_to(pool) > 0 => Action::Scale,
-                (_, Effect::InPlace | Effect::Replace) if self.stays_as_it_runs() => Action::Update,
+            let action = match (change.subject, change.effect) {
+                (Subject::Config, _) => Action::heaviest(&contents),
+                (Subject::Tuning, _) => weight,
+                (Subject::Release, Effect::None) => Action::None,
+                (_, Effect::Scale) if resizes > 0 => Action::Scale,
+                // It only takes back an edit that never reached the machines.
+                (_, Effect::InPlace | Effect::Replace) if !self.rolls() => Action::Update,
                 (_, Effect::InPlace) => Action::InPlace,
                 (_, Effect::Replace) => Action::Replace,
                 _ => Action::Update,
@@ -66,18 +71,21 @@ impl Edit<'_> {
         }
         reasons.extend(contents);
         reasons.extend(tuning);
-        let pending = self.pending_reasons(reasons, size);
-        reasons.extend(pending);
+        reasons.extend(self.pending_reasons(&changes));
+        if resizes > 0 && reasons.iter().all(|it| it.action != Action::Scale) {
+            reasons.push(Action::Scale.because("the pool was resized while it was paused"));
+        }
 
         let all = size.most.unsigned_abs();
         match Action::heaviest(reasons) {
             Action::Replace | Action::InPlace => {
                 plan.nodes = all.saturating_sub(self.machines_on_target());
                 plan.waves = size::waves(pool, size, plan.nodes);
+                plan.disruptive = plan.waves > 0;
                 plan.notes
                     .extend(size::left_to_user(pool).map(str::to_owned));
             }
-            Action::Scale => plan.nodes = size.change_to(pool),
+            Action::Scale => plan.nodes = resizes,
             Action::Update if reaches_nodes => plan.nodes = all,
             _ => {}
         }
@@ -86,10 +94,23 @@ impl Edit<'_> {
                 "the pool is autoscaled, so this is the most nodes that it can be".to_owned(),
             );
         }
-        if pool.spec.platform.type_ != PlatformType::None {
+        if pool.platform().makes_machines() {
             plan.notes.extend(capi::kept_size(pool, size.most));
         }
-        plan.notes.extend(self.side_effects());
+        let is_new = |taint: &&Taint| !self.before.pool.spec.taints.contains(taint);
+        for taint in (pool.spec.taints.iter().filter(is_new))
+            .filter(|it| it.effect == TaintEffect::NoExecute)
+        {
+            let key = &taint.key;
+            plan.notes.push(format!("taint {key} evicts the pods that do not tolerate it, whatever their disruption budgets say"));
+            plan.disruptive |= all > 0;
+        }
+        plan.disruptive |= plan.removed > 0;
+        if self.rollout() == Action::InPlace && self.from.template != self.to.template {
+            plan.notes.push(
+                "in an InPlace pool, only new machines get the new machine template".to_owned(),
+            );
+        }
     }
 
     fn rollout(&self) -> Action {
@@ -99,9 +120,13 @@ impl Edit<'_> {
         }
     }
 
-    /// True when an edit only takes back one that never reached the machines.
-    fn stays_as_it_runs(&self) -> bool {
-        self.from.revision == self.to.revision && self.from.template == self.to.template
+    /// Whether the planners' targets differ in a way that reaches the machines that exist.
+    fn rolls(&self) -> bool {
+        self.from.revision != self.to.revision || self.replaces_template()
+    }
+
+    fn replaces_template(&self) -> bool {
+        self.rollout() == Action::Replace && self.from.template != self.to.template
     }
 
     fn field_texts(&self, field: &str) -> Vec<String> {
@@ -125,7 +150,7 @@ impl Edit<'_> {
         let differences = from.config.diff(&to.config).into_iter();
         let mut reasons: Vec<_> = differences.map(|it| self.rollout().because(it)).collect();
         let (old, new) = (from.kubernetes_version, to.kubernetes_version);
-        let said = |it: &FieldChange| it.field == "spec.release.image" && it.effect != Effect::None;
+        let said = |it: &FieldChange| it.subject == Subject::Release && it.effect != Effect::None;
         if old != new && !changes.iter().any(said) {
             reasons.push(
                 self.rollout()
@@ -194,23 +219,15 @@ impl Edit<'_> {
     }
 
     /// Work that no edited field of the pool accounts for.
-    fn pending_reasons(&self, so_far: &[Reason], size: Size) -> Vec<Reason> {
+    fn pending_reasons(&self, changes: &[FieldChange]) -> Vec<Reason> {
         let (old, new) = (&self.before.pool, &self.after.pool);
         let mut reasons = Vec::new();
-        let said = |action, prefix| {
-            (so_far.iter()).any(|it| it.action == action && it.text.starts_with(prefix))
-        };
-        if self.rollout() == Action::Replace
-            && self.from.template != self.to.template
-            && !said(Action::Replace, "spec.platform")
-        {
+        let said =
+            |it: &FieldChange| (it.subject, it.effect) == (Subject::Template, Effect::Replace);
+        if self.replaces_template() && !changes.iter().any(said) {
             reasons.push(Action::Replace.because("the machine template changes"));
         }
-        let unpaused = old.spec.paused_until != new.spec.paused_until;
-        if unpaused && size.change_to(new) > 0 && !said(Action::Scale, "") {
-            reasons.push(Action::Scale.because("the pool was resized while it was paused"));
-        }
-        let machines = self.running.map_or(0, |running| running.machines.len());
+        let machines = self.running.map_or(0, |running| running.machines().count());
         if size::left_to_user(old).is_some()
             && size::left_to_user(new).is_none()
             && (self.machines_on_target() as usize) < machines
@@ -225,29 +242,18 @@ impl Edit<'_> {
         let (Some(running), Some(to)) = (self.running, &self.to.revision) else {
             return 0;
         };
-        if self.rollout() == Action::InPlace || self.from.template != self.to.template {
+        if self.rollout() == Action::InPlace {
             return 0;
         }
-        let wanted = tokens::user_data_secret_name(&self.after.pool.name_any(), &to.id());
-        running.machines.iter().filter(|it| **it == wanted).count() as u32
-    }
-
-    fn side_effects(&self) -> Vec<String> {
-        let (old, new) = (&self.before.pool.spec, &self.after.pool.spec);
-        let mut notes: Vec<_> = (new.taints.iter())
-            .filter(|taint| taint.effect == TaintEffect::NoExecute && !old.taints.contains(taint))
-            .map(|taint| {
-                format!(
-                    "taint {} evicts the pods that do not tolerate it",
-                    taint.key
-                )
-            })
-            .collect();
-        if self.rollout() == Action::InPlace && self.from.template != self.to.template {
-            notes.push(
-                "in an InPlace pool, only new machines get the new machine template".to_owned(),
-            );
-        }
-        notes
+        let user_data = Some(tokens::user_data_secret_name(
+            &self.after.pool.name_any(),
+            &to.id(),
+        ));
+        let is_on_target = |machine: &&Arc<Machine>| {
+            let template = machine.annotations().get(CLONED_FROM_ANNOTATION);
+            machine.spec.bootstrap.data_secret_name == user_data
+                && template.or(self.from.template.as_ref()) == self.to.template.as_ref()
+        };
+        running.machines().filter(is_on_target).count() as u32
     }
 }

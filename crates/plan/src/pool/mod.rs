@@ -9,34 +9,43 @@ use std::{
     sync::Arc,
 };
 
-use hostel_api::{node_pool::NodePool, version::Release};
-use hostel_nodepool::{capi, checks, revision::Revision};
+use hostel_api::{conditions, node_pool::NodePool, version::Release};
+use hostel_nodepool::{
+    Owned, capi, checks,
+    condition::{PROGRAMS_UNAVAILABLE, ROLLOUT_BLOCKED},
+    planner::{Programs, Reasons},
+    revision::Revision,
+};
 use hostel_reconcile::ObjectKey;
 use hostel_tuning::Preview;
 use jiff::Timestamp;
 
 use self::edit::Edit;
 use crate::{
-    baseline::{Baseline, Running},
-    proposal::{Dependency, Proposal},
+    baseline::Baseline,
+    proposal::{Dependency, Proposal, pruned},
     report::{Action, PoolPlan},
-    revision::{self, Answers, Side},
+    running::Running,
+    side::{self, Planners, Side},
+    size::Size,
 };
 
 pub(crate) struct Planner<'a> {
     baseline: &'a Baseline,
     proposal: &'a Proposal,
     now: Timestamp,
-    old_answers: Answers,
-    new_answers: Answers,
+    before: Planners,
+    after: Planners,
 }
 
-/// What a pool's nodes get.
+/// What the planners give a pool's nodes.
 struct Target {
     /// `None` for a pool whose configuration is broken and whose nodes cannot be asked.
     revision: Option<Rc<Revision>>,
     template: Option<String>,
     tuning: Rc<Preview>,
+    /// `None` offline, and where users bring the machines.
+    size: Option<i32>,
 }
 
 impl<'a> Planner<'a> {
@@ -45,8 +54,8 @@ impl<'a> Planner<'a> {
             baseline,
             proposal,
             now,
-            old_answers: Answers::default(),
-            new_answers: Answers::default(),
+            before: Planners::default(),
+            after: Planners::default(),
         }
     }
 
@@ -80,17 +89,24 @@ impl<'a> Planner<'a> {
         let new = new.ok_or_else(|| refusal.to_vec())?;
         let old = baseline.objects.pools.get(key);
         let old_pool = old.map(|old| &*old.object);
-        let (before, after) = self.sides(old_pool, &new.object, &mut plan.notes)?;
-
         let running = baseline.running.get(key);
-        let (from, to) = self.targets(before.as_ref(), &after, running)?;
-        if checks::is_paused(&after.cluster, &after.pool, self.now) {
-            plan.notes
-                .push("paused: no machine changes until spec.pausedUntil ends".to_owned());
+        let cluster = ObjectKey::new(&key.namespace, &new.object.spec.cluster_name);
+        let why = match (
+            proposal.is_pruned("NodePool", key),
+            proposal.is_pruned("HostedCluster", &cluster),
+        ) {
+            (true, _) => Some("it is not in the files"),
+            (_, true) => Some("its cluster is deleted"),
+            _ => None,
+        };
+        if let Some(why) = why {
+            plan.reasons.push(pruned(&*new.object, why)?);
+            plan.nodes = Size::of(&new.object, running, None).most.unsigned_abs();
+            (plan.removed, plan.disruptive) = (plan.nodes, true);
+            return Ok(());
         }
-        let unsupported = after.pool.spec.unsupported_fields().into_iter();
-        plan.notes
-            .extend(unsupported.map(|field| format!("{field} is not acted on")));
+        let (before, after) = self.sides(old_pool, &new.object, &mut plan.notes)?;
+        let (from, to) = self.targets(before.as_ref(), &after, running, &mut plan.notes)?;
         match old {
             Some(old) => {
                 let edit = Edit {
@@ -110,6 +126,7 @@ impl<'a> Planner<'a> {
                 plan.reasons
                     .push(Action::Create.because("the pool does not exist yet"));
                 plan.nodes = capi::desired_replicas(&after.pool, None).unsigned_abs();
+                plan.added = plan.nodes;
             }
         }
         Ok(())
@@ -135,18 +152,29 @@ impl<'a> Planner<'a> {
         let assumed = |role: Dependency, key: &ObjectKey| {
             let unknown = used.contains(&(role, key.clone())) && !role.exists(key, new_objects);
             !self.baseline.is_live
-                && (unknown || matches!(role, Dependency::Cluster | Dependency::SshKey))
+                && (unknown || !matches!(role, Dependency::Config | Dependency::Tuning))
         };
-        let before = old.and_then(|old| Side::new(old, old_objects, assumed));
+        let mut before = old.and_then(|old| Side::new(old, old_objects, assumed));
         let after = Side::new(new, new_objects, |role, key| {
-            let kind = role.kind();
-            notes.push(format!(
-                "{kind} {} is in none of the files, so it is left out of account",
-                key.name
-            ));
-            true
+            // The contents of these two are no part of a revision.
+            if !matches!(role, Dependency::PullSecret | Dependency::TrustBundle) {
+                let (kind, name) = (role.kind(), &key.name);
+                notes.push(format!(
+                    "{kind} {name} is in none of the files, so it is left out of account"
+                ));
+            }
+            !self.baseline.is_live
         });
         let mut after = after.ok_or_else(Vec::new)?;
+        if let Some(before) = &mut before {
+            before.programs = reported_programs(&before.pool);
+        }
+        if new.hardware().programs().is_the_operator()
+            && old.is_none_or(|old| old.spec.release != new.spec.release)
+            && let Some(why) = self.baseline.lacks_programs(&new.spec.release.image)
+        {
+            after.programs = Programs::Unavailable(format!("spec.release.image: {why}"));
+        }
         if let Some(before) = &before {
             look_ahead(before, &mut after, notes);
         }
@@ -168,6 +196,11 @@ impl<'a> Planner<'a> {
                     .iter()
                     .map(|why| format!("{kind} {}: {why}", key.name)),
             );
+            if self.proposal.is_pruned(kind, key) {
+                problems.push(format!(
+                    "{kind} {key} would be deleted, and the pool still uses it"
+                ));
+            }
             if !refusal.is_empty() || role.exists(key, objects) {
                 continue;
             }
@@ -189,65 +222,94 @@ impl<'a> Planner<'a> {
         problems
     }
 
+    /// Asks the planners what the nodes get now, and what they will get once nothing holds the pool back.
     fn targets(
         &mut self,
         before: Option<&Side>,
         after: &Side,
         running: Option<&Running>,
+        notes: &mut Vec<String>,
     ) -> Result<(Target, Target), Vec<String>> {
-        let mut problems = checks::problems(&after.cluster, &after.pool);
-        // Offline, what is missing may just be kept elsewhere.
-        let unbootable = |side: &Side| side.payload_problem().filter(|_| self.baseline.is_live);
-        problems.extend(unbootable(after));
-        let was_unbootable = before.and_then(unbootable).is_some();
-        let tuning = self
-            .new_answers
-            .tuning(after)
-            .map_err(|why| problems.push(why))
-            .unwrap_or_default();
-        let old_tuning = before.and_then(|before| self.old_answers.tuning(before).ok());
-
+        let (nothing, now) = (Owned::default(), self.now);
+        let (owned, live) = running.map_or((&nothing, &[][..]), |it| (&it.owned, &it.generated));
+        let tuning = self.after.tuning(after);
+        let old_tuning = before.and_then(|before| self.before.tuning(before).ok());
         // Live ConfigMaps also hold what only nodes can work out, so they are better than a preview.
-        let live = running.map_or(&[][..], |running| &running.generated);
-        let keep_live = old_tuning.as_ref() == Some(&tuning)
-            && live.iter().any(|map| revision::is_from_tuning(map));
-        let generated = |tuning: &Preview| match keep_live {
-            true => live.to_vec(),
-            false => revision::generated(tuning, live),
+        let keep_live = old_tuning.as_ref() == tuning.as_ref().ok()
+            && live.iter().any(|map| side::is_from_tuning(map));
+        let generated = |tuning: Option<&Rc<Preview>>| match tuning.filter(|_| !keep_live) {
+            Some(tuning) => side::generated(tuning, live),
+            None => live.to_vec(),
         };
-        let revision = self.new_answers.revision(after, &generated(&tuning));
-        let revision = revision.map_err(|why| problems.push(why)).ok();
-        if !problems.is_empty() {
-            return Err(problems);
-        }
 
-        let old_revision = before.zip(old_tuning.as_ref());
-        let old_revision = old_revision
-            .and_then(|(side, tuning)| self.old_answers.revision(side, &generated(tuning)).ok());
-        let held = before.is_none_or(|Side { cluster, pool, .. }| {
-            old_revision.is_none()
-                || was_unbootable
-                || checks::is_paused(cluster, pool, self.now)
-                || !checks::problems(cluster, pool).is_empty()
-        });
-        let template = |side: &Side| capi::template(&side.cluster, &side.pool);
-        let mut from = Target {
-            revision: old_revision,
-            template: template(before.unwrap_or(after)),
-            tuning: old_tuning.unwrap_or_default(),
-        };
-        // The nodes of a paused or broken pool run something older than its spec.
-        if let Some(running) = running.filter(|running| held && running.revision.is_some()) {
-            from.revision = running.revision.clone().map(Rc::new);
-            from.template = running.template.clone();
+        let maps = generated(tuning.as_ref().ok());
+        let mut next = self.after.pool(after, &maps, owned, now);
+        if next.is_paused {
+            notes.push("paused: no machine changes until spec.pausedUntil ends".to_owned());
+            next = self.after.pool(&after.resumed(), &maps, owned, now);
         }
-        let to = Target {
-            revision,
-            template: template(after),
-            tuning,
+        let tuning = match (tuning, next.refusals.is_empty()) {
+            (Ok(tuning), true) => tuning,
+            (Err(why), true) => return Err(vec![why]),
+            (_, false) => return Err(next.refusals),
         };
+        notes.extend(
+            next.unsupported
+                .iter()
+                .map(|field| format!("{field} is not acted on")),
+        );
+
+        let ask = |side| {
+            self.before
+                .pool(side, &generated(old_tuning.as_ref()), owned, now)
+        };
+        let mut last = before.map(ask).unwrap_or_default();
+        if running.is_some() {
+            notes.extend(standstill(&last, before, after));
+        }
+        // The nodes of a pool that is held or paused run something older than its spec.
+        let runs = (last.target.take()).filter(|it| it.revision.is_some());
+        let runs = runs.or(last.wanted.filter(|_| {
+            before.is_none_or(|it| it.pool.spec.tuning_config.is_empty()) || old_tuning.is_some()
+        }));
+        let mut target =
+            |it: Option<hostel_nodepool::planner::Target>, tuning, size: Option<i32>| Target {
+                revision: it
+                    .as_ref()
+                    .and_then(|it| self.after.unpack(it.revision.as_ref()?)),
+                template: it.as_ref().and_then(|it| it.template()).map(str::to_owned),
+                tuning,
+                size: size.filter(|_| running.is_some()),
+            };
+        let mut from = target(runs, old_tuning.unwrap_or_default(), last.size);
+        let to = target(next.wanted, tuning, next.size);
+        if from.revision.is_none() {
+            from.template = before.map_or(to.template.clone(), |it| {
+                capi::template(&it.cluster, &it.pool)
+            });
+        }
         Ok((from, to))
     }
+}
+
+/// Only the operator has tried to fetch them, and the status says what came of it.
+fn reported_programs(pool: &NodePool) -> Programs {
+    let blocked =
+        (pool.status.as_ref()).and_then(|it| conditions::find(&it.conditions, ROLLOUT_BLOCKED));
+    match blocked.filter(|it| it.reason == PROGRAMS_UNAVAILABLE) {
+        Some(it) => Programs::Unavailable(it.message.clone()),
+        None => Programs::Available,
+    }
+}
+
+/// Why the pool is not getting on today, unless the edit is the cure.
+fn standstill(today: &Reasons, before: Option<&Side>, after: &Side) -> Option<String> {
+    let before = before?;
+    let still_lacks_programs = before.programs != Programs::Available
+        && before.pool.spec.release == after.pool.spec.release;
+    let hold = (today.hold.as_ref()).filter(|_| today.refusals.is_empty() || still_lacks_programs);
+    let stuck = (today.stuck.as_ref()).map(|why| format!("a rollout is already stuck: {why}"));
+    stuck.or(hold.map(|hold| format!("rollouts are held back: {}", hold.message)))
 }
 
 /// Sets the statuses to what they will be when the operator gets to the pool.

@@ -9,7 +9,6 @@ use super::{
     Malformed,
     budget::{Budget, Share},
     followers::Followers,
-    held::{Decoder, Held},
     index::Groups,
 };
 use crate::{
@@ -24,7 +23,7 @@ pub(super) type Change<K> = (Option<Arc<K>>, Option<Arc<K>>);
 pub(super) struct Entry<K> {
     revision: u64,
     share: Option<Share>,
-    pub held: Held<K>,
+    pub object: Result<Arc<K>, Arc<Malformed>>,
 }
 
 pub(super) struct Contents<K> {
@@ -37,7 +36,6 @@ pub(super) struct Contents<K> {
     relist: Option<Relist>,
     budget: Option<Arc<Budget>>,
     warnings: Ration,
-    decoder: Decoder<K>,
 }
 
 #[derive(Default)]
@@ -50,7 +48,7 @@ struct Relist {
 }
 
 impl<K: Object> Contents<K> {
-    pub fn new(budget: Option<Arc<Budget>>, keeps_text: bool) -> Self {
+    pub fn new(budget: Option<Arc<Budget>>) -> Self {
         Self {
             entries: BTreeMap::new(),
             malformed: BTreeSet::new(),
@@ -59,23 +57,12 @@ impl<K: Object> Contents<K> {
             watched: 0,
             relist: None,
             budget,
-            decoder: Decoder::new(keeps_text),
             warnings: Ration::new(1, 50),
         }
     }
 
-    pub fn read(&self, entry: &Entry<K>) -> Option<Arc<K>> {
-        self.decoder.read(&entry.held)
-    }
-
-    pub fn keep_decoded(&mut self) {
-        if std::mem::take(&mut self.decoder.keeps_text) {
-            for entry in self.entries.values_mut() {
-                if let Some(object) = self.decoder.read(&entry.held) {
-                    entry.held = Held::Decoded(object);
-                }
-            }
-        }
+    pub fn is_bounded(&self) -> bool {
+        self.budget.is_some()
     }
 
     /// Unless there is one of that name.
@@ -87,7 +74,7 @@ impl<K: Object> Contents<K> {
         self.indexes.entry(name).or_insert_with(|| {
             let mut groups = Groups::new(groups_of);
             for (key, entry) in &self.entries {
-                groups.changed(key, None, self.decoder.read(&entry.held).as_deref());
+                groups.changed(key, None, entry.object.as_deref().ok());
             }
             groups
         })
@@ -105,7 +92,7 @@ impl<K: Object> Contents<K> {
         old: Option<Entry<K>>,
         new: Option<Arc<K>>,
     ) -> Change<K> {
-        let old = old.and_then(|entry| self.read(&entry));
+        let old = old.and_then(|entry| entry.object.ok());
         for groups in self.indexes.values_mut() {
             groups.changed(key, old.as_deref(), new.as_deref());
         }
@@ -149,7 +136,7 @@ impl<K: Object> Contents<K> {
         let entry = Entry {
             revision: raw.revision(),
             share,
-            held: object.map_or_else(Held::Malformed, |it| self.decoder.hold(&raw.json, it)),
+            object,
         };
         let old = self.entries.insert(key.clone(), entry);
         self.changed(&key, old, new)
@@ -168,6 +155,7 @@ impl<K: Object> Contents<K> {
                 self.watched = 0;
                 self.relist = Some(Relist::default());
             }
+            Event::Resumed => {}
             Event::InitApply(raw) => changes.extend(self.listed(&raw)),
             Event::InitDone(revision) => {
                 self.watched = self.watched.max(revision);
@@ -235,7 +223,7 @@ impl<K: Object> Contents<K> {
 
     pub fn deleted(&mut self, key: &ObjectKey, uid: &str) -> Option<Change<K>> {
         let entry = self.entries.get(key)?;
-        let same = self.read(entry)?.meta().uid.as_deref() == Some(uid);
+        let same = entry.object.as_ref().ok()?.meta().uid.as_deref() == Some(uid);
         // With our own write still ahead of the watch, removal would let its echo bring the object back.
         (same && entry.revision <= self.watched).then(|| self.remove(key))?
     }

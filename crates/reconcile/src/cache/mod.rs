@@ -3,7 +3,6 @@
 mod budget;
 mod contents;
 mod followers;
-mod held;
 mod index;
 mod of_cluster;
 
@@ -91,19 +90,26 @@ impl<K: Object> Cache<K> {
 
     pub fn find(&self, key: &ObjectKey) -> Option<Arc<K>> {
         let contents = self.0.contents.read();
-        contents.read(contents.entries.get(key)?)
+        contents.entries.get(key)?.object.clone().ok()
     }
 
     /// An object that exists but cannot be read. It must not be taken for deleted.
     pub fn malformed(&self, key: &ObjectKey) -> Option<Arc<Malformed>> {
-        self.0.contents.read().entries.get(key)?.held.malformed()
+        self.0
+            .contents
+            .read()
+            .entries
+            .get(key)?
+            .object
+            .clone()
+            .err()
     }
 
     /// Every object that [`Cache::malformed`] would return.
     pub fn all_malformed(&self) -> Vec<Arc<Malformed>> {
         let contents = self.0.contents.read();
         (contents.malformed.iter())
-            .filter_map(|key| contents.entries.get(key)?.held.malformed())
+            .filter_map(|key| contents.entries.get(key)?.object.clone().err())
             .collect()
     }
 
@@ -113,7 +119,7 @@ impl<K: Object> Cache<K> {
         let entries = contents.entries.range(ObjectKey::new(namespace, "")..);
         let entries = entries.take_while(|(key, _)| key.namespace == namespace);
         entries
-            .filter_map(|(_, entry)| contents.read(entry))
+            .filter_map(|(_, entry)| entry.object.clone().ok())
             .collect()
     }
 
@@ -123,21 +129,20 @@ impl<K: Object> Cache<K> {
         contents
             .entries
             .values()
-            .filter_map(|entry| contents.read(entry))
+            .filter_map(|entry| entry.object.clone().ok())
             .collect()
     }
 
-    /// Like [`Cache::all`], without holding them all decoded at once.
-    pub fn one_by_one(&self) -> impl Iterator<Item = Arc<K>> {
-        let keys = Vec::from_iter(self.0.contents.read().entries.keys().cloned());
-        keys.into_iter().filter_map(|key| self.find(&key))
+    /// Whether it watches a server that is not trusted.
+    pub(crate) fn is_bounded(&self) -> bool {
+        self.0.contents.read().is_bounded()
     }
 
     /// Calls `notify(old, new)` for what is there now and after every change, for as long as the
     /// connection lasts. It may read caches, and must not block.
     pub fn on_change(&self, notify: impl Fn(Option<&K>, Option<&K>) + Send + Sync + 'static) {
         let notify = self.subscribe(notify);
-        self.one_by_one().for_each(|it| notify(None, Some(&it)));
+        self.all().iter().for_each(|it| notify(None, Some(it)));
     }
 
     fn subscribe(
@@ -186,18 +191,14 @@ pub(crate) trait Sink: Send + Sync {
 }
 
 impl<K: Object> Store<K> {
-    pub fn new(filter: Filter, budget: Option<Arc<Budget>>, keeps_text: bool) -> Self {
+    pub fn new(filter: Filter, budget: Option<Arc<Budget>>) -> Self {
         Self {
             filter,
-            contents: RwLock::new(Contents::new(budget, keeps_text)),
+            contents: RwLock::new(Contents::new(budget)),
             subscribers: Mutex::default(),
             health: watch::Sender::default(),
             changed: watch::Sender::default(),
         }
-    }
-
-    pub fn keep_decoded(&self) {
-        self.contents.write().keep_decoded();
     }
 
     fn announce(&self, changes: impl IntoIterator<Item = Change<K>>) {
@@ -227,7 +228,7 @@ impl<K: Object> Sink for Store<K> {
             }
             return Ok(());
         };
-        let listed = matches!(event, Event::InitDone(_));
+        let listed = matches!(event, Event::InitDone(_) | Event::Resumed);
         let (changes, outcome) = self.contents.write().watched(event);
         if outcome.is_err() {
             self.watched(None)?;

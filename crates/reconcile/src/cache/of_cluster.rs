@@ -8,7 +8,7 @@ use hostel_api::{
 use kube::ResourceExt;
 
 use super::{Cache, Changes, Index};
-use crate::{Object, ObjectKey};
+use crate::{Object, ObjectKey, Tenancy};
 
 /// An object that names a HostedCluster of its namespace.
 pub trait OfCluster: Object {
@@ -45,6 +45,11 @@ pub fn plane_of(cluster: &ObjectKey) -> String {
 }
 
 impl<K: OfCluster> Cache<K> {
+    /// Tells [`Controller::sharded`](crate::Controller::sharded) which cluster each object is for.
+    pub fn tenancy(&self) -> impl Fn(&ObjectKey) -> Option<Tenancy> {
+        |key| Some(Tenancy::Cluster(self.find(key)?.cluster()))
+    }
+
     /// By control plane namespace and the object's name.
     pub fn by_place(&self) -> Index<K> {
         self.index("place", |it| {

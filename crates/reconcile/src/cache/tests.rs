@@ -16,7 +16,7 @@ fn plain(name: &str, revision: u64) -> Raw {
 }
 
 fn listed(objects: Vec<Raw>) -> Cache<ConfigMap> {
-    let cache = Cache(Arc::new(Store::new(Filter::default(), None, true)));
+    let cache = Cache(Arc::new(Store::new(Filter::default(), None)));
     relist(&cache, objects).unwrap();
     cache
 }
@@ -96,13 +96,8 @@ fn managed_fields_are_not_kept() {
 #[test]
 fn caches_over_their_budget_are_not_live_until_a_list_fits() {
     let budget = Some(Budget::new(25_000));
-    let [cache, other] = [(); 2].map(|()| {
-        Cache::<ConfigMap>(Arc::new(Store::new(
-            Filter::default(),
-            budget.clone(),
-            false,
-        )))
-    });
+    let [cache, other] = [(); 2]
+        .map(|()| Cache::<ConfigMap>(Arc::new(Store::new(Filter::default(), budget.clone()))));
     let large = |name, revision| raw(name, revision, json!({"a": "x".repeat(10_000)}));
     relist(&cache, vec![large("a", 1), large("b", 2)]).unwrap();
     cache.0.watched(Some(Event::Apply(large("b", 3)))).unwrap();
@@ -119,23 +114,6 @@ fn caches_over_their_budget_are_not_live_until_a_list_fits() {
     assert!(cache.is_live() && other.is_live());
 }
 
-#[test]
-fn objects_held_as_text_read_the_same_and_can_be_kept_decoded() {
-    let name = |index: u64| format!("{index:03}");
-    let object = |index| raw(&name(index), index + 1, json!({"a": name(index)}));
-    let cache = listed((0..200).map(object).collect());
-    let first = || cache.get("n", "000").unwrap();
-    let (before, all) = (first(), cache.all());
-    assert_eq!(all, Vec::from_iter(cache.one_by_one()));
-    assert!((0..200).all(|at| all[at].data.as_ref().unwrap()["a"] == name(at as u64)));
-    assert!(before == first() && !Arc::ptr_eq(&before, &first()));
-
-    cache.0.keep_decoded();
-    let kept = first();
-    assert_eq!(cache.all(), all);
-    assert!(Arc::ptr_eq(&kept, &first()));
-}
-
 fn pool(name: &str, revision: u64, cluster: serde_json::Value) -> Raw {
     let metadata = json!({"namespace": "n", "name": name, "resourceVersion": revision.to_string()});
     let spec = json!({
@@ -146,7 +124,7 @@ fn pool(name: &str, revision: u64, cluster: serde_json::Value) -> Raw {
 }
 
 fn pools() -> (Cache<NodePool>, impl Fn(Event)) {
-    let cache = Cache(Arc::new(Store::new(Filter::default(), None, true)));
+    let cache = Cache(Arc::new(Store::new(Filter::default(), None)));
     let store = Arc::clone(&cache.0);
     (cache, move |event| store.watched(Some(event)).unwrap())
 }

@@ -6,9 +6,10 @@ use std::{
     time::Duration,
 };
 
+use prometheus_client::metrics::gauge::Gauge;
 use tokio::time::Instant;
 
-use super::Next;
+use super::Cause;
 
 /// Far-off deadlines come from users' specs; waking early is harmless, and overflow is not.
 const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
@@ -26,16 +27,26 @@ pub(super) struct Schedule<Key> {
     lanes: HashMap<Group, Lane<Key>>,
     /// The groups that have keys waiting.
     turns: VecDeque<Group>,
-    wanted: HashMap<Key, Group>,
+    /// With the first cause since the key's last reconcile.
+    wanted: HashMap<Key, (Group, Cause)>,
+    /// Counts `wanted`.
+    depth: Gauge,
     active: HashMap<Key, Group>,
-    timers: BTreeMap<Timer, (Key, Group)>,
+    timers: BTreeMap<Timer, (Key, Group, Cause)>,
     timer_of: HashMap<Key, Timer>,
     timers_set: u64,
 }
 
+impl<Key> Drop for Schedule<Key> {
+    fn drop(&mut self) {
+        self.depth.dec_by(self.wanted.len() as i64);
+    }
+}
+
 impl<Key: Clone + Eq + Hash> Schedule<Key> {
-    pub fn new() -> Self {
+    pub fn new(depth: Gauge) -> Self {
         Self {
+            depth,
             lanes: HashMap::new(),
             turns: VecDeque::new(),
             wanted: HashMap::new(),
@@ -46,8 +57,13 @@ impl<Key: Clone + Eq + Hash> Schedule<Key> {
         }
     }
 
-    pub fn push(&mut self, key: Key, group: Group) {
-        if self.wanted.insert(key.clone(), group).is_none() && !self.active.contains_key(&key) {
+    pub fn push(&mut self, key: Key, group: Group, cause: Cause) {
+        if self.wanted.contains_key(&key) {
+            return;
+        }
+        self.wanted.insert(key.clone(), (group, cause));
+        self.depth.inc();
+        if !self.active.contains_key(&key) {
             self.line_up(key, group);
         }
     }
@@ -67,12 +83,12 @@ impl<Key: Clone + Eq + Hash> Schedule<Key> {
         lane.waiting.push_back(key);
     }
 
-    pub fn push_after(&mut self, key: Key, group: Group, delay: Duration) {
+    pub fn push_after(&mut self, key: Key, group: Group, delay: Duration, cause: Cause) {
         self.timers_set += 1;
         let timer = (Instant::now() + delay.min(LONGEST_WAIT), self.timers_set);
         if (self.timer_of.get(&key)).is_none_or(|earlier| timer < *earlier) {
             self.cancel_timer(&key);
-            self.timers.insert(timer, (key.clone(), group));
+            self.timers.insert(timer, (key.clone(), group, cause));
             self.timer_of.insert(key, timer);
         }
     }
@@ -89,15 +105,15 @@ impl<Key: Clone + Eq + Hash> Schedule<Key> {
             if timer.key().0 > Instant::now() {
                 return Some(timer.key().0);
             }
-            let (key, group) = timer.remove();
+            let (key, group, cause) = timer.remove();
             self.timer_of.remove(&key);
-            self.push(key, group);
+            self.push(key, group, cause);
         }
         None
     }
 
     /// The next key of a group that has fewer than `share` keys active.
-    pub fn start(&mut self, share: usize) -> Option<Key> {
+    pub fn start(&mut self, share: usize) -> Option<(Key, Cause)> {
         let has_room = |group: &Group| self.lanes.get(group).is_some_and(|it| it.active < share);
         let group = self.turns.remove(self.turns.iter().position(has_room)?)?;
         let lane = self.lanes.get_mut(&group)?;
@@ -106,13 +122,14 @@ impl<Key: Clone + Eq + Hash> Schedule<Key> {
         if !lane.waiting.is_empty() {
             self.turns.push_back(group);
         }
-        self.wanted.remove(&key);
+        let (_, cause) = self.wanted.remove(&key)?;
+        self.depth.dec();
         self.cancel_timer(&key);
         self.active.insert(key.clone(), group);
-        Some(key)
+        Some((key, cause))
     }
 
-    pub fn finish(&mut self, key: Key, next: Next) {
+    pub fn finish(&mut self, key: Key, again: Option<(Duration, Cause)>) {
         let Some(group) = self.active.remove(&key) else {
             return;
         };
@@ -122,10 +139,10 @@ impl<Key: Clone + Eq + Hash> Schedule<Key> {
                 self.lanes.remove(&group);
             }
         }
-        if let Some(&group) = self.wanted.get(&key) {
+        if let Some(&(group, _)) = self.wanted.get(&key) {
             self.line_up(key, group);
-        } else if let Next::After(delay) = next {
-            self.push_after(key, group, delay);
+        } else if let Some((delay, cause)) = again {
+            self.push_after(key, group, delay, cause);
         }
     }
 }

@@ -31,9 +31,13 @@ pub(crate) struct Target {
 
 impl Target {
     pub fn new<K: Object>(verb: &'static str, key: ObjectKey) -> Self {
+        Self::of_kind(verb, ApiResource::erase::<K>(&()), key)
+    }
+
+    pub fn of_kind(verb: &'static str, resource: ApiResource, key: ObjectKey) -> Self {
         Self {
             verb,
-            resource: ApiResource::erase::<K>(&()),
+            resource,
             key,
         }
     }
@@ -43,7 +47,7 @@ impl Target {
         Request::new(Raw::url_path(&self.resource, namespace))
     }
 
-    fn error(&self, code: Option<u16>, message: impl ToString) -> Error {
+    pub fn error(&self, code: Option<u16>, message: impl ToString) -> Error {
         let Self {
             verb,
             resource,
@@ -88,7 +92,7 @@ impl Connection {
         }
         let request = request.map_err(|error| target.error(None, error))?;
         let _turn = match target.resource.kind.as_str() {
-            // One that is renewed late passes for that of a dead holder.
+            // Lease requests skip the limiter: a late renewal would look like a dead leader.
             "Lease" => None,
             "Event" => self.turn(turns::EVENTS).await,
             _ => self.turn(&target.key.namespace).await,
@@ -131,39 +135,43 @@ impl Connection {
 
     /// Asks the server, not a cache.
     pub async fn get<K: Object>(&self, namespace: &str, name: &str) -> Result<Option<K>> {
-        if name.is_empty() {
+        let target = Target::new::<K>("get", ObjectKey::new(namespace, name));
+        let found = self.get_raw(&target).await?;
+        found.map(|raw| target.decode(&raw)).transpose()
+    }
+
+    pub(crate) async fn get_raw(&self, target: &Target) -> Result<Option<Raw>> {
+        if target.key.name.is_empty() {
             return Ok(None);
         }
-        let target = Target::new::<K>("get", ObjectKey::new(namespace, name));
-        match self
-            .fetch(&target, target.request().get(name, &GetParams::default()))
-            .await
-        {
-            Ok(raw) => target.decode(&raw).map(Some),
+        let request = target
+            .request()
+            .get(&target.key.name, &GetParams::default());
+        match self.fetch(target, request).await {
             Err(error) if error.is_not_found() => Ok(None),
-            Err(error) => Err(error),
+            found => found.map(Some),
         }
     }
 
     /// Asks the server, not a cache. Malformed objects are left out.
     pub async fn list<K: Object>(&self, filter: Filter) -> Result<Vec<K>> {
-        let target = Target::new::<K>(
-            "list",
-            ObjectKey::new(filter.namespace.unwrap_or_default(), ""),
-        );
+        let key = ObjectKey::new(filter.namespace.clone().unwrap_or_default(), "");
+        let found = self
+            .list_raw(&Target::new::<K>("list", key), filter)
+            .await?;
+        Ok(found.iter().filter_map(|raw| raw.decode().ok()).collect())
+    }
+
+    pub(crate) async fn list_raw(&self, target: &Target, filter: Filter) -> Result<Vec<Raw>> {
         let params = ListParams {
             label_selector: filter.labels,
             field_selector: filter.fields,
             ..ListParams::default()
         };
-        let text = self.send(&target, target.request().list(&params)).await?;
+        let text = self.send(target, target.request().list(&params)).await?;
         let list: ObjectList<Raw> =
             serde_json::from_str(&text).map_err(|error| target.error(None, error))?;
-        Ok(list
-            .items
-            .iter()
-            .filter_map(|raw| raw.decode().ok())
-            .collect())
+        Ok(list.items)
     }
 
     pub async fn create<K: Object>(&self, object: &K) -> Result<K> {
@@ -172,7 +180,7 @@ impl Connection {
         target.decode(&raw)
     }
 
-    async fn create_json(&self, target: &Target, object: Value) -> Result<Raw> {
+    pub(crate) async fn create_json(&self, target: &Target, object: Value) -> Result<Raw> {
         let params = PostParams {
             field_manager: Some(self.manager.to_owned()),
             dry_run: false,
@@ -197,7 +205,12 @@ impl Connection {
         .await
     }
 
-    async fn merge(&self, target: &Target, subresource: Option<&str>, patch: Value) -> Result<Raw> {
+    pub(crate) async fn merge(
+        &self,
+        target: &Target,
+        subresource: Option<&str>,
+        patch: Value,
+    ) -> Result<Raw> {
         let params = PatchParams {
             field_manager: Some(self.manager.to_owned()),
             ..PatchParams::default()
@@ -248,7 +261,7 @@ impl Connection {
         .await
     }
 
-    async fn delete_target(&self, target: Target, uid: Option<String>) -> Result<()> {
+    pub(crate) async fn delete_target(&self, target: Target, uid: Option<String>) -> Result<()> {
         let preconditions = Preconditions {
             uid: uid.clone(),
             resource_version: None,

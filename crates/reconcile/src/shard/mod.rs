@@ -6,9 +6,9 @@ mod metrics;
 mod roster;
 mod selector;
 
-use std::{collections::HashMap, fmt::Display, hash::Hash, sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use futures::future::pending;
+use futures::{FutureExt, future::pending};
 use hostel_api::{hosted_cluster::HostedCluster, node_pool::NodePool};
 use kube::{Resource, ResourceExt};
 use parking_lot::Mutex;
@@ -16,7 +16,10 @@ use tokio::{sync::watch, task::JoinSet, time::Instant};
 
 use self::roster::Roster;
 pub use self::selector::{LabelSelector, SelectorError};
-use crate::{Cache, Connection, Next, ObjectKey, OfCluster, Queue, plane_of};
+use crate::{
+    Cache, Connection, Next, ObjectKey, OfCluster, Queue, QueueKey, plane_of,
+    queue::{Cause, Reconcile},
+};
 
 /// When to ask again whether a cluster that the cache lacks is really gone.
 const RECHECK: Duration = Duration::from_secs(5);
@@ -120,77 +123,76 @@ impl Shard {
             crate::metrics::registry().register_collector(Box::new(served));
         }
     }
+}
 
-    /// [`Queue::run`], for the keys of this shard. A pass is dropped when its cluster leaves, and
-    /// the keys of a cluster that arrives are queued. `tenancy` is `None` for a key whose object is
-    /// gone: every shard runs that pass, to forget it.
-    pub async fn run<Key, Pass, E>(
-        &self,
-        queue: &Queue<Key>,
-        workers: usize,
-        tenancy: impl Fn(&Key) -> Option<Tenancy>,
-        reconcile: impl Fn(Key) -> Pass,
-    ) where
-        Key: Clone + Eq + Hash + Display,
-        Pass: Future<Output = Result<Next, E>>,
-        E: Display,
-    {
-        self.run_releasing(queue, workers, tenancy, reconcile, |_| {})
-            .await;
+type TenancyOf<'a, Key> = Box<dyn Fn(&Key) -> Option<Tenancy> + Send + Sync + 'a>;
+
+/// See [`Controller::sharded`](crate::Controller::sharded).
+pub(crate) struct Sharding<'a, Key> {
+    pub shard: Shard,
+    pub tenancy: TenancyOf<'a, Key>,
+    pub release: Box<dyn Fn(&Key) + Send + Sync + 'a>,
+}
+
+impl<Key> Default for Sharding<'_, Key> {
+    fn default() -> Self {
+        Self {
+            shard: Shard::default(),
+            tenancy: Box::new(|_| None),
+            release: Box::new(|_| {}),
+        }
     }
+}
 
-    /// [`Self::run`], which calls `release` in place of each pass that is another shard's.
-    pub async fn run_releasing<Key, Pass, E>(
+impl<Key: QueueKey> Sharding<'_, Key> {
+    pub async fn run<'a>(
         &self,
         queue: &Queue<Key>,
         workers: usize,
-        tenancy: impl Fn(&Key) -> Option<Tenancy>,
-        reconcile: impl Fn(Key) -> Pass,
-        release: impl Fn(&Key),
-    ) where
-        Key: Clone + Eq + Hash + Display,
-        Pass: Future<Output = Result<Next, E>>,
-        E: Display,
-    {
-        let Some(part) = &self.0 else {
+        reconcile: &(dyn Fn(Key, Cause) -> Reconcile<'a> + Sync),
+    ) {
+        let Some(part) = &self.shard.0 else {
             return queue.run(workers, reconcile).await;
         };
         // Whether each key was served at its last pass.
         let seen = Mutex::new(HashMap::<Key, bool>::new());
-        let (seen, tenancy, reconcile, release) = (&seen, &tenancy, &reconcile, &release);
+        let (seen, tenancy, release) = (&seen, &self.tenancy, &self.release);
         let mut changes = part.roster.clone();
         let requeue = async {
             while changes.changed().await.is_ok() {
                 seen.lock().retain(|key, served| {
                     let now = tenancy(key).map(|tenancy| part.serves(&tenancy));
                     if now != Some(*served) {
-                        queue.push(key.clone());
+                        queue.push(key.clone(), "handover");
                     }
                     now.is_some()
                 });
             }
         };
-        let pass = |key: Key| async move {
-            let Some(tenancy) = tenancy(&key) else {
-                seen.lock().remove(&key);
-                return reconcile(key).await;
-            };
-            // Set first, so that a cluster that arrives from here on queues the key again.
-            seen.lock().insert(key.clone(), false);
-            if part.serves(&tenancy) && !part.is_certain(&tenancy).await {
-                return Ok(Next::After(RECHECK));
+        let if_served = move |key: Key, cause| {
+            async move {
+                let Some(tenancy) = tenancy(&key) else {
+                    seen.lock().remove(&key);
+                    return reconcile(key, cause).await;
+                };
+                // Set first, so that a cluster that arrives from here on queues the key again.
+                seen.lock().insert(key.clone(), false);
+                if part.serves(&tenancy) && !part.is_certain(&tenancy).await {
+                    return Ok(Next::After(RECHECK));
+                }
+                seen.lock().insert(key.clone(), true);
+                tokio::select! {
+                    biased;
+                    () = part.lost(&tenancy) => {}
+                    outcome = async { reconcile(key.clone(), cause).await } => return outcome,
+                }
+                seen.lock().insert(key.clone(), false);
+                release(&key);
+                Ok(Next::Idle)
             }
-            seen.lock().insert(key.clone(), true);
-            tokio::select! {
-                biased;
-                () = part.lost(&tenancy) => {}
-                outcome = async { reconcile(key.clone()).await } => return outcome,
-            }
-            seen.lock().insert(key.clone(), false);
-            release(&key);
-            Ok(Next::Idle)
+            .boxed()
         };
-        tokio::join!(queue.run(workers, pass), requeue);
+        tokio::join!(queue.run(workers, &if_served), requeue);
     }
 }
 

@@ -1,20 +1,16 @@
 //! Observes one hosted cluster, plans, and applies.
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use futures::{FutureExt, future::select_all};
 use hostel_api::{
     capacity_policy,
-    capi::{DELETE_MACHINE_ANNOTATION, Machine, MachineDeployment, MachineSet},
+    capi::{Machine, MachineDeployment, MachineSet},
     hosted_cluster::HostedCluster,
-    node_pool::{NodePool, PlatformType, UpgradeType},
+    node_pool::{NodePool, UpgradeType},
 };
 use hostel_reconcile::{
-    Cache, Connection, Guest, Guests, Next, ObjectKey, Queue, Result, Severity,
+    Cache, Connection, Controller, Guest, Guests, Next, ObjectKey, Queue, Result, Severity,
 };
 use jiff::Timestamp;
 use k8s_openapi::api::{
@@ -24,13 +20,12 @@ use k8s_openapi::api::{
 };
 use kube::ResourceExt;
 use parking_lot::Mutex;
-use serde_json::json;
 
 use super::{
     fleet::Fleet,
     plan::{Memory, Plan, World, plan},
     settings::Settings,
-    survey::{OURS, taints_for},
+    writes::{Targets, writes},
 };
 use crate::{packing, pool_nodes::PoolNodes};
 
@@ -58,7 +53,7 @@ fn autoscaled(pools: &Cache<NodePool>, guest: &Guest) -> Vec<Arc<NodePool>> {
     let mut pools = pools.of_cluster(&guest.key);
     pools.retain(|pool| {
         pool.spec.auto_scaling.is_some()
-            && pool.spec.platform.type_ != PlatformType::None
+            && pool.platform().makes_machines()
             && pool.metadata.deletion_timestamp.is_none()
             && !pool.labels().contains_key(capacity_policy::LABEL)
     });
@@ -82,9 +77,6 @@ struct Autoscaler {
     /// Pods' UIDs, with the refusal that they have been given.
     told: Mutex<HashSet<(Option<String>, String)>>,
 }
-
-/// By pool name.
-type Targets = BTreeMap<String, (Arc<NodePool>, Fleet)>;
 
 impl Autoscaler {
     fn new(management: Connection, guest: Guest) -> Self {
@@ -124,17 +116,17 @@ impl Autoscaler {
         let queue = Queue::new("autoscaler");
         let notice_changes = async {
             loop {
-                queue.push(self.guest.key.clone());
+                queue.push(self.guest.key.clone(), "watched object");
                 select_all(changes.iter_mut().map(|it| it.next().boxed())).await;
             }
         };
         tokio::select! {
             () = notice_changes => {}
-            () = queue.run(1, |_| self.pass()) => {}
+            () = Controller::on(queue.clone()).run(|_| self.reconcile()) => {}
         }
     }
 
-    async fn pass(&self) -> Result<Next> {
+    async fn reconcile(&self) -> Result<Next> {
         tokio::time::sleep(GATHERING).await;
         // A removal must not be called off when its set has in fact been shrunk.
         (self
@@ -157,8 +149,9 @@ impl Autoscaler {
             return Ok(Next::After(RECHECK_CONNECTION));
         };
         self.explain(&plan);
-        self.apply(&plan, &world, &targets).await?;
-        Ok(Next::at(plan.wake))
+        (writes(&plan, &world, &targets)
+            .apply_across(&self.management, Some(&self.guest.connection)))
+        .await
     }
 
     /// `None` unless all that a decision rests on is up to date.
@@ -204,55 +197,6 @@ impl Autoscaler {
             targets.insert(key.name, (pool, fleet));
         }
         Some((world, targets))
-    }
-
-    async fn apply(&self, plan: &Plan, world: &World, targets: &Targets) -> Result<()> {
-        self.mark(world, |name| plan.unmark.contains(name), None)
-            .await?;
-        for node in &world.nodes {
-            let name = node.name_any();
-            if plan.reopen.contains(&name) || plan.close.contains(&name) {
-                self.set_closed(node, plan.close.contains(&name)).await?;
-            }
-        }
-        self.mark(world, |name| plan.mark.contains(name), Some(OURS))
-            .await?;
-        for state in &world.pools {
-            let (Some(resize), Some((pool, fleet))) =
-                (plan.resize.get(&state.name), targets.get(&state.name))
-            else {
-                continue;
-            };
-            let (from, to) = (state.replicas, resize.replicas);
-            fleet.resize(&self.management, to).await?;
-            let reason = if to > from { "ScaledUp" } else { "ScaledDown" };
-            let message = format!("from {from} to {to}; {}", resize.why);
-            tracing::info!(pool = %ObjectKey::of(&**pool), "autoscaled {message}");
-            (self.management).event(&**pool, Severity::Normal, reason, message);
-        }
-        Ok(())
-    }
-
-    async fn mark(
-        &self,
-        world: &World,
-        is_chosen: impl Fn(&str) -> bool,
-        value: Option<&str>,
-    ) -> Result<()> {
-        for machine in &world.machines {
-            if is_chosen(&machine.name_any()) {
-                let patch =
-                    json!({"metadata": {"annotations": {DELETE_MACHINE_ANNOTATION: value}}});
-                self.management.patch(&**machine, patch).await?;
-            }
-        }
-        Ok(())
-    }
-
-    async fn set_closed(&self, node: &Node, closed: bool) -> Result<()> {
-        let patch = json!({"spec": {"taints": taints_for(node, closed)}});
-        self.guest.connection.patch_unchanged(node, patch).await?;
-        Ok(())
     }
 
     /// Tells each refused pod why, once.

@@ -10,9 +10,8 @@ use hostel_api::{
     node_pool::{AutoScaling, NodePool, Taint},
     pause::Pause,
 };
-use hostel_reconcile::{Connection, ObjectKey, Result};
+use hostel_reconcile::{ObjectKey, Write};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use serde_json::json;
 
 use super::plan::{Pool, World};
 
@@ -83,11 +82,11 @@ impl Fleet {
     }
 
     /// Fails if the object has changed since the plan was made from it.
-    pub async fn resize(&self, management: &Connection, replicas: u32) -> Result<()> {
-        let patch = json!({"spec": {"replicas": replicas}});
+    pub(super) fn resize(&self, replicas: u32) -> Option<Write> {
+        let replicas = Some(i32::try_from(replicas).unwrap_or(i32::MAX));
         match self {
-            Self::Replace(it) => management.patch_unchanged(&**it, patch).await.map(drop),
-            Self::InPlace(it) => management.patch_unchanged(&**it, patch).await.map(drop),
+            Self::Replace(it) => Write::edit(it, |it| it.spec.replicas = replicas),
+            Self::InPlace(it) => Write::edit(it, |it| it.spec.replicas = replicas),
         }
     }
 

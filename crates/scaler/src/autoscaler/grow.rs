@@ -139,8 +139,14 @@ fn estimate(template: &NodeShape, groups: &[PodGroup], most: u32) -> Option<(u32
             left.count -= fill(&mut new, &left);
             nodes.extend(new);
         }
-        used += f64::from(group.count - left.count) * (group.pod.requests.worth() + 1.0);
+        used += f64::from(group.count - left.count)
+            * (crate::packing::worth(&group.pod.requests) + 1.0);
     }
     let count = nodes.len() as u32;
-    (count > 0).then(|| (count, used / (f64::from(count) * template.capacity.worth())))
+    (count > 0).then(|| {
+        (
+            count,
+            used / (f64::from(count) * crate::packing::worth(&template.capacity)),
+        )
+    })
 }

@@ -12,5 +12,6 @@ pub mod simulation;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod writes;
 
 pub use controller::run;

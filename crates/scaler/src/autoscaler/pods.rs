@@ -38,7 +38,10 @@ pub(super) fn waiting<'a>(pods: &'a [Arc<Pod>], settings: &Settings) -> Vec<Wait
         group: PodGroup { pod, count },
         first,
     }));
-    groups.sort_by(|a, b| (b.group.pod.requests.worth()).total_cmp(&a.group.pod.requests.worth()));
+    groups.sort_by(|a, b| {
+        (crate::packing::worth(&b.group.pod.requests))
+            .total_cmp(&crate::packing::worth(&a.group.pod.requests))
+    });
     groups
 }
 

@@ -164,7 +164,7 @@ fn unneeded<'a>(world: &World, survey: &'a Survey, mut room: Vec<NodeShape>) -> 
     candidates
         .sort_by(|a, b| (order(a).cmp(&order(b))).then(a.utilization.total_cmp(&b.utilization)));
     // Pods move to the fullest nodes first, which leaves the others free to go.
-    room.sort_by(|a, b| a.free.worth().total_cmp(&b.free.worth()));
+    room.sort_by(|a, b| crate::packing::worth(&a.free).total_cmp(&crate::packing::worth(&b.free)));
 
     let mut chosen = Vec::<Candidate>::new();
     let mut taken = BTreeMap::<&str, u32>::new();
@@ -229,7 +229,9 @@ fn candidate<'a>(
             .filter(|(pod, _)| !pods::is_expendable(pod, &world.settings))
             .map(|(_, shape)| shape.clone()),
     );
-    to_move.sort_by(|a, b| b.requests.worth().total_cmp(&a.requests.worth()));
+    to_move.sort_by(|a, b| {
+        crate::packing::worth(&b.requests).total_cmp(&crate::packing::worth(&a.requests))
+    });
     let utilization = utilization(node, &to_move);
     let may_go = utilization < world.settings.utilization_threshold
         && !(to_evict.iter()).any(|(pod, shape)| pods::must_stay(pod, shape, &world.budgets));

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use hostel_api::{capi::Machine, hosted_cluster::HostedCluster, node_pool::NodePool};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Node, Pod, Taint};
+use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 
 pub use super::fleet::Fleet;
 use super::{
     plan::{Memory, Pool, World, plan},
     settings::Settings,
-    survey::{OURS, taints_for},
+    writes::writes,
 };
 use crate::{packing::NodeSettings, pool_nodes::predict};
 
@@ -19,26 +19,18 @@ use crate::{packing::NodeSettings, pool_nodes::predict};
 pub struct Seen<'a> {
     pub now: Timestamp,
     pub cluster: &'a HostedCluster,
-    pub pool: &'a NodePool,
-    pub fleet: &'a Fleet,
+    pub pool: &'a Arc<NodePool>,
+    pub fleet: Fleet,
     pub machines: Vec<Arc<Machine>>,
     pub nodes: Vec<Arc<Node>>,
     pub pods: Vec<Arc<Pod>>,
-}
-
-pub enum Change {
-    /// Sets or removes the mark for deletion.
-    Mark(Arc<Machine>, Option<&'static str>),
-    Taint(Arc<Node>, Vec<Taint>),
-    Resize(u32),
 }
 
 #[derive(Default)]
 pub struct Autoscaler(Memory);
 
 impl Autoscaler {
-    /// The changes, in the order in which they are made until one fails.
-    pub fn plan(&mut self, seen: Seen) -> Vec<Change> {
+    pub fn plan(&mut self, seen: Seen) -> hostel_reconcile::Plan {
         let mut world = World {
             now: seen.now,
             settings: Settings::of(&seen.cluster.spec),
@@ -55,19 +47,7 @@ impl Autoscaler {
             ..state
         }));
         let plan = plan(&world, &mut self.0);
-
-        let machines = || world.machines.iter().cloned();
-        let unmarked = machines().filter(|it| plan.unmark.contains(&it.name_any()));
-        let marked = machines().filter(|it| plan.mark.contains(&it.name_any()));
-        let tainted = world.nodes.iter().filter_map(|node| {
-            let closes = plan.close.contains(&node.name_any());
-            (closes || plan.reopen.contains(&node.name_any()))
-                .then(|| Change::Taint(node.clone(), taints_for(node, closes)))
-        });
-        (unmarked.map(|it| Change::Mark(it, None)))
-            .chain(tainted)
-            .chain(marked.map(|it| Change::Mark(it, Some(OURS))))
-            .chain(plan.resize.values().map(|it| Change::Resize(it.replicas)))
-            .collect()
+        let targets = [(seen.pool.name_any(), (seen.pool.clone(), seen.fleet))];
+        writes(&plan, &world, &targets.into())
     }
 }

@@ -7,19 +7,15 @@ use hostel_api::{
     capacity_policy,
     capi::Machine,
     conditions, keys,
-    node_pool::{Arch, NodePool, NodePoolSpec, PlatformType},
+    node_pool::{Arch, NodePool, NodePoolSpec},
     shapes::{self, Shape},
 };
-use hostel_reconcile::{Cache, Connection, ObjectKey, Severity, merge_patch, plane_of};
+use hostel_reconcile::{Cache, Connection, Event, ObjectKey, Plan, Severity, Write, plane_of};
 use kube::{ResourceExt, api::ObjectMeta};
 use serde_json::json;
 
 use super::{Backend, BackendError, Pool, PoolSpec};
-use crate::{
-    claim,
-    packing::NodeShape,
-    pool_nodes::{self, PoolNodes},
-};
+use crate::{claim, packing::NodeShape, pool_nodes::PoolNodes};
 
 /// Real local nodes have no instance type of their own, so the pool is labelled with it.
 const INSTANCE_TYPE: &str = "hostel.dev/instance-type";
@@ -157,7 +153,7 @@ pub(crate) fn usable_template(
     let problem = match pools.get(&cluster.namespace, name) {
         None => "does not exist",
         Some(pool) if pool.spec.cluster_name != cluster.name => "belongs to another cluster",
-        Some(pool) if pool.spec.platform.type_ == PlatformType::None => {
+        Some(pool) if !pool.platform().makes_machines() => {
             "is on platform None, which makes no machines"
         }
         Some(pool) if is_for(&pool, cluster) => "was itself made for a workload",
@@ -193,11 +189,13 @@ impl Backend for NodePools {
 
     async fn create(&self, spec: &PoolSpec) -> Result<(), BackendError> {
         let footing = (self.footing)().map_err(BackendError::Unavailable)?;
-        let pool = derive(&footing, spec).map_err(BackendError::Refused)?;
-        let connection = &self.connection;
-        match connection.create(&pool).await {
+        match creation(&footing, spec)?.apply(&self.connection).await {
             Err(error) if error.is_conflict() => {
-                match connection.get(&self.cluster.namespace, &spec.name).await? {
+                match self
+                    .connection
+                    .get(&self.cluster.namespace, &spec.name)
+                    .await?
+                {
                     Some(there) if is_for(&there, &self.cluster) => Ok(()),
                     Some(_) => Err(BackendError::Refused(error.to_string())),
                     None => Err(error.into()),
@@ -208,34 +206,15 @@ impl Backend for NodePools {
     }
 
     async fn update(&self, spec: &PoolSpec) -> Result<(), BackendError> {
-        let gone = || BackendError::Unavailable(format!("NodePool {} is gone", spec.name));
-        let pool = self.find(&spec.name).ok_or_else(gone)?;
-        let mut wanted = pool.spec.clone();
-        write(spec, &mut wanted);
-        if let Some(patch) = merge_patch(&json!(pool.spec), &json!(wanted)) {
-            let connection = &self.connection;
-            connection
-                .patch_unchanged(&*pool, json!({"spec": patch}))
-                .await?;
-        }
-        Ok(())
+        let plan = edit(self.find(&spec.name), spec)?;
+        Ok(plan.apply(&self.connection).await.map(drop)?)
     }
 
     async fn delete(&self, pool: &Pool) -> Result<(), BackendError> {
-        let Some(pool) = self.find(&pool.spec.name) else {
-            return Ok(());
-        };
-        if !hostel_api::deletion::is_protected(&*pool) {
-            return Ok(self.connection.delete(&*pool).await?);
-        }
-        // Its deletion would be refused for ever, and its workload would wait as long.
-        let labels = json!({claim::POOL: null, capacity_policy::LABEL: null});
-        let patch = json!({"metadata": {"labels": labels}});
-        let pool = self.connection.patch_unchanged(&*pool, patch).await?;
-        let message =
-            "the scaler is done with this protected pool, and leaves it for you to delete";
-        (self.connection).event(&pool, Severity::Warning, "LeftToUser", message);
-        Ok(())
+        Ok(removal(self.find(&pool.spec.name))
+            .apply(&self.connection)
+            .await
+            .map(drop)?)
     }
 
     fn node_shape(&self, instance_type: &str, hardware: Option<Shape>) -> Option<NodeShape> {
@@ -254,6 +233,36 @@ impl Backend for NodePools {
             self.pools.on_touch(move |_| notify());
         }
     }
+}
+
+pub(crate) fn creation(footing: &Footing, spec: &PoolSpec) -> Result<Plan, BackendError> {
+    let pool = derive(footing, spec).map_err(BackendError::Refused)?;
+    Ok(Plan::only(Some(Write::create(pool))))
+}
+
+pub(crate) fn edit(pool: Option<Arc<NodePool>>, spec: &PoolSpec) -> Result<Plan, BackendError> {
+    let gone = || BackendError::Unavailable(format!("NodePool {} is gone", spec.name));
+    let mut plan = Plan::default();
+    (plan.ordered).push(Write::edit(&pool.ok_or_else(gone)?, |it| {
+        write(spec, &mut it.spec)
+    }));
+    Ok(plan)
+}
+
+pub(crate) fn removal(pool: Option<Arc<NodePool>>) -> Plan {
+    Plan::only(pool.and_then(|pool| {
+        if !hostel_api::deletion::is_protected(&*pool) {
+            return Write::delete(pool);
+        }
+        // Its deletion would be refused for ever, and its workload would wait as long.
+        let message =
+            "the scaler is done with this protected pool, and leaves it for you to delete";
+        let event = Event::new(&*pool, Severity::Warning, "LeftToUser", message);
+        let disowned = Write::edit(&pool, |it| {
+            (it.labels_mut()).retain(|key, _| key != claim::POOL && key != capacity_policy::LABEL);
+        });
+        Some(disowned?.announcing([event]))
+    }))
 }
 
 /// Those of `pools` that the scaler made for `cluster`.
@@ -310,7 +319,7 @@ fn read(pool: &NodePool, machines: &[Arc<Machine>]) -> Pool {
     }
 }
 
-pub(crate) fn write(from: &PoolSpec, to: &mut NodePoolSpec) {
+fn write(from: &PoolSpec, to: &mut NodePoolSpec) {
     to.replicas = Some(i32::try_from(from.replicas).unwrap_or(i32::MAX));
     to.auto_scaling = None;
     to.node_labels = from.labels.clone();
@@ -324,30 +333,15 @@ pub(crate) fn derive(footing: &Footing, spec: &PoolSpec) -> Result<NodePool, Str
     let mut derived = template.spec.clone();
     write(spec, &mut derived);
     derived.paused_until = None;
-    if pool_nodes::instance_type(template).is_some() {
+    if template.hardware().instance_type().is_some() {
         let hardware = footing.shapes.get(name).copied();
         let arch = hardware
             .or_else(|| shapes::for_pool(template, name))
             .map(|it| it.arch);
         let arch = arch.and_then(|arch| serde_json::from_value::<Arch>(json!(arch)).ok());
         derived.arch = arch.unwrap_or(derived.arch);
-        let platform = &mut derived.platform;
-        match (platform.type_, &mut platform.aws, &mut platform.local) {
-            (PlatformType::Aws, Some(aws), _)
-                if aws.ami.is_some() && derived.arch != template.spec.arch =>
-            {
-                return Err(format!(
-                    "the template's AMI is not for the architecture of {name}"
-                ));
-            }
-            (PlatformType::Aws, Some(aws), _) => aws.instance_type = name.clone(),
-            _ if shapes::lookup(name).is_none() => {
-                return Err(format!(
-                    "only built-in instance types can be simulated, and {name} is not one"
-                ));
-            }
-            (_, _, local) => local.get_or_insert_default().instance_type = Some(name.clone()),
-        }
+        let changes_arch = derived.arch != template.spec.arch;
+        derived.platform.set_instance_type(name, changes_arch)?;
     }
     let mut annotations = template.annotations().clone();
     annotations.retain(|key, _| INHERITED.iter().any(|prefix| key.starts_with(prefix)));

@@ -12,7 +12,7 @@ use k8s_openapi::api::{
     core::v1::{Node, Pod, PodTemplate},
 };
 
-use super::{definition::Definition, nodes, tolerations::Tolerations};
+use super::{definition::Definition, execute::Source, nodes, tolerations::Tolerations};
 use crate::{
     Claim,
     backend::Pool,
@@ -20,12 +20,6 @@ use crate::{
 };
 
 type Wake = Arc<dyn Fn() + Send + Sync>;
-
-/// What a workload was read from, and is written to.
-pub(super) enum Source {
-    AppWrapper(Arc<AppWrapper>),
-    Request(Arc<ProvisioningRequest>),
-}
 
 pub(super) struct Cluster {
     pub connection: Connection,

@@ -1,81 +1,156 @@
 //! Carries a plan out, going on past a workload or a pool that fails.
+//!
+//! Pools are not always Kubernetes objects, so their changes go to a back end. Writes to workloads
+//! go through the executor that all controllers share.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use futures::{FutureExt, StreamExt, stream};
-use hostel_reconcile::{Object, Severity};
-use jiff::Timestamp;
+use hostel_reconcile::{Event, Object, Ration, Server, Severity, Write};
 use kube::ResourceExt;
-use serde_json::{Value, json};
+use parking_lot::Mutex;
 
-use super::{Scaler, cluster::Source};
 use crate::{
-    backend::{BackendError, Pool},
-    demand::{FINALIZER, Workload},
+    backend::{Backend, BackendError, Pool},
+    demand::{
+        FINALIZER, Workload, app_wrapper::AppWrapper, provisioning_request::ProvisioningRequest,
+    },
     planner::{Change, Input, Plan, Step},
     record::{Record, State, reason},
 };
 
-const AT_ONCE: usize = 8;
+/// Changes of pools and of workloads' states a second, and the burst. They reach the back end and the log.
+const CHANGES: (u32, u32) = (20, 1000);
 
 type Outcome<T = ()> = Result<T, BackendError>;
 
-impl Scaler {
+/// What a workload was read from, and is written to.
+pub enum Source {
+    AppWrapper(Arc<AppWrapper>),
+    Request(Arc<ProvisioningRequest>),
+}
+
+/// The part of a [`Backend`] that changes pools.
+pub trait Pools {
+    async fn change(&self, change: &Change) -> Outcome;
+}
+
+impl Pools for dyn Backend + '_ {
+    async fn change(&self, change: &Change) -> Outcome {
+        match change {
+            Change::Create(spec) => self.create(spec).await,
+            Change::Update(spec) => self.update(spec).await,
+            Change::Delete(pool) => self.delete(pool).await,
+        }
+    }
+}
+
+/// It only shapes messages and rates, so losing it is harmless.
+pub struct Memory {
+    /// By workload ID.
+    errors: Mutex<HashMap<String, String>>,
+    /// The pools whose sweep has been logged.
+    swept: Mutex<HashSet<String>>,
+    changes: Ration,
+}
+
+impl Default for Memory {
+    fn default() -> Self {
+        Self {
+            errors: Mutex::default(),
+            swept: Mutex::default(),
+            changes: Ration::new(CHANGES.0, CHANGES.1),
+        }
+    }
+}
+
+impl Memory {
+    /// Forgets the workloads and pools that are gone, and returns the errors of the others.
+    pub(crate) fn errors_of(
+        &self,
+        workloads: &[Workload],
+        pools: &[Pool],
+    ) -> HashMap<String, String> {
+        (self.swept.lock()).retain(|name| pools.iter().any(|it| it.spec.name == *name));
+        let mut errors = self.errors.lock();
+        errors.retain(|id, _| workloads.iter().any(|it| it.id == *id));
+        errors.clone()
+    }
+}
+
+pub struct Executor<'a, S, P: ?Sized> {
+    /// The cluster that the workloads are in.
+    pub cluster: &'a S,
+    pub pools: &'a P,
+    pub memory: &'a Memory,
+    /// How many workloads are dealt with at a time.
+    pub at_once: usize,
+}
+
+impl<S: Server, P: Pools + ?Sized> Executor<'_, S, P> {
     /// Returns the first error.
-    pub(super) async fn execute(&self, input: &Input, sources: &[Source], plan: Plan) -> Outcome {
+    pub(crate) async fn execute(&self, input: &Input, sources: &[Source], plan: Plan) -> Outcome {
         let mut work = Vec::new();
         for step in plan.steps {
-            let (source, workload) = (&sources[step.workload], &input.workloads[step.workload]);
-            work.push(self.step(source, workload, step).boxed());
+            work.push(
+                self.step(input, &sources[step.workload], step)
+                    .left_future(),
+            );
         }
         for (pool, why) in plan.sweep {
-            work.push(self.sweep(pool, why).boxed());
+            work.push(self.sweep(pool, why).right_future());
         }
-        let outcomes: Vec<_> = stream::iter(work).buffer_unordered(AT_ONCE).collect().await;
+        let outcomes: Vec<_> = stream::iter(work)
+            .buffer_unordered(self.at_once)
+            .collect()
+            .await;
         outcomes.into_iter().collect()
     }
 
     async fn sweep(&self, pool: Pool, why: &str) -> Outcome {
-        self.backend.delete(&pool).await?;
-        if self.swept.lock().insert(pool.spec.name.clone()) {
-            tracing::info!(
-                cluster = self.scope,
-                "pool {} is deleted: {why}",
-                pool.spec.name
-            );
+        let name = pool.spec.name.clone();
+        self.pools.change(&Change::Delete(pool)).await?;
+        if self.memory.swept.lock().insert(name.clone()) {
+            tracing::info!("pool {name} is deleted: {why}");
         }
         Ok(())
     }
 
-    async fn step(&self, source: &Source, workload: &Workload, step: Step) -> Outcome {
+    async fn step(&self, input: &Input, source: &Source, step: Step) -> Outcome {
         let request = match source {
-            Source::AppWrapper(wrapper) => return self.advance(&**wrapper, workload, step).await.2,
+            Source::AppWrapper(wrapper) => return self.advance(input, wrapper, step).await.1,
             Source::Request(request) => request,
         };
-        let (written, record, outcome) = self.advance(&**request, workload, step).await;
-        let request = written.as_ref().unwrap_or(request);
-        if let Some(record) = record {
-            let status = request.status_for(workload, &record);
-            match self.cluster.connection.patch_status(request, &status).await {
-                Err(error) if !error.is_not_found() => return outcome.and(Err(error.into())),
-                _ => {}
-            }
-        }
-        outcome
+        let workload = &input.workloads[step.workload];
+        let (written, outcome) = self.advance(input, request, step).await;
+        let Some((request, Some(record))) = written else {
+            return outcome;
+        };
+        let status = Write::status(&request, request.status_for(workload, &record));
+        let told = hostel_reconcile::Plan::only(status)
+            .apply(self.cluster)
+            .await;
+        outcome.and(told.map(drop).map_err(Into::into))
     }
 
-    /// Returns the object if it was written, and the record that it now holds.
+    /// Returns the object as it now is and the record that it holds, unless it could not be written.
     async fn advance<K: Object>(
         &self,
-        object: &K,
-        workload: &Workload,
+        input: &Input,
+        object: &Arc<K>,
         step: Step,
-    ) -> (Option<K>, Option<Record>, Outcome) {
-        let (old, record) = (workload.record.as_ref(), step.record);
-        let written = match self
+    ) -> (Option<(Arc<K>, Option<Record>)>, Outcome) {
+        let (workload, record) = (&input.workloads[step.workload], step.record);
+        let old = workload.record.as_ref();
+        let object = match self
             .write(object, workload, old, record.as_ref(), step.finalizer)
             .await
         {
             Ok(written) => written,
-            Err(error) => return (None, None, Err(error)),
+            Err(error) => return (None, Err(error)),
         };
         let is_buying = record
             .as_ref()
@@ -83,27 +158,25 @@ impl Scaler {
         match self.change(&step.changes, is_buying).await {
             Err(BackendError::Refused(why)) if is_buying => {
                 let message = format!("its pool was refused: {why}");
-                let failed =
-                    Record::new(State::Failed, reason::REFUSED, &message, Timestamp::now());
-                let object = written.as_ref().unwrap_or(object);
+                let failed = Record::new(State::Failed, reason::REFUSED, &message, input.now);
                 match self
-                    .write(object, workload, record.as_ref(), Some(&failed), true)
+                    .write(&object, workload, record.as_ref(), Some(&failed), true)
                     .await
                 {
-                    Ok(written) => (written, Some(failed), Ok(())),
-                    Err(error) => (None, None, Err(error)),
+                    Ok(written) => (Some((written, Some(failed))), Ok(())),
+                    Err(error) => (None, Err(error)),
                 }
             }
             Err(error) => {
                 // The first is kept. OCM's differ each time, and writing each to the workload
-                // would start the next pass at once, without back-off.
-                (self.errors.lock().entry(workload.id.clone()))
+                // would start the next reconcile at once, without back-off.
+                (self.memory.errors.lock().entry(workload.id.clone()))
                     .or_insert_with(|| error.to_string());
-                (written, record, Err(error))
+                (Some((object, record)), Err(error))
             }
             Ok(()) => {
-                self.errors.lock().remove(&workload.id);
-                (written, record, Ok(()))
+                self.memory.errors.lock().remove(&workload.id);
+                (Some((object, record)), Ok(()))
             }
         }
     }
@@ -111,23 +184,17 @@ impl Scaler {
     async fn change(&self, changes: &[Change], is_buying: bool) -> Outcome {
         let mut outcome = Ok(());
         for change in changes {
-            self.changes.take(1).await;
-            outcome = outcome.and(match change {
-                Change::Create(spec) => self.backend.create(spec).await,
-                Change::Delete(pool) => self.backend.delete(pool).await,
-                Change::Update(spec) => match self.backend.update(spec).await {
-                    // A pool that cannot be made warm must not stay with its workload for ever.
-                    Err(BackendError::Refused(_)) if !is_buying => {
-                        let spec = spec.clone();
-                        self.backend
-                            .delete(&Pool {
-                                spec,
-                                ..Pool::default()
-                            })
-                            .await
-                    }
-                    outcome => outcome,
-                },
+            self.memory.changes.take(1).await;
+            outcome = outcome.and(match (change, self.pools.change(change).await) {
+                // A pool that cannot be made warm must not stay with its workload for ever.
+                (Change::Update(spec), Err(BackendError::Refused(_))) if !is_buying => {
+                    let pool = Pool {
+                        spec: spec.clone(),
+                        ..Pool::default()
+                    };
+                    self.pools.change(&Change::Delete(pool)).await
+                }
+                (_, changed) => changed,
             });
             if is_buying && outcome.is_err() {
                 break;
@@ -136,59 +203,41 @@ impl Scaler {
         outcome
     }
 
-    /// One conditional write, so that of two attempts at the same transition only one is announced.
+    /// Gives the workload its record, and adds or removes the finalizer. It is one conditional
+    /// write, so that of two attempts at the same transition only one is announced. Returns the
+    /// object as it now is.
     async fn write<K: Object>(
         &self,
-        object: &K,
+        object: &Arc<K>,
         workload: &Workload,
         old: Option<&Record>,
         new: Option<&Record>,
         finalizer: bool,
-    ) -> Outcome<Option<K>> {
-        let Some(patch) = record_patch(object.finalizers(), workload, old, new, finalizer) else {
-            return Ok(None);
-        };
-        let written = self
-            .cluster
-            .connection
-            .patch_unchanged(object, patch)
-            .await?;
-        let was = old.map(|old| old.state);
-        if let Some(new) = new.filter(|new| Some(new.state) != was)
-            && !matches!(new.state, State::InUse | State::Idle)
-        {
-            self.changes.take(1).await;
-            self.announce(&written, workload, new);
+    ) -> Outcome<Arc<K>> {
+        if old == new && object.finalizers().iter().any(|it| it == FINALIZER) == finalizer {
+            return Ok(object.clone());
         }
-        Ok(Some(written))
-    }
-
-    fn announce<K: Object>(&self, object: &K, workload: &Workload, record: &Record) {
-        let Record { state, message, .. } = record;
-        let (kind, key) = (workload.kind.name(), &workload.key);
-        tracing::info!(cluster = self.scope, "{kind} {key}: {state:?}: {message:?}");
-        let severity = match state {
-            State::Failed => Severity::Warning,
-            _ => Severity::Normal,
+        let mut wanted = K::clone(object);
+        wanted.finalizers_mut().retain(|it| it != FINALIZER);
+        (wanted.finalizers_mut()).extend(finalizer.then(|| FINALIZER.to_owned()));
+        Record::store(new, &workload.id, wanted.annotations_mut());
+        let is_news = |new: &&Record| {
+            Some(new.state) != old.map(|old| old.state)
+                && !matches!(new.state, State::InUse | State::Idle)
         };
-        (self.cluster.connection).event(object, severity, &format!("Capacity{state:?}"), message);
+        let event = new.filter(is_news).map(|Record { state, message, .. }| {
+            let severity = if *state == State::Failed {
+                Severity::Warning
+            } else {
+                Severity::Normal
+            };
+            Event::new(&**object, severity, &format!("Capacity{state:?}"), message)
+        });
+        if event.is_some() {
+            self.memory.changes.take(1).await;
+        }
+        let write = Write::update(object, wanted.clone()).announcing(event);
+        wanted.meta_mut().resource_version = write.send(self.cluster).await?;
+        Ok(Arc::new(wanted))
     }
-}
-
-/// The merge patch that gives a workload its record and adds or removes the finalizer, if any.
-pub(crate) fn record_patch(
-    finalizers: &[String],
-    workload: &Workload,
-    old: Option<&Record>,
-    new: Option<&Record>,
-    finalizer: bool,
-) -> Option<Value> {
-    if old == new && finalizers.iter().any(|it| it == FINALIZER) == finalizer {
-        return None;
-    }
-    let mut finalizers = finalizers.to_vec();
-    finalizers.retain(|it| it != FINALIZER);
-    finalizers.extend(finalizer.then(|| FINALIZER.to_owned()));
-    let annotations = Record::patch(new, &workload.id);
-    Some(json!({"metadata": {"annotations": annotations, "finalizers": finalizers}}))
 }

@@ -1,4 +1,4 @@
-//! Serves the workloads of one cluster. One pass covers them all, because they share the cap.
+//! Serves the workloads of one cluster. One reconcile covers them all, because they share the cap.
 
 mod cluster;
 mod definition;
@@ -7,15 +7,14 @@ pub(crate) mod nodes;
 mod tolerations;
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
+    collections::BTreeSet,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use hostel_api::shapes;
-use hostel_reconcile::{Connection, Next, Queue, Ration};
+use hostel_reconcile::{Connection, Controller, Next, Queue};
 use jiff::Timestamp;
-use parking_lot::Mutex;
 
 use self::cluster::Cluster;
 use crate::{
@@ -29,9 +28,8 @@ use crate::{
 
 /// Finds pools that changed behind a back end that cannot watch.
 const RESYNC: Duration = Duration::from_secs(60);
+const AT_ONCE: usize = 8;
 const UNTIL_WATCHING: Duration = Duration::from_millis(100);
-/// A second, and at once.
-const CHANGES: (u32, u32) = (20, 1000);
 
 /// What the scaler may do in a cluster now.
 pub(crate) struct Mandate {
@@ -59,12 +57,7 @@ pub(crate) struct Scaler {
     scope: String,
     mandate: Box<dyn Fn() -> Mandate + Send + Sync>,
     queue: Queue<String>,
-    /// By workload ID. This and `swept` only shape messages, so losing them is harmless.
-    errors: Mutex<HashMap<String, String>>,
-    /// The pools whose sweep has been logged.
-    swept: Mutex<HashSet<String>>,
-    /// Of pools and of workloads' states, which reach the back end and the log.
-    changes: Ration,
+    memory: execute::Memory,
 }
 
 impl Scaler {
@@ -76,7 +69,8 @@ impl Scaler {
     ) -> Self {
         let queue = Queue::new("scaler");
         let (waker, key) = (queue.clone(), key(&scope));
-        let wake: Arc<dyn Fn() + Send + Sync> = Arc::new(move || waker.push(key.clone()));
+        let wake: Arc<dyn Fn() + Send + Sync> =
+            Arc::new(move || waker.push(key.clone(), "watched object"));
         backend.on_change(Arc::clone(&wake));
         Self {
             cluster: Cluster::new(connection, wake),
@@ -84,23 +78,23 @@ impl Scaler {
             scope,
             mandate,
             queue,
-            errors: Mutex::default(),
-            swept: Mutex::default(),
-            changes: Ration::new(CHANGES.0, CHANGES.1),
+            memory: execute::Memory::default(),
         }
     }
 
-    pub fn wake(&self) {
-        self.queue.push(key(&self.scope));
+    pub fn wake(&self, cause: &'static str) {
+        self.queue.push(key(&self.scope), cause);
     }
 
     pub async fn run(&self) {
-        self.wake();
-        let passes = self.queue.run(1, |_| self.pass());
-        tokio::join!(passes, self.cluster.tolerations.run());
+        let controller = Controller::on(self.queue.clone()).starts_with(key(&self.scope));
+        tokio::join!(
+            controller.run(|_| self.reconcile()),
+            self.cluster.tolerations.run()
+        );
     }
 
-    async fn pass(&self) -> Result<Next, BackendError> {
+    async fn reconcile(&self) -> Result<Next, BackendError> {
         let mandate = (self.mandate)();
         if !self.cluster.is_watching() {
             return Ok(Next::After(UNTIL_WATCHING));
@@ -122,8 +116,6 @@ impl Scaler {
         let (nodes, all_pods) = (contents.nodes.all(), contents.pods.all());
         pods::measure(&mut workloads, &all_pods, &contents.jobs.all());
         self.cluster.tolerations.admit(&workloads);
-        (self.errors.lock()).retain(|id, _| workloads.iter().any(|it| it.id == *id));
-        (self.swept.lock()).retain(|name| pools.iter().any(|it| it.spec.name == *name));
 
         let terms = mandate.terms.unwrap_or_default();
         let asking: Vec<_> = workloads.iter().filter(|it| may_be_sized(it)).collect();
@@ -147,7 +139,7 @@ impl Scaler {
             scope: self.scope.clone(),
             max_name_length: self.backend.max_name_length(),
             nodes: nodes::count(&pools, &nodes, &all_pods),
-            errors: self.errors.lock().clone(),
+            errors: self.memory.errors_of(&workloads, &pools),
             workloads,
             unreadable,
             pools,
@@ -163,7 +155,13 @@ impl Scaler {
         let (input, plan, took) =
             (planned.await).map_err(|error| BackendError::Unavailable(error.to_string()))?;
         let next = self.next(&input, &plan);
-        let done = self.execute(&input, &objects, plan).await;
+        let executor = execute::Executor {
+            cluster: &self.cluster.connection,
+            pools: &*self.backend,
+            memory: &self.memory,
+            at_once: AT_ONCE,
+        };
+        let done = executor.execute(&input, &objects, plan).await;
         tokio::time::sleep(took).await;
         done.map(|()| next)
     }

@@ -3,7 +3,7 @@
 //! Neither MCAD nor Kueue adds tolerations for a provisioner, but a pod accepts new ones at any
 //! time, and the scheduler then tries it again.
 
-use hostel_reconcile::{Connection, Next, ObjectKey, Queue, Result};
+use hostel_reconcile::{Connection, Controller, Next, ObjectKey, Queue, Result};
 use k8s_openapi::api::core::v1::{Pod, Toleration};
 use parking_lot::Mutex;
 use serde_json::json;
@@ -33,12 +33,11 @@ impl Tolerations {
     }
 
     pub fn watch(&self) {
-        let queue = self.queue.clone();
-        self.connection.cache::<Pod>().on_change(move |_, pod| {
-            if let Some(pod) = pod.filter(|pod| pods::node_name(pod).is_none()) {
-                queue.offer(ObjectKey::of(pod));
-            }
-        });
+        self.queue
+            .follow(&self.connection.cache::<Pod>(), |_, pod| {
+                pod.filter(|pod| pods::node_name(pod).is_none())
+                    .map(ObjectKey::of)
+            });
     }
 
     /// Only workloads that have all of their nodes are let in, so none starts on a part of them.
@@ -50,13 +49,16 @@ impl Tolerations {
         if std::mem::replace(&mut *self.tenants.lock(), tenants.clone()) != tenants {
             let all = self.connection.cache::<Pod>().all();
             for pod in all.iter().filter(|pod| pods::node_name(pod).is_none()) {
-                self.queue.push(ObjectKey::of(&**pod));
+                self.queue.push(ObjectKey::of(&**pod), "workload admitted");
             }
         }
     }
 
     pub async fn run(&self) {
-        self.queue.run(8, |key| self.tolerate(key)).await;
+        Controller::on(self.queue.clone())
+            .workers(8)
+            .run(|key| self.tolerate(key))
+            .await;
     }
 
     async fn tolerate(&self, key: ObjectKey) -> Result<Next> {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use hostel_api::{
-    keys,
+    node_model::{CPU, MEMORY, NodeModel, STORAGE, written},
     reported::{node_is_ready, pod_has_ended},
     shapes::Shape,
 };
@@ -11,20 +11,11 @@ use k8s_openapi::api::core::v1::{Node, Pod, Taint};
 use kube::ResourceExt;
 use serde_json::{Map, json};
 
-use super::{
-    NodeSettings, PodGroup, PodShape, Resources,
-    constraints::NODE_NAME,
-    kubelet::DEFAULT_MAX_PODS,
-    resources::{CPU, GPU, MEMORY, PODS, STORAGE, written},
-};
+use super::{NodeSettings, PodGroup, PodShape, Resources, constraints::NODE_NAME};
 
 pub(super) const HOSTNAME: &str = "kubernetes.io/hostname";
-const INSTANCE_TYPE: &str = "node.kubernetes.io/instance-type";
 /// The name of a node that has yet to be made. No selector can hold it as a value.
 const UNNAMED: &str = "(new)";
-const DEFAULT_DISK: u64 = 120 << 30;
-/// Firmware and kernel keep part of a virtual machine's memory. This errs on the safe side.
-const VISIBLE_MEMORY_PER_MILLE: u64 = 925;
 
 /// One node, live or foreseen, with the room that it has left.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -59,48 +50,20 @@ pub enum Misfit {
 }
 
 impl NodeShape {
-    /// A node whose kubelet has `settings`. Its memory includes any huge pages.
-    pub fn new(name: &str, arch: &str, hardware: Resources, settings: &NodeSettings) -> Self {
-        let mut node = Self {
-            name: name.to_owned(),
-            free: settings.allocatable(&hardware),
-            capacity: hardware,
+    /// A node that has yet to be made.
+    pub fn foreseen(name: &str, model: NodeModel) -> Self {
+        let node = Self {
+            labels: model.labels,
+            taints: model.taints,
+            capacity: model.capacity,
+            free: model.allocatable,
             ..Self::default()
         };
-        node.label("kubernetes.io/os", "linux");
-        node.label("kubernetes.io/arch", arch);
         node.renamed(name)
     }
 
-    /// A simulated node. It follows no kubelet settings, so all of it is allocatable.
     pub fn simulated(instance_type: &str, shape: Shape) -> Self {
-        let mut node = Self::typed(
-            instance_type,
-            shape,
-            hardware(shape),
-            &NodeSettings::default(),
-        );
-        node.capacity.set(PODS, DEFAULT_MAX_PODS);
-        node.free = node.capacity.clone();
-        node.label(keys::SIMULATED, "true");
-        node
-    }
-
-    /// A virtual machine that boots with `settings`, from a disk of `disk_gib` if that is known.
-    pub fn virtual_machine(
-        instance_type: &str,
-        shape: Shape,
-        disk_gib: Option<u64>,
-        settings: &NodeSettings,
-    ) -> Self {
-        let mut hardware = hardware(shape);
-        let visible_mib = shape.memory_mib.saturating_mul(VISIBLE_MEMORY_PER_MILLE) / 1000;
-        hardware.set(MEMORY, visible_mib.saturating_mul(1 << 20));
-        if let Some(gib) = disk_gib {
-            hardware.set(STORAGE, gib.saturating_mul(1 << 30));
-        }
-        hardware.add(&settings.huge_pages());
-        Self::typed(instance_type, shape, hardware, settings)
+        Self::foreseen(instance_type, NodeModel::simulated(instance_type, shape))
     }
 
     /// A worker of an OpenShift cluster, with that product's default reservations.
@@ -111,7 +74,8 @@ impl NodeShape {
             kubelet: Map::from_iter(kubelet.map(|(name, value)| (name.to_owned(), value))),
             kernel_arguments: Vec::new(),
         };
-        let mut node = Self::virtual_machine(instance_type, shape, None, &settings);
+        let model = NodeModel::virtual_machine(instance_type, shape, None, &settings);
+        let mut node = Self::foreseen(instance_type, model);
         node.label("node-role.kubernetes.io/worker", "");
         node
     }
@@ -196,24 +160,9 @@ impl NodeShape {
         self.claimed.extend(pod.claims.iter().cloned());
     }
 
-    fn typed(name: &str, shape: Shape, hardware: Resources, settings: &NodeSettings) -> Self {
-        let mut node = Self::new(name, shape.arch, hardware, settings);
-        node.label(INSTANCE_TYPE, name);
-        node
-    }
-
     fn label(&mut self, key: &str, value: &str) {
         self.labels.insert(key.to_owned(), value.to_owned());
     }
-}
-
-fn hardware(shape: Shape) -> Resources {
-    Resources::from_iter([
-        (CPU, u64::from(shape.cpus) * 1000),
-        (MEMORY, shape.memory_mib.saturating_mul(1 << 20)),
-        (GPU, shape.gpus.into()),
-        (STORAGE, DEFAULT_DISK),
-    ])
 }
 
 /// Puts as many of the group's pods as fit on `nodes`, first node first, and says how many.

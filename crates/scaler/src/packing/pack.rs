@@ -41,10 +41,12 @@ pub struct Unfit {
 impl Unfit {
     fn explain(group: usize, pod: &PodShape, shapes: &[NodeShape]) -> Self {
         let mut shapes = Vec::from_iter(shapes);
-        shapes.sort_by(|a, b| b.capacity.worth().total_cmp(&a.capacity.worth()));
+        shapes.sort_by(|a, b| {
+            crate::packing::worth(&b.capacity).total_cmp(&crate::packing::worth(&a.capacity))
+        });
         let reason = |node: &NodeShape| Some((node.name.clone(), node.check(pod).err()?));
         let mut requests = pod.requests.clone();
-        requests.set(super::resources::PODS, 0);
+        requests.set(hostel_api::node_model::PODS, 0);
         Self {
             group,
             requests,
@@ -189,13 +191,13 @@ impl Problem {
             items.push(Item {
                 needs: needs.collect(),
                 // Even a pod that requests nothing is worth placing.
-                worth: pod.requests.worth() + 1.0,
+                worth: crate::packing::worth(&pod.requests) + 1.0,
                 count,
                 fits: shapes.iter().map(|node| node.room_for(pod) > 0).collect(),
             });
         }
         items.sort_by(|a, b| b.worth.total_cmp(&a.worth));
-        let price = |node: &NodeShape| node.capacity.worth() + NODE_OVERHEAD;
+        let price = |node: &NodeShape| crate::packing::worth(&node.capacity) + NODE_OVERHEAD;
         Ok(Self {
             items,
             free,

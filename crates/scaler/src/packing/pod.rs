@@ -5,6 +5,7 @@ use std::{
     hash::{Hash, Hasher},
 };
 
+use hostel_api::node_model::{BadQuantity, PODS, Resources};
 use k8s_openapi::{
     api::{
         apps::v1::DaemonSet,
@@ -16,7 +17,6 @@ use k8s_openapi::{
 use super::{
     constraints::{Constraints, selects},
     node::HOSTNAME,
-    resources::{BadQuantity, PODS, Resources},
 };
 
 /// Pods with equal shapes can stand in for each other.

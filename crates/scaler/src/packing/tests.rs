@@ -292,7 +292,7 @@ proptest! {
         let shape = node("g4dn.12xlarge");
         let count = pack(&groups, std::slice::from_ref(&shape)).unwrap().total();
         let mut nodes = vec![shape.clone(); count as usize];
-        groups.sort_by(|a, b| b.pod.requests.worth().total_cmp(&a.pod.requests.worth()).then(a.pod.cmp(&b.pod)));
+        groups.sort_by(|a, b| crate::packing::worth(&b.pod.requests).total_cmp(&crate::packing::worth(&a.pod.requests)).then(a.pod.cmp(&b.pod)));
         for group in &groups {
             prop_assert_eq!(fill(&mut nodes, group), group.count);
         }
@@ -305,7 +305,7 @@ proptest! {
         let sum = |packing: &Packing, of: &dyn Fn(NodeShape) -> f64| -> f64 {
             packing.nodes.iter().map(|(name, count)| of(node(name)) * f64::from(*count)).sum()
         };
-        let cost = |packing: &Packing| sum(packing, &|node| node.capacity.worth() + 100.0);
+        let cost = |packing: &Packing| sum(packing, &|node| crate::packing::worth(&node.capacity) + 100.0);
         let packing = pack(&groups, &types).unwrap();
         prop_assert!(packing.total() >= lower_bound(&groups, &types));
         prop_assert!(packing.total() <= groups.iter().map(|it| it.count).sum());

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use hostel_api::node_pool::{IntOrString, NodePool};
 use kube::ResourceExt;
 
-use super::is_the_scalers;
+use super::{forecast::Forecast, is_the_scalers};
 use crate::fixtures::{Upgrade, upgrade_of};
 
 #[derive(Default)]
@@ -16,6 +16,9 @@ pub struct Ledger {
     pub(super) machines: BTreeSet<String>,
     /// The Machines that have been unwell for long enough to be repaired or given up on.
     pub(super) excused: BTreeSet<String>,
+    /// By pool, what `hostel plan` said of each edit.
+    pub(super) forecasts: BTreeMap<String, Vec<Forecast>>,
+    pub foresees_restart: bool,
 }
 
 #[derive(Clone)]

@@ -1,6 +1,7 @@
 //! What must hold. The checks read the store and the provider, never a view, and work their limits
 //! out from what the user wrote.
 
+mod forecast;
 mod ledger;
 mod rest;
 mod writes;
@@ -25,6 +26,12 @@ pub enum Check {
     NothingLeaks,
     /// A node is deleted or updated only for an edit that asks for it, or as a repair.
     NothingUnasked,
+    /// What happens to nodes and components is what `hostel plan` said.
+    AsPlanned,
+    /// A cluster keeps its keys and its data until it is deleted.
+    NothingLost,
+    /// No component is newer than the API server, or goes back a minor version.
+    Skew,
     /// Once faults end, writes end, and what exists is what was asked for.
     Settles,
 }

@@ -1,5 +1,6 @@
 //! The checks for when nothing moves any more.
 
+use crate::user::Scenario;
 use hostel_api::capi::Machine;
 use hostel_api::conditions;
 use hostel_api::node_pool::NodePool;
@@ -22,9 +23,17 @@ impl World {
     pub fn check_rest(&mut self) {
         let pools = self.store.objects.all::<NodePool>();
         let lacks = pools.iter().find_map(|pool| self.lack_of(pool));
-        if let Some(lack) = lacks.or_else(|| self.unserved_workload()) {
+        if let Some(lack) = lacks
+            .or_else(|| self.unserved_workload())
+            .or_else(|| self.lack_of_control_plane())
+        {
             self.violate(Check::Settles, lack);
         }
+        if self.scenario == Scenario::OneAtATime {
+            self.check_forecasts();
+        }
+        self.ledger.forecasts.clear();
+        self.ledger.foresees_restart = false;
         for pool in pools {
             let allowance = Allowance::new(&pool, self.serving(&pool.name_any()));
             self.ledger.pools.insert(pool.name_any(), allowance);

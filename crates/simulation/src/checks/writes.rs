@@ -4,12 +4,13 @@ use hostel_api::capi::Machine;
 use hostel_api::node_pool::NodePool;
 use hostel_api::node_update::NodeUpdate;
 use hostel_machines::simulation::is_deleting;
+use hostel_plan::{Action, PoolPlan};
 use hostel_scaler::claim;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
 use super::{Check, is_the_scalers};
-use crate::fixtures::{AUTOSCALED, Upgrade};
+use crate::fixtures::{AUTOSCALED, KEYS, Upgrade};
 use crate::jobs::Role;
 use crate::kinds::{Kind, Object, pool_of};
 use crate::store::Version;
@@ -42,6 +43,7 @@ impl World {
                 }
                 Some(_) => {}
             },
+            Object::Secret(keys) if keys.name_any() == KEYS => self.check_keys(keys),
             Object::MachineDeployment(it) if old.is_none() => {
                 (self.ledger).redeploy(&it.name_any(), it.spec.replicas.unwrap());
             }
@@ -108,6 +110,11 @@ impl World {
         if allowed.is_deleted {
             return;
         }
+        if pool != AUTOSCALED && !allowed.is_the_scalers {
+            // A pool that grew and shrank again at once loses a Machine that it never reported.
+            let says = |it: &PoolPlan| it.action == Action::Replace || it.added + it.removed > 0;
+            self.check_foreseen(pool, format!("{name} would go"), says);
+        }
         // The autoscaler gives up on a Machine that is late, even if it joins at that moment.
         let is_overdue = self.ledger.excused.contains(&name);
         if allowed.rolls() {
@@ -141,6 +148,8 @@ impl World {
                 format!("nobody asked to update {}", node.name_any()),
             );
         }
+        let what = format!("{} would be updated", node.name_any());
+        self.check_foreseen(pool, what, |it| it.action == Action::InPlace);
         let machines = self.store.objects.of_pool::<Machine>(pool);
         let staying = machines.iter().filter(|it| !is_deleting(&***it));
         let nodes = staying.filter_map(|it| self.store.objects.get::<Node>(&it.name_any()));

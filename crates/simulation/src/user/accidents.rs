@@ -95,7 +95,13 @@ pub const ACTIONS: &[Action] = &[
 fn set_config(world: &mut World, key: &str, text: String) -> Option<String> {
     let name = any::<ConfigMap>(world, |_| true)?.name_any();
     let data = Some([(key.to_owned(), text)].into());
-    world.store.edit(&name, |it: &mut ConfigMap| it.data = data);
+    let old = world.store.objects.get::<ConfigMap>(&name).unwrap();
+    let new = ConfigMap {
+        data,
+        ..ConfigMap::clone(&old)
+    };
+    world.plan_edit(Some(&*old), &new);
+    world.store.replace(new).unwrap();
     Some(name)
 }
 
@@ -122,7 +128,7 @@ fn create_pool_again(world: &mut World) -> Option<String> {
     let name = names.find(|it| world.store.objects.get::<NodePool>(it).is_none());
     let name = name?.clone();
     let pool = world.accidents.forced_pools.remove(&name)?;
-    world.store.create(pool).unwrap();
+    super::create(world, pool);
     Some(name)
 }
 

@@ -1,6 +1,7 @@
 //! What happens to a cluster from outside.
 
 mod accidents;
+mod cluster;
 mod pods;
 mod pools;
 mod workloads;
@@ -37,16 +38,22 @@ pub enum Scenario {
     Pods,
     /// Their user, to whom accidents happen.
     Accidents,
+    /// Their user, who waits for each edit to take its course.
+    OneAtATime,
+    /// There are none; the control plane is what is edited.
+    ControlPlane,
 }
 
 impl Scenario {
-    pub const IN_TURN: [Self; 6] = [
+    pub const IN_TURN: [Self; 8] = [
         Self::Pools,
         Self::Workloads,
         Self::Pools,
         Self::Pods,
         Self::Accidents,
         Self::Accidents,
+        Self::OneAtATime,
+        Self::ControlPlane,
     ];
 
     pub fn of(seed: u64) -> Self {
@@ -59,6 +66,8 @@ impl Scenario {
             Self::Workloads => workloads::ACTIONS,
             Self::Pods => pods::ACTIONS,
             Self::Accidents => accidents::ACTIONS,
+            Self::OneAtATime => pools::EDITS,
+            Self::ControlPlane => cluster::ACTIONS,
         }
     }
 
@@ -67,7 +76,8 @@ impl Scenario {
             Role::Scaler => self == Self::Workloads,
             Role::Autoscaler | Role::Scheduler => self == Self::Pods,
             Role::Collector => self == Self::Accidents,
-            _ => true,
+            Role::Cluster => self == Self::ControlPlane,
+            _ => self != Self::ControlPlane,
         }
     }
 }
@@ -79,7 +89,10 @@ const TIME_PASSES: Action = ("fault: time passes", 1, |world| {
 
 pub fn begin(world: &mut World) {
     match world.scenario {
-        Scenario::Pools | Scenario::Accidents => drop(pools::create_pool(world)),
+        Scenario::Pools | Scenario::Accidents | Scenario::OneAtATime => {
+            drop(pools::create_pool(world))
+        }
+        Scenario::ControlPlane => cluster::begin(world),
         Scenario::Workloads => drop(workloads::submit(world)),
         Scenario::Pods => pods::begin(world),
     }
@@ -111,6 +124,7 @@ pub fn mend(world: &mut World) {
         world.store.set_malformed(&*pool, false);
     }
     pools::mend(world);
+    cluster::mend(world);
 }
 
 /// The scaler's pools are left for it to delete.
@@ -119,6 +133,9 @@ pub fn delete_everything(world: &mut World) {
         if !is_the_scalers(&pool) {
             delete(world, &*pool);
         }
+    }
+    if let Some(cluster) = world.cluster() {
+        delete(world, &*cluster);
     }
     for pod in world.store.objects.all::<Pod>() {
         delete(world, &*pod);
@@ -136,13 +153,21 @@ fn any<K: Kind>(world: &mut World, wanted: impl Fn(&K) -> bool) -> Option<Arc<K>
 
 fn patch<K: Kind>(world: &mut World, object: &K, patch: Value) -> String {
     let name = object.name_any();
-    world
-        .store
-        .edit(&name, |it: &mut K| *it = patched(it, &patch));
+    let edited = patched(object, &patch);
+    world.plan_edit(Some(object), &edited);
+    world.store.replace(edited).unwrap();
     name
 }
 
+fn create<K: Kind>(world: &mut World, object: K) {
+    world.plan_edit(None, &object);
+    world.store.create(object).unwrap();
+}
+
 pub fn delete<K: Kind>(world: &mut World, object: &K) -> String {
+    if let Some(pool) = NodePool::within(&object.clone().into_object()) {
+        world.plan_deletion(pool);
+    }
     world.store.delete(object).unwrap();
     object.name_any()
 }

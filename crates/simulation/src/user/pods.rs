@@ -30,7 +30,7 @@ pub fn begin(world: &mut World) {
     let bounds = json!({"min": world.random.below(2), "max": 2 + world.random.below(2)});
     let spec = json!({"spec": {"replicas": null, "autoScaling": bounds}});
     let pool = patched(&fixtures::pool(AUTOSCALED, upgrade), &spec);
-    world.store.create(pool).unwrap();
+    super::create(world, pool);
     for _ in 0..2 {
         add_pod(world);
     }

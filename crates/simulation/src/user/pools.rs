@@ -27,6 +27,9 @@ pub const RELEASE: Action = ("edit: release", 4, |world| {
     edit_pool(world, json!({"release": {"image": release}}))
 });
 
+/// The actions that change nothing but the user's files.
+pub const EDITS: &[Action] = ACTIONS.split_at(ACTIONS.len() - 3).0;
+
 pub const ACTIONS: &[Action] = &[
     ("edit: create pool", 2, create_pool),
     ("edit: delete pool", 1, |world| {
@@ -112,7 +115,7 @@ pub fn create_pool(world: &mut World) -> Option<String> {
     let replicas = 1 + world.random.below(3);
     let spec = json!({"replicas": replicas, "management": management, "config": [{"name": name}]});
     let pool = patched(&fixtures::pool(name, upgrade), &json!({"spec": spec}));
-    world.store.create(pool).unwrap();
+    super::create(world, pool);
     Some(name.to_owned())
 }
 

@@ -9,7 +9,9 @@ use std::time::Duration;
 use hostel_api::conditions::{AS_EXPECTED, Conditions};
 use hostel_api::tuned::{NAMESPACE, Profile, Tuned, TunedStatus};
 use hostel_api::{keys, names};
-use hostel_reconcile::{Cache, Connection, Filter, Guest, Next, Object, ObjectKey, Queue};
+use hostel_reconcile::{
+    Cache, Connection, Controller, Filter, Guest, Next, Object, ObjectKey, Queue,
+};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use k8s_openapi::api::node::v1::{RuntimeClass, Scheduling};
@@ -77,8 +79,8 @@ impl Hosted {
             owes_answer: AtomicBool::new(false),
             connection,
         };
-        let [on_node, on_profile, on_tuned, on_class] = [(); 4].map(|()| hosted.queue.clone());
-        hosted.nodes.on_change(move |old, new| {
+        let queue = &hosted.queue;
+        queue.follow(&hosted.nodes, |old, new| {
             // A node's status changes all the time, and says nothing about tuning.
             let matters = |node: &Node| {
                 (
@@ -88,19 +90,14 @@ impl Hosted {
                     node.spec.clone(),
                 )
             };
-            if let Some(node) = new.or(old).filter(|_| old.map(matters) != new.map(matters)) {
-                on_node.offer(Work::Node(node.name_any()));
-            }
+            let node = new.or(old).filter(|_| old.map(matters) != new.map(matters));
+            node.map(|node| Work::Node(node.name_any()))
         });
-        hosted
-            .profiles
-            .on_touch(move |profile| on_profile.offer(Work::Node(profile.name_any())));
-        hosted
-            .tuneds
-            .on_touch(move |_| on_tuned.push(Work::Cluster));
-        hosted
-            .runtime_classes
-            .on_touch(move |_| on_class.push(Work::Cluster));
+        queue.follow(&hosted.profiles, |old, new| {
+            new.or(old).map(|it| Work::Node(it.name_any()))
+        });
+        queue.follow(&hosted.tuneds, |_, _| [Work::Cluster]);
+        queue.follow(&hosted.runtime_classes, |_, _| [Work::Cluster]);
         hosted
     }
 
@@ -111,14 +108,9 @@ impl Hosted {
     fn pods_labelled(&self, key: &str) -> Cache<Pod> {
         let mut caches = self.pods.lock();
         let cache = caches.entry(key.to_owned()).or_insert_with(|| {
-            let (cache, queue) = (
-                self.connection.cache_where::<Pod>(Filter::labels(key)),
-                self.queue.clone(),
-            );
-            cache.on_touch(move |pod| {
-                node_of(pod)
-                    .into_iter()
-                    .for_each(|node| queue.offer(Work::Node(node.to_owned())))
+            let cache = self.connection.cache_where::<Pod>(Filter::labels(key));
+            self.queue.follow(&cache, |old, new| {
+                node_of(new.or(old)?).map(|node| Work::Node(node.to_owned()))
             });
             cache
         });
@@ -133,7 +125,8 @@ impl Hosted {
             && self.pods.lock().values().all(Cache::is_live);
         if !is_current {
             self.owes_answer.store(true, Ordering::SeqCst);
-            self.queue.push_after(Work::Cluster, WARM_UP);
+            self.queue
+                .push_after(Work::Cluster, WARM_UP, "caches not current");
         }
         is_current
     }
@@ -203,10 +196,8 @@ pub(super) async fn serve(context: Context, guest: Guest) {
         .lock()
         .insert(hosted.namespace.clone(), Arc::clone(&hosted));
     hosted.owes_answer.store(true, Ordering::SeqCst);
-    hosted.queue.push(Work::Access);
-    hosted.queue.push(Work::Cluster);
     let (context, hosted) = (&context, &*hosted);
-    let pass = |work| async move {
+    let reconcile_work = |work| async move {
         match work {
             Work::Access => access::grant(&hosted.connection)
                 .await
@@ -215,7 +206,12 @@ pub(super) async fn serve(context: Context, guest: Guest) {
             Work::Node(name) => profile::reconcile(context, hosted, &name).await,
         }
     };
-    hosted.queue.run(WORKERS, pass).await;
+    Controller::on(hosted.queue.clone())
+        .starts_with(Work::Access)
+        .starts_with(Work::Cluster)
+        .workers(WORKERS)
+        .run(reconcile_work)
+        .await;
 }
 
 async fn reconcile(context: &Context, hosted: &Hosted) -> Result<Next, Error> {
@@ -226,14 +222,14 @@ async fn reconcile(context: &Context, hosted: &Hosted) -> Result<Next, Error> {
     if hosted.owes_answer.swap(false, Ordering::SeqCst) {
         pools
             .iter()
-            .for_each(|pool| context.pools.push(pool.clone()));
+            .for_each(|pool| context.pools.push(pool.clone(), "caches current"));
     }
     // Queued first, so that trouble with the objects below holds up no node.
     hosted
         .nodes
         .all()
         .iter()
-        .for_each(|node| hosted.queue.push(Work::Node(node.name_any())));
+        .for_each(|node| hosted.queue.push(Work::Node(node.name_any()), "Tuned"));
     let mut records = BTreeMap::new();
     for pool in pools {
         records.extend(

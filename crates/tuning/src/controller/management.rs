@@ -138,11 +138,11 @@ fn pool_of(machine: &Machine) -> Option<ObjectKey> {
 pub(super) fn subscribe(context: &Context) {
     // Not the whole context: a subscriber that held the connection would keep it open for ever.
     let (pools, hosted) = (context.pools.clone(), Arc::clone(&context.hosted));
-    let wake = move |pool: ObjectKey, work: Option<Work>| {
+    let wake = move |pool: ObjectKey, work: Option<Work>, kind: &'static str| {
         if let Some((hosted, work)) = hosted.lock().get(&pool.namespace).zip(work) {
-            hosted.queue.push(work);
+            hosted.queue.push(work, kind);
         }
-        pools.push(pool);
+        pools.push(pool, kind);
     };
     let Management {
         pools,
@@ -156,7 +156,7 @@ pub(super) fn subscribe(context: &Context) {
         let work = (old.map(expects_verdict) != new.map(expects_verdict)).then_some(Work::Cluster);
         new.or(old)
             .into_iter()
-            .for_each(|pool| on_pool(key_of(pool), work.clone()));
+            .for_each(|pool| on_pool(key_of(pool), work.clone(), "NodePool"));
     });
     let on_config_map = wake.clone();
     config_maps.on_change(move |old, new| {
@@ -167,6 +167,7 @@ pub(super) fn subscribe(context: &Context) {
             on_config_map(
                 ObjectKey::new(map.namespace().unwrap_or_default(), pool),
                 work.clone(),
+                "ConfigMap",
             );
         }
     });
@@ -184,6 +185,7 @@ pub(super) fn subscribe(context: &Context) {
             wake(
                 pool,
                 machine.node_name().map(|node| Work::Node(node.to_owned())),
+                "Machine",
             );
         }
     });

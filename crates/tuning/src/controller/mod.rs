@@ -16,7 +16,7 @@ use std::sync::Arc;
 use hostel_api::conditions::{AS_EXPECTED, Conditions};
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::tuning_status::TUNING_SERVED;
-use hostel_reconcile::{Connection, Guests, Next, ObjectKey, Pace, Queue, Tenancy};
+use hostel_reconcile::{Connection, Controller, Guests, Next, ObjectKey, Queue};
 use jiff::Timestamp;
 use kube::api::ObjectMeta;
 use parking_lot::Mutex;
@@ -66,23 +66,21 @@ pub async fn run(management: Connection, guests: Guests) {
         hosted: Arc::default(),
     };
     let clusters = connection.cache::<HostedCluster>();
-    let announcements = Queue::new("tuning-served");
-    let queue = announcements.clone();
-    clusters.on_touch(move |cluster| queue.push(ObjectKey::of(cluster)));
     management::subscribe(&context);
     context.management.ready().await;
 
     let shard = connection.shard();
-    let of_cluster = |key: &ObjectKey| Some(Tenancy::of_cluster(&*clusters.find(key)?));
-    let of_pool = |key: &ObjectKey| context.management.tenancy(key);
-    let pace = Pace::default();
-    let judge = |key| pace.pass(key, |key| pool::reconcile(&context, key));
+    let announcer = Controller::new("tuning-served")
+        .reconciles(&clusters)
+        .sharded(shard, clusters.tenancy())
+        .workers(WORKERS);
+    let judge = Controller::on(context.pools.clone())
+        .sharded(shard, |key| context.management.tenancy(key))
+        .rate_limited()
+        .workers(WORKERS);
     tokio::join!(
-        shard.run(&announcements, WORKERS, of_cluster, |key| announce(
-            &connection,
-            clusters.find(&key)
-        )),
-        shard.run(&context.pools, WORKERS, of_pool, judge),
+        announcer.run(|key| announce(&connection, clusters.find(&key))),
+        judge.run(|key| pool::reconcile(&context, key)),
         guests.for_each_intact(|guest| guest::serve(context.clone(), guest)),
     );
 }

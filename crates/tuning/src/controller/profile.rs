@@ -32,9 +32,11 @@ pub(super) async fn reconcile(
     }
     let management = &context.management;
     let machine_pool = management.pool_of_node(&hosted.namespace, name);
-    machine_pool
-        .iter()
-        .for_each(|pool| context.pools.push_after(pool.clone(), JUDGEMENT_GAP));
+    machine_pool.iter().for_each(|pool| {
+        context
+            .pools
+            .push_after(pool.clone(), JUDGEMENT_GAP, "Profile")
+    });
 
     let is_linux =
         |node: &Node| label(&node.metadata, "kubernetes.io/os").is_none_or(|os| os == "linux");

@@ -20,7 +20,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hostel_api::tuned::{NAMESPACE, Profile};
-use hostel_reconcile::{Cache, Connection, Filter, Next, ObjectKey, Queue, describe};
+use hostel_reconcile::{Cache, Connection, Controller, Filter, Next, ObjectKey, describe};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
@@ -54,15 +54,12 @@ impl Host {
 pub async fn run(connection: Connection, node_name: String, host: Host) {
     let profiles =
         connection.cache_where::<Profile>(Filter::name(&node_name).in_namespace(NAMESPACE));
-    let queue = Queue::new("tuning-node");
-    let on_profile = queue.clone();
-    profiles.on_change(move |old, new| {
-        if let Some(profile) = new.filter(|new| old.is_none_or(|old| asks_anew(old, new))) {
-            on_profile.push(ObjectKey::of(profile));
-        }
-    });
-    queue
-        .run(1, |key| tune(&connection, &profiles, &host, key))
+    Controller::new("tuning-node")
+        .watches_changes(&profiles, |old, new| {
+            new.filter(|new| old.is_none_or(|old| asks_anew(old, new)))
+                .map(ObjectKey::of)
+        })
+        .run(|key| tune(&connection, &profiles, &host, key))
         .await;
 }
 

@@ -166,7 +166,7 @@ async fn copies_follow_the_tags_of_their_template(rig: &Rig) {
     let version = "infrastructure.cluster.x-k8s.io/v1beta2";
     rig.apply(json!({
         "apiVersion": version, "kind": "AWSMachine", "spec": {"instanceType": "m5.large", "additionalTags": {"old": "1"}},
-        "metadata": {"name": "copy", "annotations": {hostel_machines::CLONED_FROM_ANNOTATION: "origin"}},
+        "metadata": {"name": "copy", "annotations": {hostel_api::capi::CLONED_FROM_ANNOTATION: "origin"}},
     }))
     .await;
     rig.apply(json!({

@@ -27,7 +27,7 @@ impl Bench {
         let mut cluster = fixtures::cluster(fields);
         cluster.metadata.name = Some(name.to_owned());
         let api = Connection::new(server.client());
-        api.create(&crate::controller::objects::namespace(&cluster))
+        api.create(&crate::objects::namespace(&cluster))
             .await
             .unwrap();
         let runtime = PodRuntime::new(Connection::new(client), options);

@@ -5,14 +5,13 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context as _, Result, ensure};
 use hostel_api::{
-    aws_machine::{AWSMachine, AWSMachineTemplate},
     capacity_policy::CapacityPolicy,
     capi::{Machine, MachineDeployment, MachineSet},
     common::referenced_name,
     hosted_cluster::HostedCluster,
-    infra::{LocalMachine, LocalMachineTemplate, UserMachine},
     keys,
     node_pool::NodePool,
+    platform::PlatformType,
 };
 use hostel_control_plane::{
     Keys,
@@ -60,19 +59,17 @@ fn users_kinds() -> [ApiResource; 4] {
 }
 
 /// The kinds in the control plane's namespace. Owners come before what they own.
-fn planes_kinds() -> [ApiResource; 10] {
-    [
-        kind::<Secret>(),
-        kind::<ConfigMap>(),
-        kind::<LocalMachineTemplate>(),
-        kind::<AWSMachineTemplate>(),
+fn planes_kinds() -> Vec<ApiResource> {
+    let platforms = || PlatformType::all().map(PlatformType::describe);
+    let mut kinds = vec![kind::<Secret>(), kind::<ConfigMap>()];
+    kinds.extend(platforms().filter_map(|it| Some(it.template_kind?())));
+    kinds.extend([
         kind::<MachineDeployment>(),
         kind::<MachineSet>(),
         kind::<Machine>(),
-        kind::<LocalMachine>(),
-        kind::<AWSMachine>(),
-        kind::<UserMachine>(),
-    ]
+    ]);
+    kinds.extend(platforms().map(|it| (it.machine_kind)()));
+    kinds
 }
 
 pub fn api(management: &Connection, kind: &ApiResource, namespace: &str) -> Api<DynamicObject> {
@@ -237,7 +234,7 @@ impl Contents {
         let secret = take(&kind::<Secret>(), plane, Some(KEYS_SECRET)).pop();
         let keys = keys_in(&secret.context("it holds no keys")?.parse()?)?;
         let places = (users_kinds().map(|kind| (kind, namespace)).into_iter())
-            .chain(planes_kinds().map(|kind| (kind, plane)));
+            .chain(planes_kinds().into_iter().map(|kind| (kind, plane)));
         let others = places.flat_map(|(kind, namespace)| take(&kind, namespace, None));
         let others = others.collect();
         ensure!(

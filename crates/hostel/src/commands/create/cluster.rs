@@ -194,7 +194,6 @@ impl Flags {
                 "a PEM private key",
                 |text| text.contains("PRIVATE KEY-----"),
             )?;
-            let text = text.trim_start_matches('\u{feff}').to_owned();
             all.secrets.push(secret(
                 attach(&mut spec.service_account_signing_key, "sa-token-issuer-key"),
                 "key",
@@ -249,8 +248,9 @@ fn read(
         bytes.len() as u64 <= MAX_FILE_BYTES,
         "{origin}: the file is larger than 1 MiB"
     );
-    String::from_utf8(bytes)
+    hostel_api::manifest::decode_text(&bytes)
         .ok()
+        .map(String::from)
         .filter(|text| is_expected(text))
         .ok_or_else(|| anyhow!("{origin}: the file must hold {expected}"))
 }

@@ -43,7 +43,7 @@ pub fn node_pool(
     platform: NodePoolPlatform,
 ) -> NodePool {
     // hostel cannot replace a machine that the user brought.
-    let upgrade_type = if platform.type_ == PlatformType::None {
+    let upgrade_type = if !platform.type_.describe().makes_machines() {
         UpgradeType::InPlace
     } else {
         UpgradeType::Replace

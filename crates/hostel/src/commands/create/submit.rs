@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, anyhow, bail};
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::keys;
-use hostel_api::node_pool::{NodePool, PlatformType};
+use hostel_api::node_pool::NodePool;
 use hostel_api::version::Release;
 use hostel_reconcile::{Connection, Object, ObjectKey};
 use k8s_openapi::NamespaceResourceScope;
@@ -250,7 +250,7 @@ impl Manifests {
         for key in self
             .pools
             .iter()
-            .filter(|pool| pool.spec.platform.type_ != PlatformType::None)
+            .filter(|pool| pool.platform().makes_machines())
             .map(ObjectKey::of)
         {
             let pool = overview

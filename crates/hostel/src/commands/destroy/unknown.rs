@@ -2,24 +2,21 @@
 
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, ensure};
-use hostel_api::aws_machine::AWSMachine;
+use anyhow::{Context as _, Result, bail, ensure};
 use hostel_api::capi::Machine;
-use hostel_api::conditions;
-use hostel_api::hosted_cluster::recovery::{DESTROY_HOST, UNKNOWN_HOSTS};
+use hostel_api::hosted_cluster::recovery::DESTROY_HOST;
 use hostel_api::hosted_cluster::{HostedCluster, PlatformType};
 use hostel_api::keys;
 use hostel_packages::DEFAULT_VERSION;
 use hostel_reconcile::{Connection, Filter, ObjectKey, plane_of};
 use k8s_openapi::api::core::v1::Namespace;
-use kube::{Resource, ResourceExt};
+use kube::ResourceExt;
 use serde_json::json;
 
 use super::{Target, left_of_cluster};
 use crate::commands::create::manifests;
 use crate::context::Context;
 use crate::local_plane::LocalPlane;
-use crate::overview::{Feed, Look};
 use crate::unknown;
 
 /// Removes the control plane and hosts that a cluster without a HostedCluster has left. Returns
@@ -54,11 +51,19 @@ pub async fn destroy_cluster(
     let machines = management
         .list::<Machine>(Filter::namespace(&plane))
         .await?;
-    ensure!(
-        (machines.iter()).all(|it| it.spec.infrastructure_ref.kind != AWSMachine::kind(&())),
-        "cluster {key} has left machines on AWS, which only its own roles can remove; \
+    let in_cloud = PlatformType::all().find(|platform| {
+        let kind = (platform.describe().machine_kind)().kind;
+        platform.describe().cloud.is_some()
+            && machines
+                .iter()
+                .any(|it| it.spec.infrastructure_ref.kind == kind)
+    });
+    if let Some(platform) = in_cloud {
+        bail!(
+            "cluster {key} has left machines on {platform}, which only its own roles can remove; \
          first bring back its HostedCluster, from its manifest or with `hostel restore`"
-    );
+        );
+    }
 
     // The operator destroys only on a deletion, so it is given a HostedCluster to delete. The pause
     // keeps it from starting anything meanwhile.
@@ -95,10 +100,8 @@ pub async fn destroy_host(management: &Connection, cluster: &str, host: &Target)
     let cluster = (cluster.await?).with_context(|| {
         format!("there is no cluster {key}; `hostel destroy cluster` removes all that it has left")
     })?;
-    let is_named = |message: &str| message.split([' ', ',', ';']).any(|word| word == name);
-    let status = cluster.status.clone().unwrap_or_default();
-    if !conditions::find(&status.conditions, UNKNOWN_HOSTS).is_some_and(|it| is_named(&it.message))
-    {
+    let is_kept = |it: &HostedCluster| it.status.iter().any(|it| it.unknown_hosts.contains(name));
+    if !is_kept(&cluster) {
         let plane = plane_of(&key);
         ensure!(
             management.get::<Machine>(&plane, name).await?.is_none(),
@@ -111,16 +114,18 @@ pub async fn destroy_host(management: &Connection, cluster: &str, host: &Target)
     ))?;
     let order = |host: Option<&str>| json!({"metadata": {"annotations": {DESTROY_HOST: host}}});
     management.patch(&cluster, order(Some(name))).await?;
-    let feed = Feed::open(management, Some(&key.namespace)).await?;
-    feed.wait(host.timeout, |overview| {
-        let warnings = overview.cluster(&key).map(|it| &it.standing.warnings);
-        Ok(if warnings.into_iter().flatten().any(|it| is_named(it)) {
-            Look::Waiting(format!("host {name}: not removed yet"))
-        } else {
-            Look::Done
-        })
-    })
-    .await?;
+    let clusters = management
+        .cache_where::<HostedCluster>(Filter::name(&key.name).in_namespace(&key.namespace));
+    let removed = async {
+        let mut changes = clusters.changes();
+        clusters.ready().await;
+        while clusters.find(&key).is_some_and(|it| is_kept(&it)) {
+            changes.next().await;
+        }
+    };
+    (tokio::time::timeout(host.timeout, removed).await).with_context(|| {
+        format!("host {name} is still there; see `hostel status`, and run this again")
+    })?;
     management.patch(&cluster, order(None)).await?;
     Ok(true)
 }

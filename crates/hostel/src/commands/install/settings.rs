@@ -136,14 +136,16 @@ impl Settings {
             return Ok(None);
         };
         let read = || {
-            let mut text = String::new();
+            let mut bytes = Vec::new();
             let file = std::fs::File::open(path)?;
-            file.take(MAX_CREDENTIALS + 1).read_to_string(&mut text)?;
+            file.take(MAX_CREDENTIALS + 1).read_to_end(&mut bytes)?;
             ensure!(
-                text.len() as u64 <= MAX_CREDENTIALS,
+                bytes.len() as u64 <= MAX_CREDENTIALS,
                 "it is larger than 64 KiB"
             );
-            let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+            let text = hostel_api::manifest::decode_text(&bytes)
+                .map_err(anyhow::Error::msg)?
+                .replace("\r\n", "\n");
             ensure!(
                 text.lines()
                     .any(|line| line.trim_start().starts_with("[default]")),

@@ -8,7 +8,7 @@ use hostel_api::{
     hosted_cluster::HostedCluster,
     infra::{self, UserMachine, UserMachineSpec},
     keys, names,
-    node_pool::{NodePool, PlatformType},
+    node_pool::NodePool,
     node_spec::{MachineIdentity, V1},
 };
 use hostel_machine_config::Invitation;
@@ -55,7 +55,7 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<ExitCode> {
         .await?
         .ok_or_else(|| anyhow!("there is no NodePool {owner}"))?;
     ensure!(
-        pool.spec.platform.type_ == PlatformType::None,
+        !pool.platform().makes_machines(),
         "NodePool {owner} makes its own machines; for yours, make a pool with `hostel create nodepool none`"
     );
     ensure!(

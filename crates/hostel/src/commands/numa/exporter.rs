@@ -1,6 +1,6 @@
 //! `hostel numa exporter`.
 
-use std::{net::SocketAddr, path::PathBuf, process::ExitCode, sync::Once, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::{Context as _, Result};
 use hostel_api::duration;
@@ -11,7 +11,7 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 
-use crate::{context::Context, metrics, program_pages, service::object_key};
+use crate::{context::Context, metrics, service::object_key};
 
 /// Publish this node's NodeResourceTopology; the operator runs it on the nodes of each pool
 #[derive(clap::Args)]
@@ -94,15 +94,8 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
         ));
     }
     let mut terminate = signal(SignalKind::terminate())?;
-    let started = Once::new();
-    let healthy = |is_healthy| {
-        metrics::set_ready(is_healthy);
-        if is_healthy {
-            started.call_once(program_pages::release);
-        }
-    };
     tokio::select! {
-        never = exporter::run(cluster, options, healthy) => match never {},
+        never = exporter::run(cluster, options, metrics::set_ready) => match never {},
         _ = terminate.recv() => Ok(ExitCode::SUCCESS),
     }
 }

@@ -3,7 +3,7 @@
 use std::{cell::OnceCell, sync::Arc};
 
 use anyhow::{Context as _, Result, ensure};
-use hostel_api::{infra::LocalMachine, names};
+use hostel_api::{infra::LocalMachine, names, platform::PlatformType};
 use hostel_control_plane::{Identity, IgnitionEndpoint, PodOptions, PodRuntime, Runtime};
 use hostel_local::{
     LocalProvider,
@@ -191,16 +191,24 @@ impl<'a> Operator<'a> {
 
     async fn machines(&mut self, service: &mut Service) -> Result<()> {
         let mut providers = Providers::default();
-        if matches!(self.place, Place::Local { .. }) {
-            let (home, _) = self.claim(service, Controller::Machines).await?;
-            let simulated = crate::simulation::provider(&home, self.management.shard());
-            let local = LocalProvider::new(home, Toolchain::from_env()?, simulated);
-            providers = providers.with::<LocalMachine>(Arc::new(local));
-        }
-        #[cfg(feature = "aws")]
-        {
-            let ec2 = hostel_aws::machines::Ec2::new(self.aws());
-            providers = providers.with::<hostel_api::aws_machine::AWSMachine>(Arc::new(ec2));
+        for platform in PlatformType::all() {
+            match platform {
+                PlatformType::Local if matches!(self.place, Place::Local { .. }) => {
+                    let (home, _) = self.claim(service, Controller::Machines).await?;
+                    let simulated = crate::simulation::provider(&home, self.management.shard());
+                    let local = LocalProvider::new(home, Toolchain::from_env()?, simulated);
+                    providers = providers.with::<LocalMachine>(Arc::new(local));
+                }
+                PlatformType::Aws => {
+                    #[cfg(feature = "aws")]
+                    {
+                        let ec2 = hostel_aws::machines::Ec2::new(self.aws());
+                        providers =
+                            providers.with::<hostel_api::aws_machine::AWSMachine>(Arc::new(ec2));
+                    }
+                }
+                PlatformType::Local | PlatformType::None => {}
+            }
         }
         let (management, choice) = (self.management.clone(), self.options.machine_controllers);
         service.spawn(run_machines(management, self.guests(), providers, choice));

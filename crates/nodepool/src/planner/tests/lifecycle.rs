@@ -1,5 +1,6 @@
 use std::sync::Arc;
 
+use hostel_api::aws_machine::AWSMachineTemplate;
 use hostel_api::capi::PAUSED_ANNOTATION;
 use jiff::SignedDuration;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -243,8 +244,9 @@ fn a_pool_of_an_unknown_instance_type_scales_to_zero_once_its_template_has_a_cap
             .message(AUTOSCALING_ENABLED)
             .starts_with("between 1 and 3")
     );
-    Arc::make_mut(&mut world.owned.aws_templates[0]).status =
-        typed(json!({"capacity": {"cpu": "2"}}));
+    let mut template = world.templates::<AWSMachineTemplate>().remove(0);
+    Arc::make_mut(&mut template).status = typed(json!({"capacity": {"cpu": "2"}}));
+    world.owned.templates[0] = template.into();
     world.settle();
     assert_eq!(world.message(AUTOSCALING_ENABLED), "between 0 and 3 nodes");
 }
@@ -440,7 +442,7 @@ fn an_in_place_pool_keeps_its_last_template_until_no_machine_can_need_it() {
         Arc::make_mut(&mut world.owned.sets[0]).status = typed(status);
         world.set(json!({"platform": platform}));
         world.settle();
-        world.owned.local_templates.len()
+        world.owned.templates.len()
     };
     let simulated = json!({"type": "Local", "local": {"simulated": true}});
     assert_eq!(templates_after(simulated.clone(), 1, 2), 2);
@@ -457,10 +459,10 @@ fn a_template_stays_while_the_deployment_may_still_make_a_set_for_it() {
         world.set(json!({"platform": {"type": "Local", "local": local}}));
         world.settle();
     }
-    assert_eq!(world.owned.local_templates.len(), 3);
+    assert_eq!(world.owned.templates.len(), 3);
     world.finish();
-    assert_eq!(world.owned.local_templates.len(), 3, "its sets are late");
+    assert_eq!(world.owned.templates.len(), 3, "its sets are late");
     world.launch("last", joined());
     world.settle();
-    assert_eq!(world.owned.local_templates.len(), 2);
+    assert_eq!(world.owned.templates.len(), 2);
 }

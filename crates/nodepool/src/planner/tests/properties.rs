@@ -1,10 +1,10 @@
+use hostel_reconcile::named;
 use jiff::SignedDuration;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::world::{World, config_map, file};
 use crate::owned::boots_from;
-use crate::write::named;
 use crate::{config, tokens};
 
 #[derive(Clone, Debug)]
@@ -80,7 +80,7 @@ proptest! {
             for spec in templates {
                 prop_assert!(all.iter().any(|it| user_data(it) == boots_from(spec) && it.expires_at.is_none()));
                 prop_assert!(named(&owned.secrets, &boots_from(spec).unwrap()).is_some());
-                prop_assert!(named(&owned.local_templates, &spec.infrastructure_ref.name).is_some());
+                prop_assert!(owned.templates.iter().any(|it| it.name() == spec.infrastructure_ref.name));
             }
             prop_assert!(world.due.is_some_and(|due| due > world.now));
         }

@@ -1,3 +1,4 @@
+use hostel_api::aws_machine::AWSMachineTemplate;
 use hostel_api::node_pool::NodePool;
 use serde_json::{Value, json};
 
@@ -122,7 +123,7 @@ fn a_pool_waits_for_its_default_image_and_another_default_rolls_nothing() {
         world.verdict("ValidPlatformImage"),
         "False/DefaultImagePending"
     );
-    assert!(world.owned.aws_templates.is_empty());
+    assert!(world.owned.templates.is_empty());
     for default in ["ami-first", "ami-newer"] {
         let annotations = world.pool.metadata.annotations.get_or_insert_default();
         annotations.insert(
@@ -131,9 +132,8 @@ fn a_pool_waits_for_its_default_image_and_another_default_rolls_nothing() {
         );
         world.settle();
         let images = world
-            .owned
-            .aws_templates
-            .iter()
+            .templates::<AWSMachineTemplate>()
+            .into_iter()
             .map(|it| json!(it.spec.template.spec.ami));
         assert_eq!(Vec::from_iter(images), [json!({"id": "ami-first"})]);
     }

@@ -1,5 +1,6 @@
 use std::sync::Arc;
 
+use hostel_reconcile::named;
 use jiff::SignedDuration;
 use kube::ResourceExt;
 use serde_json::json;
@@ -7,7 +8,6 @@ use serde_json::json;
 use super::world::{World, file};
 use crate::tokens::lifecycle::{GRACE, ROTATE_AFTER};
 use crate::tokens::{self, Token, user_data_secret_name};
-use crate::write::named;
 
 const SECOND: SignedDuration = SignedDuration::from_secs(1);
 

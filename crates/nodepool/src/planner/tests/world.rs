@@ -6,9 +6,11 @@ use hostel_api::capi::{Machine, MachineDeployment, MachineSet};
 use hostel_api::conditions::{self, Condition};
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::node_pool::NodePool;
+use hostel_api::{aws_machine::AWSMachineTemplate, infra::LocalMachineTemplate};
+use hostel_reconcile::{AnyObject, Object, plan::Change};
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::{Resource, ResourceExt};
+use kube::ResourceExt;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -16,7 +18,6 @@ use crate::config::{GENERATED_LABEL, Sources};
 use crate::owned::Owned;
 use crate::planner::{self, Inputs, Observed, Programs, teardown};
 use crate::tokens::{Credential, Token, lifecycle};
-use crate::write::{Change, Write};
 
 pub fn typed<K: DeserializeOwned>(value: Value) -> K {
     serde_json::from_value(value).unwrap()
@@ -116,7 +117,7 @@ impl World {
             .filter(|it| it.labels().contains_key(GENERATED_LABEL));
         self.sources.generated = generated.cloned().collect();
         let plan = if self.pool.metadata.deletion_timestamp.is_some() {
-            teardown::plan(&self.pool, &self.owned, self.now)
+            teardown::plan(&Arc::new(self.pool.clone()), &self.owned, self.now)
         } else {
             let observed = Observed {
                 pool: Arc::new(self.pool.clone()),
@@ -135,28 +136,38 @@ impl World {
             planner::plan(&observed, self.now, &mut Credential::random)
         };
         let mut log = Vec::new();
-        if plan.metadata != self.pool.metadata {
-            log.push("metadata".to_owned());
-        }
-        for write in plan.ordered.0.into_iter().chain(plan.independent.0) {
-            log.push(write.to_string());
-            let owned = &mut self.owned;
-            match write {
-                Write::Secret(it) => store(&mut owned.secrets, it),
-                Write::ConfigMap(it) => store(&mut owned.config_maps, it),
-                Write::LocalMachineTemplate(it) => store(&mut owned.local_templates, it),
-                Write::AWSMachineTemplate(it) => store(&mut owned.aws_templates, it),
-                Write::MachineDeployment(it) => store(&mut owned.deployments, it),
-                Write::MachineSet(it) => store(&mut owned.sets, it),
-                Write::MachineHealthCheck(it) => store(&mut owned.health_checks, it),
-                Write::Machine(it) => store(&mut owned.machines, it),
+        for write in plan.writes() {
+            match &write.change {
+                Change::Update(update) if let Some(pool) = update.wanted.downcast::<NodePool>() => {
+                    if update.is_status {
+                        log.push("status".to_owned());
+                        self.pool.status.clone_from(&pool.status);
+                    } else {
+                        log.push("metadata".to_owned());
+                        self.pool.metadata.clone_from(&pool.metadata);
+                    }
+                }
+                change => {
+                    log.push(write.to_string());
+                    let owned = &mut self.owned;
+                    store(&mut owned.secrets, change);
+                    store(&mut owned.config_maps, change);
+                    store(&mut owned.deployments, change);
+                    store(&mut owned.sets, change);
+                    store(&mut owned.health_checks, change);
+                    store(&mut owned.machines, change);
+                    let (mut local, mut aws) = (
+                        self.templates::<LocalMachineTemplate>(),
+                        self.templates::<AWSMachineTemplate>(),
+                    );
+                    store(&mut local, change);
+                    store(&mut aws, change);
+                    let all = local.into_iter().map(AnyObject::from);
+                    self.owned.templates = all.chain(aws.into_iter().map(Into::into)).collect();
+                }
             }
         }
-        if Some(&plan.status) != self.pool.status.as_ref() {
-            log.push("status".to_owned());
-        }
-        (self.pool.metadata, self.pool.status, self.due) =
-            (plan.metadata, Some(plan.status), plan.due);
+        self.due = plan.due;
         log
     }
 
@@ -196,6 +207,14 @@ impl World {
         self.settle()
     }
 
+    pub fn templates<K: Object>(&self) -> Vec<Arc<K>> {
+        self.owned
+            .templates
+            .iter()
+            .filter_map(AnyObject::downcast)
+            .collect()
+    }
+
     pub fn deployment(&self) -> &MachineDeployment {
         &self.owned.deployments[0]
     }
@@ -222,30 +241,32 @@ impl World {
     }
 }
 
-fn store<K: Resource + Clone + serde::Serialize>(objects: &mut Vec<Arc<K>>, change: Change<K>) {
-    let position =
-        |objects: &[Arc<K>], of: &K| objects.iter().position(|it| it.name_any() == of.name_any());
+/// Does nothing for a change to another kind.
+fn store<K: Object>(objects: &mut Vec<Arc<K>>, change: &Change) -> Option<()> {
+    let position = |of: &AnyObject| objects.iter().position(|it| it.name_any() == of.name());
     match change {
-        Change::Create(mut object) => {
-            assert_eq!(
-                position(objects, &object),
-                None,
-                "{} exists",
-                object.name_any()
-            );
-            Arc::make_mut(&mut object).meta_mut().generation = Some(1);
-            objects.push(object);
+        Change::Create(object) => {
+            let mut new = object.downcast::<K>()?;
+            assert_eq!(position(object), None, "{object} exists");
+            Arc::make_mut(&mut new).meta_mut().generation = Some(1);
+            objects.push(new);
         }
-        Change::Update { live, mut wanted } => {
+        Change::Update(update) => {
+            let (live, mut wanted) = (update.live.downcast::<K>()?, update.wanted.downcast::<K>()?);
             if json!(live).get("spec") != json!(wanted).get("spec") {
                 *Arc::make_mut(&mut wanted)
                     .meta_mut()
                     .generation
                     .get_or_insert(0) += 1;
             }
-            let index = position(objects, &live).unwrap();
+            let index = position(&update.live).unwrap();
             objects[index] = wanted;
         }
-        Change::Delete(object) => drop(objects.remove(position(objects, &object).unwrap())),
+        Change::Delete(object) => {
+            object.downcast::<K>()?;
+            objects.remove(position(object).unwrap());
+        }
+        Change::Apply(_) | Change::Confirm(..) => panic!("no pool that exists needs that"),
     }
+    Some(())
 }

@@ -81,7 +81,7 @@ impl Server {
 struct Judges {
     theirs: Server,
     ours: Server,
-    offline: Admission,
+    offline: &'static Admission,
     readable: fn(Value) -> bool,
     disagreements: Vec<String>,
     exceptions_seen: BTreeSet<&'static str>,
@@ -148,7 +148,7 @@ fn read(path: &Path) -> impl Iterator<Item = Value> + use<> {
 async fn compare_kind<K>(
     server: &ApiServer,
     upstream: &Path,
-    offline: Admission,
+    offline: &'static Admission,
 ) -> BTreeSet<&'static str>
 where
     K: Resource<DynamicType = ()> + DeserializeOwned,

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use hostel_api::backoff::Backoff;
 use hostel_reconcile::describe;
 use jiff::Timestamp;
 use reqwest::{Method, RequestBuilder, StatusCode, header, redirect::Policy};
@@ -278,7 +279,8 @@ impl Client {
         request: impl Fn() -> RequestBuilder,
         repeatable: bool,
     ) -> Result<Reply, Failure> {
-        for retry in 0..RETRIES {
+        let mut backoff = Backoff::new(self.retry_delay, Duration::MAX);
+        for _ in 0..RETRIES {
             let asked = match attempt(request()).await {
                 Ok(reply)
                     if matches!(reply.status.as_u16(), 429 | 503)
@@ -289,8 +291,7 @@ impl Client {
                 Err(_) if repeatable => Duration::ZERO,
                 outcome => return outcome,
             };
-            let delay = (self.retry_delay * (1 << retry)).mul_f64(rand::random_range(0.8..1.2));
-            tokio::time::sleep(delay.max(asked.min(MAX_RETRY_AFTER))).await;
+            tokio::time::sleep(backoff.next_delay().max(asked.min(MAX_RETRY_AFTER))).await;
         }
         attempt(request()).await
     }

@@ -6,6 +6,7 @@ use hostel_api::hosted_cluster::{
 };
 use hostel_api::{keys::PUBLIC_IPS, names};
 use hostel_aws::{iam, infra};
+use hostel_control_plane::planner::{self, Observed};
 use kube::ResourceExt;
 
 use super::ClusterFlags;
@@ -68,7 +69,11 @@ impl ClusterFlags {
             resource_tags: tags.collect(),
             ..AwsCluster::default()
         });
-        let problems = hostel_control_plane::problems(&cluster);
+        let problems = planner::check(&Observed::without_runtime(
+            cluster.clone().into(),
+            Vec::new(),
+        ))
+        .refusals();
         ensure!(
             problems.is_empty(),
             "cluster {} could not work: {}",

@@ -1,0 +1,220 @@
+//! The one place that turns a platform into a description of its machines and kinds.
+//!
+//! Other crates read the description. The few that build a platform's own objects match on
+//! [`PlatformType`] or [`Hardware`] without a wildcard, so a new platform does not compile until they know it.
+
+use kube::api::ApiResource;
+
+pub use crate::common::PlatformType;
+use crate::{
+    aws_machine::{AWSMachine, AWSMachineTemplate},
+    infra::{LocalMachine, LocalMachineTemplate, UserMachine},
+    node_pool::{NodePool, NodePoolPlatform},
+};
+
+/// What a simulated pool has if it names no type.
+pub const DEFAULT_SIMULATED_TYPE: &str = "m5.xlarge";
+
+/// What all machines of a platform have in common.
+#[derive(Clone, Copy)]
+pub struct Platform {
+    /// The kind of its Machines' infrastructure objects.
+    pub machine_kind: fn() -> ApiResource,
+    /// The kind that those are copied from. `None` where users bring the machines.
+    pub template_kind: Option<fn() -> ApiResource>,
+    /// The cloud, as TuneD's `provider-` profiles name it.
+    pub cloud: Option<&'static str>,
+    /// Its hosts run on the operator's own machine, so its control planes are processes there.
+    pub needs_local_runtime: bool,
+}
+
+impl Platform {
+    pub fn makes_machines(self) -> bool {
+        self.template_kind.is_some()
+    }
+}
+
+impl PlatformType {
+    pub fn describe(self) -> Platform {
+        match self {
+            Self::Local => Platform {
+                machine_kind: || ApiResource::erase::<LocalMachine>(&()),
+                template_kind: Some(|| ApiResource::erase::<LocalMachineTemplate>(&())),
+                cloud: None,
+                needs_local_runtime: true,
+            },
+            Self::Aws => Platform {
+                machine_kind: || ApiResource::erase::<AWSMachine>(&()),
+                template_kind: Some(|| ApiResource::erase::<AWSMachineTemplate>(&())),
+                cloud: Some("aws"),
+                needs_local_runtime: false,
+            },
+            Self::None => Platform {
+                machine_kind: || ApiResource::erase::<UserMachine>(&()),
+                template_kind: None,
+                cloud: None,
+                needs_local_runtime: false,
+            },
+        }
+    }
+
+    /// Every platform. A chain of matches gives them, since a list would compile with one left out.
+    pub fn all() -> impl Iterator<Item = Self> {
+        std::iter::successors(Some(Self::Local), |platform| match platform {
+            Self::Local => Some(Self::Aws),
+            Self::Aws => Some(Self::None),
+            Self::None => None,
+        })
+    }
+}
+
+/// What one pool's nodes run on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hardware<'a> {
+    /// The operator's machine, whose kernel they share.
+    ManagementHost,
+    /// Nothing: they only report the capacity of an instance type.
+    Simulated { instance_type: &'a str },
+    VirtualMachine {
+        instance_type: &'a str,
+        disk_gib: Option<u64>,
+    },
+    /// Machines that users bring.
+    Unknown,
+}
+
+impl<'a> Hardware<'a> {
+    /// The type that decides what the nodes have.
+    pub fn instance_type(self) -> Option<&'a str> {
+        match self {
+            Self::Simulated { instance_type } | Self::VirtualMachine { instance_type, .. } => {
+                Some(instance_type)
+            }
+            Self::ManagementHost | Self::Unknown => None,
+        }
+    }
+
+    /// Where the nodes get the kubelet and the other programs.
+    pub fn programs(self) -> ProgramSource {
+        match self {
+            Self::ManagementHost => ProgramSource::OperatorCache,
+            Self::VirtualMachine { .. } => ProgramSource::IgnitionServer,
+            Self::Unknown => ProgramSource::OwnDownload,
+            Self::Simulated { .. } => ProgramSource::NotNeeded,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProgramSource {
+    /// The operator's cache is mounted into them.
+    OperatorCache,
+    /// They download the operator's own copies.
+    IgnitionServer,
+    /// The agent fetches them, before it drains.
+    OwnDownload,
+    NotNeeded,
+}
+
+impl ProgramSource {
+    /// Whether a version that the operator cannot fetch is one that nodes cannot have.
+    pub fn is_the_operator(self) -> bool {
+        match self {
+            Self::OperatorCache | Self::IgnitionServer => true,
+            Self::OwnDownload | Self::NotNeeded => false,
+        }
+    }
+}
+
+impl NodePool {
+    pub fn platform(&self) -> Platform {
+        self.spec.platform.type_.describe()
+    }
+
+    pub fn hardware(&self) -> Hardware<'_> {
+        self.spec.platform.read().1
+    }
+
+    /// The instance type as the spec has it, whether or not it decides anything.
+    pub fn named_instance_type(&self) -> Option<&str> {
+        self.spec.platform.read().0
+    }
+}
+
+impl NodePoolPlatform {
+    fn read(&self) -> (Option<&str>, Hardware<'_>) {
+        match self.type_ {
+            PlatformType::Local => {
+                let local = self.local.as_ref();
+                let named = local.and_then(|it| it.instance_type.as_deref());
+                let instance_type = named.unwrap_or(DEFAULT_SIMULATED_TYPE);
+                match local.is_some_and(|it| it.simulated) {
+                    true => (named, Hardware::Simulated { instance_type }),
+                    false => (named, Hardware::ManagementHost),
+                }
+            }
+            PlatformType::Aws => {
+                let named = self.aws.as_ref().map(|it| it.instance_type.as_str());
+                let volume = self.aws.as_ref().and_then(|it| it.root_volume.as_ref());
+                let hardware = Hardware::VirtualMachine {
+                    instance_type: named.unwrap_or_default(),
+                    disk_gib: volume.and_then(|it| it.size.try_into().ok()),
+                };
+                (named, hardware)
+            }
+            PlatformType::None => (None, Hardware::Unknown),
+        }
+    }
+
+    /// Makes these the options of machines of another instance type. The error says why they cannot be.
+    pub fn set_instance_type(&mut self, name: &str, changes_arch: bool) -> Result<(), String> {
+        match self.type_ {
+            PlatformType::Local => match self.local.as_mut().filter(|it| it.simulated) {
+                Some(_) if crate::shapes::lookup(name).is_none() => {
+                    return Err(format!(
+                        "only built-in instance types can be simulated, and {name} is not one"
+                    ));
+                }
+                Some(local) => local.instance_type = Some(name.to_owned()),
+                None => {}
+            },
+            PlatformType::Aws => {
+                let aws = self.aws.get_or_insert_default();
+                if aws.ami.is_some() && changes_arch {
+                    return Err(format!(
+                        "the template's AMI is not for the architecture of {name}"
+                    ));
+                }
+                name.clone_into(&mut aws.instance_type);
+            }
+            PlatformType::None => {}
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kube::ResourceExt;
+
+    use super::*;
+
+    #[test]
+    fn every_platform_of_the_schema_is_listed_and_its_kinds_are_installed() {
+        let schema = schemars::schema_for!(PlatformType);
+        assert_eq!(
+            schema.as_value()["enum"].as_array().unwrap().len(),
+            PlatformType::all().count()
+        );
+        let installed = Vec::from_iter(crate::crds::management().iter().map(ResourceExt::name_any));
+        for platform in PlatformType::all().map(PlatformType::describe) {
+            for kind in platform
+                .template_kind
+                .into_iter()
+                .chain([platform.machine_kind])
+            {
+                assert!(installed.contains(&format!("{}.{}", kind().plural, kind().group)));
+            }
+        }
+    }
+}
