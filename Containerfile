@@ -16,7 +16,7 @@ WORKDIR /source
 COPY Cargo.toml Cargo.lock ./
 COPY crates crates
 COPY charts charts
-RUN cargo build --locked --release --package hostel --bin hostel ${CARGO_FLAGS}
+RUN cargo build --locked --release --package hostel --bins ${CARGO_FLAGS}
 
 FROM ${BASE}
 # The Ignition server hands these to EC2 machines.
@@ -25,7 +25,7 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends ca-certificates ${NODE_PACKAGES} \
     && rm -rf /var/lib/apt/lists/*
 COPY LICENSE /usr/share/doc/hostel/LICENSE
-COPY --from=build /source/target/release/hostel /usr/local/bin/hostel
+COPY --from=build /source/target/release/hostel /source/target/release/hostel-node /usr/local/bin/
 # A number, so that a kubelet can tell that it is not root.
 USER 65532:65532
 ENTRYPOINT ["/usr/local/bin/hostel"]

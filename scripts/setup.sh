@@ -72,5 +72,5 @@ need_build_tools() {
 
 # Naming the whole workspace selects the same features as the tests do, so the two share their dependencies' builds.
 build_hostel() {
-    cargo build --manifest-path "$root/Cargo.toml" --locked --workspace --bin hostel "$@"
+    cargo build --manifest-path "$root/Cargo.toml" --locked --workspace --bin hostel --bin hostel-node "$@"
 }

@@ -10,7 +10,6 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Settings, Site,
     pki::{self, Credential, Identity, PkiError},
-    tunnel,
 };
 
 pub(crate) const CLUSTER_CA: &str = "cluster-ca";
@@ -200,7 +199,7 @@ fn certificates(settings: &Settings, site: &Site) -> Vec<(&'static str, Vec<Stri
     if settings.pods.is_some() {
         all.push((
             "tunnel",
-            vec![tunnel::SERVER_NAME, &site.tunnel.internal.host],
+            vec![hostel_tunnel::SERVER_NAME, &site.tunnel.internal.host],
         ));
         clients.push("tunnel-client");
     }
@@ -240,11 +239,11 @@ fn identity(name: &str, hosts: Vec<String>) -> Option<(&'static str, Identity)> 
         "kube-scheduler" => Identity::client("system:kube-scheduler"),
         "admin" => master("system:admin"),
         "cloud-controller-manager" => master("system:cloud-controller-manager"),
-        "tunnel" => peer(tunnel::SERVER, hosts),
+        "tunnel" => peer(hostel_tunnel::SERVER, hosts),
         // Renewing it restarts the API server, which holds longer-lived keys beside it anyway.
         "tunnel-client" => Identity {
             lifetime: Some(pki::AUTHORITY_LIFE),
-            ..Identity::client(tunnel::CLIENT)
+            ..Identity::client(hostel_tunnel::CLIENT)
         },
         _ => return None,
     };

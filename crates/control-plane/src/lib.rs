@@ -26,7 +26,6 @@ mod restarts;
 mod runtime;
 mod settings;
 pub mod store;
-pub mod tunnel;
 
 pub use api_server::{becomes_ready, install_crds};
 pub use components::components;

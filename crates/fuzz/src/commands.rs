@@ -78,7 +78,7 @@ pub fn backup_objects(input: &[u8]) -> Option<()> {
     };
     let users = &backup.manifest.namespace;
     let planes = hostel_api::names::control_plane_namespace(users, &backup.manifest.name);
-    for object in fuzzing::restored(&backup)? {
+    for object in hostel_backup::fuzzing::restored(&backup)? {
         let (metadata, data) = (object.metadata, object.data);
         assert!([users, &planes].contains(&&metadata.namespace.unwrap()));
         assert!(!metadata.name.unwrap().contains(['/', '?', '%']));

@@ -2,9 +2,9 @@
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use hostel_api::{capi::Machine, keys, names::bootstrap_group};
-use hostel_control_plane::tunnel::fuzzing as tunnel;
 use hostel_machines::fuzzing::{CLIENT_SIGNER, SERVING_SIGNER, review};
 use hostel_nodepool::ignition::fuzzing as ignition;
+use hostel_tunnel::fuzzing as tunnel;
 use http::{HeaderMap, HeaderValue};
 use k8s_openapi::{ByteString, api::certificates::v1::CertificateSigningRequestSpec};
 use serde_json::json;

@@ -1,13 +1,11 @@
 //! The command line, and the wiring of traits to their implementations.
 
-mod allocator;
 mod commands;
 mod confirm;
 mod context;
 mod local_plane;
 mod metrics;
 mod output;
-mod overview;
 mod service;
 mod simulation;
 mod unknown;
@@ -15,8 +13,8 @@ mod unknown;
 use std::{path::PathBuf, process::ExitCode};
 
 use clap::Parser;
+use hostel_node::{allocator, process};
 use tokio::runtime::Builder;
-use tracing_subscriber::EnvFilter;
 
 #[doc(hidden)]
 pub use crate::commands::fuzzing;
@@ -57,52 +55,11 @@ pub fn main() -> ExitCode {
     if !matches!(cli.command, Command::Plan(_)) {
         allocator::configure();
     }
-    start_logging();
     let context = Context::new(cli.kubeconfig);
     // The exporter runs on every node, where worker threads would only cost memory.
-    let mut runtime = match &cli.command {
+    let runtime = match &cli.command {
         Command::Numa(args) if args.is_exporter() => Builder::new_current_thread(),
         _ => Builder::new_multi_thread(),
     };
-    let outcome = runtime
-        .enable_all()
-        .build()
-        .map_err(anyhow::Error::from)
-        .and_then(|runtime| {
-            let outcome = runtime.block_on(cli.command.run(&context));
-            // A download that was interrupted must not hold up the exit.
-            runtime.shutdown_background();
-            outcome
-        });
-    outcome.unwrap_or_else(|error| {
-        let error = hostel_reconcile::describe(error.as_ref());
-        if logs_json() {
-            tracing::error!("{error}");
-        } else {
-            output::note(format_args!("error: {error}"));
-        }
-        ExitCode::FAILURE
-    })
-}
-
-fn logs_json() -> bool {
-    std::env::var_os("HOSTEL_LOG_FORMAT").is_some_and(|format| format == "json")
-}
-
-fn start_logging() {
-    // kube logs every refused connection, and queues report those that persist.
-    let default = || {
-        EnvFilter::new("warn,hostel=info,kube_client=off,kube_runtime=off,netlink_packet_route=off")
-    };
-    let logger = tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_from_env("HOSTEL_LOG").unwrap_or_else(|_| default()))
-        .with_writer(std::io::stderr)
-        // A line that cannot be written, as on a full disk, would otherwise panic its task.
-        .log_internal_errors(false)
-        .with_target(false);
-    if logs_json() {
-        logger.json().flatten_event(true).init();
-    } else {
-        logger.with_ansi(console::colors_enabled_stderr()).init();
-    }
+    process::run(runtime, cli.command.run(&context))
 }

@@ -5,6 +5,7 @@ use std::{
     io::{ErrorKind, Write},
 };
 
+pub use hostel_node::process::note;
 use serde::Serialize;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -51,9 +52,4 @@ pub fn print(text: impl Display) -> anyhow::Result<()> {
 
 pub fn print_json(value: &impl Serialize) -> anyhow::Result<()> {
     print(serde_json::to_string_pretty(value)?)
-}
-
-/// A line of progress.
-pub fn note(text: impl Display) {
-    let _ = writeln!(std::io::stderr().lock(), "{text}");
 }

@@ -88,7 +88,7 @@ impl Toolchain {
         let kubernetes = layout.add("kubernetes", "bin", kubernetes).await?;
         let plugins = named(CNI_PLUGINS.map(|name| here.cni_dir.join(name)));
         let cni_dir = layout.add("cni", "bin", plugins).await?;
-        let agent = [("hostel".into(), THIS_PROGRAM.into())].into();
+        let agent = [("hostel".into(), agent_program())].into();
         let agent = layout.add("agent", "bin", agent).await?.join("hostel");
         let mut images = Vec::new();
         for archive in here.images {
@@ -179,4 +179,13 @@ impl Layout {
         }));
         Ok(directory)
     }
+}
+
+/// `hostel-node` from beside this program. Someone who has copied `hostel` alone gives nodes that, which is larger.
+fn agent_program() -> PathBuf {
+    let beside = std::env::current_exe().map(|this| this.with_file_name("hostel-node"));
+    beside
+        .ok()
+        .filter(|path| path.is_file())
+        .unwrap_or(THIS_PROGRAM.into())
 }

@@ -44,7 +44,7 @@ pub use neighbours::Neighbours;
 pub use object::{Object, ObjectKey};
 pub use plan::{AnyObject, Lookup, Plan, Server, Update, Write, Writes, named};
 pub use queue::{Next, Queue, QueueKey};
-pub use quote::quote;
+pub use quote::{one_line, quote};
 pub use ration::Ration;
 pub use referenced::Referenced;
 pub use shard::{LabelSelector, SelectorError, Shard, Tenancy};

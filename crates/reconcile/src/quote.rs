@@ -7,6 +7,11 @@ const KEY_LENGTH: usize = 24;
 /// Within a word, what follows one of these is dropped.
 const SECRET_AFTER: [&str; 4] = ["password=", "secret=", "token=", "eyj"];
 
+/// Messages can come from a hosted cluster's nodes, and must not steer the terminal.
+pub fn one_line(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
 /// One line of bounded length, without control characters or anything shaped like a credential.
 pub fn quote(text: &str) -> String {
     // A PEM block spans words, so nothing after its start is kept.

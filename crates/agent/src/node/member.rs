@@ -3,9 +3,9 @@
 use std::{convert::Infallible, fs, future::pending, path::PathBuf, time::Duration};
 
 use hostel_api::node_spec::{NodeSpec, Registration};
-use hostel_control_plane::tunnel;
 use hostel_reconcile::{Connection, Filter, describe};
 use hostel_tuning::node as tuning;
+use hostel_tunnel as tunnel;
 use k8s_openapi::api::core::v1 as core;
 use kube::config::{Config, KubeConfigOptions, Kubeconfig};
 use rustls::pki_types::{CertificateDer, pem::PemObject};

@@ -3,12 +3,9 @@
 use serde_json::json;
 
 use super::Builder;
-use crate::{
-    keys::{
-        self, CLUSTER_CA, ENCRYPTION_KEY, ETCD_CA, FRONT_PROXY_CA, FRONT_PROXY_CLIENT,
-        SERVICE_ACCOUNT_KEY,
-    },
-    tunnel,
+use crate::keys::{
+    self, CLUSTER_CA, ENCRYPTION_KEY, ETCD_CA, FRONT_PROXY_CA, FRONT_PROXY_CLIENT,
+    SERVICE_ACCOUNT_KEY,
 };
 
 impl Builder<'_> {
@@ -136,7 +133,7 @@ impl Builder<'_> {
     /// The API server reads this certificate only once.
     fn egress(&mut self) {
         let client = self.keys.credential("tunnel-client");
-        let configuration = tunnel::egress_configuration(
+        let configuration = hostel_tunnel::egress_configuration(
             &self.site.tunnel.internal.to_string(),
             &self.write(
                 "cluster-ca.crt",

@@ -11,7 +11,6 @@ use crate::{
     Address, RuntimeError,
     add_ons::{self, Pace},
     planner::{Desired, Stop},
-    tunnel,
 };
 
 /// How often add-ons that were edited or deleted are put back, and a load balancer's name looked up.
@@ -76,7 +75,7 @@ impl Reconciler {
         // An add-on that the cluster refuses must not cost it the way to its API server.
         let (endpoints, announced, installed) = tokio::join!(
             endpoints,
-            tunnel::announce(connection, &tunnel),
+            hostel_tunnel::announce(connection, &tunnel, crate::CONTROLLER),
             add_ons::install(connection, settings, &dns_image, pace),
         );
         endpoints?;

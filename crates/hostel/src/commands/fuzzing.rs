@@ -1,18 +1,10 @@
 //! What the fuzz targets need of private parsers.
 
-use std::collections::HashMap;
-
 use clap::{Arg, CommandFactory};
-use hostel_control_plane::store::archive::Backup;
 use hostel_scaler::backend::ocm::Credentials;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
-use kube::api::DynamicObject;
 
-use super::{
-    backup::objects::Contents,
-    restore::objects::{make_runnable, renewed},
-    scaler::instascale,
-};
+use super::scaler::instascale;
 
 /// For each flag that takes a value, a command with that flag's parser alone, named like `hostel up --timeout`.
 pub fn flags() -> Vec<clap::Command> {
@@ -39,16 +31,4 @@ pub fn instascale_max_nodes(map: &ConfigMap) -> Option<u32> {
 
 pub fn instascale_credentials(secret: &Secret) -> Option<Credentials> {
     instascale::credentials(secret)
-}
-
-/// What a restore would create, if every object kept its UID.
-pub fn restored(backup: &Backup) -> Option<Vec<DynamicObject>> {
-    let contents = Contents::of(backup).ok()?;
-    let uids = (contents.others.iter()).filter_map(|it| it.object.metadata.uid.clone());
-    let uids = HashMap::from_iter(uids.map(|uid| (uid.clone(), uid)));
-    let mut cluster = renewed(&contents.cluster, &uids)?;
-    let stored = contents.cluster.parse().ok()?;
-    make_runnable(&mut cluster, &stored, &mut Vec::new());
-    let others = contents.others.iter().filter_map(|it| renewed(it, &uids));
-    Some(others.chain([cluster]).collect())
 }

@@ -12,17 +12,16 @@ use kube::{
 };
 use serde::Serialize;
 
-use super::{
-    install::{
-        live::{Action, Change, Installation},
-        parts::{self, OPERATOR},
-        rollout,
-        settings::Settings,
-        shards::{self, Operator},
-    },
-    operator::{self, definitions::Crd, ignition},
-};
 use crate::{confirm::Confirmation, context::Context, output::OutputArgs};
+use hostel_install::{
+    definitions::Crd,
+    ignition,
+    live::{Action, Change},
+    parts::{self, OPERATOR},
+    rollout,
+    settings::Settings,
+    shards::{self, Operator},
+};
 
 const NAMED: usize = 5;
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -34,7 +33,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
   hostel uninstall --namespace platform    # after `helm uninstall`, for the CRDs and the Ignition CA")]
 pub struct Args {
     /// The operator's namespace [default: where it is installed, else hostel]
-    #[arg(long, value_name = "NAME", value_parser = operator::namespace)]
+    #[arg(long, value_name = "NAME", value_parser = hostel_install::namespace)]
     namespace: Option<String>,
     #[command(flatten)]
     confirmation: Confirmation,
@@ -50,7 +49,7 @@ struct Removed {
 }
 
 pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
-    let installation = Installation::find(context, args.namespace).await?;
+    let installation = super::install::find(context, args.namespace).await?;
     let (cluster, namespace) = (&installation.cluster, &installation.namespace);
     ensure!(
         installation.deployment.is_some()
@@ -77,7 +76,7 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
         removed
             .changes
             .extend(installation.delete(&deployment).await?);
-        rollout::wait_for_pods_to_go(cluster, namespace, Operator::First).await?;
+        rollout::wait_for_pods_to_go(&installation, Operator::First).await?;
     }
     removed.note(
         installation

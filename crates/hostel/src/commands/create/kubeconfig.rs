@@ -3,6 +3,7 @@
 use anyhow::{Context as _, Result, bail};
 use hostel_api::conditions;
 use hostel_api::hosted_cluster::HostedCluster;
+use hostel_reconcile::one_line;
 use hostel_reconcile::{Connection, Filter, ObjectKey};
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
@@ -11,7 +12,6 @@ use super::dns_label;
 use super::manifests::DEFAULT_NAMESPACE;
 use crate::context::{Context, Intent};
 use crate::output::{self, Format, OutputArgs};
-use crate::overview::one_line;
 
 /// Print a hosted cluster's administrator kubeconfig
 #[derive(clap::Args)]

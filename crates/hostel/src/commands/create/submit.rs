@@ -8,6 +8,7 @@ use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::keys;
 use hostel_api::node_pool::NodePool;
 use hostel_api::version::Release;
+use hostel_reconcile::one_line;
 use hostel_reconcile::{Connection, Object, ObjectKey};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret};
@@ -20,7 +21,7 @@ use super::manifests::{FOR_INFRA, GOES_WITH_CLUSTER};
 use crate::context::{Context, Intent};
 use crate::local_plane::LocalPlane;
 use crate::output::{self, Format, OutputArgs};
-use crate::overview::{Feed, Look, Overview, Standing, State, one_line};
+use hostel_fleet::{Feed, Look, Overview, Standing, State};
 
 #[derive(clap::Args)]
 pub struct Submit {
@@ -134,8 +135,10 @@ impl Submit {
         manifests.create(management).await?;
         if self.wait {
             let feed = Feed::open(management, Some(&manifests.namespace())).await?;
-            feed.wait(self.timeout, |overview| manifests.progress(overview))
-                .await?;
+            feed.wait(self.timeout, crate::output::note, |overview| {
+                manifests.progress(overview)
+            })
+            .await?;
         }
         self.output.print(&self.result(manifests))
     }

@@ -13,6 +13,7 @@ use anyhow::{Result, bail};
 use hostel_api::hosted_cluster::{HostedCluster, PlatformType};
 use hostel_api::keys;
 use hostel_api::node_pool::NodePool;
+use hostel_reconcile::one_line;
 use hostel_reconcile::{Connection, Filter, Object, ObjectKey};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use serde::Serialize;
@@ -22,7 +23,7 @@ use super::create::manifests::{DEFAULT_NAMESPACE, GOES_WITH_CLUSTER};
 use crate::confirm::Confirmation;
 use crate::context::{Context, Intent};
 use crate::output::{self, OutputArgs};
-use crate::overview::{Feed, Look, Overview, PoolView, one_line};
+use hostel_fleet::{Feed, Look, Overview, PoolView};
 
 /// Keeps a deleted cluster's object until `destroy cluster aws` has cleared AWS.
 const HOLD: &str = "openshift.io/destroy-cluster";
@@ -256,7 +257,7 @@ async fn destroy<K: Object>(
     };
     management.delete(&object).await?;
     let feed = Feed::open(management, Some(&key.namespace)).await?;
-    feed.wait(limit, |overview| {
+    feed.wait(limit, output::note, |overview| {
         Ok(what_is_left(overview, key).map_or(Look::Done, Look::Waiting))
     })
     .await

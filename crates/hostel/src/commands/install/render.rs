@@ -6,13 +6,11 @@ use anyhow::{Context as _, Result};
 use hostel_reconcile::Neighbours;
 use serde_json::{Value, json};
 
-use super::{
+use crate::output;
+use hostel_install::{
+    DEFAULT_NAMESPACE, definitions,
     parts::{self, Fate},
     settings::Settings,
-};
-use crate::{
-    commands::operator::{self, DEFAULT_NAMESPACE, definitions},
-    output,
 };
 
 /// Print what `install` would apply, and touch no cluster
@@ -24,7 +22,7 @@ use crate::{
   hostel install render --outputs crds -o json")]
 pub struct Args {
     /// The operator's namespace
-    #[arg(long, value_name = "NAME", default_value = DEFAULT_NAMESPACE, value_parser = operator::namespace)]
+    #[arg(long, value_name = "NAME", default_value = DEFAULT_NAMESPACE, value_parser = hostel_install::namespace)]
     namespace: String,
     /// Which objects to print
     #[arg(long, value_enum, default_value_t, value_name = "WHICH")]

@@ -1,10 +1,6 @@
 //! `hostel node`: joining the user's own machines, and the stages of a local node's boot.
 
-mod agent;
-mod ec2;
 mod invite;
-mod join;
-mod system;
 
 use std::{ffi::OsString, process::ExitCode};
 
@@ -25,21 +21,14 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Command {
     Invite(invite::Args),
-    Join(join::Args),
-    /// What a local node's init runs
-    #[command(hide = true)]
-    Agent,
-    /// What the systemd unit of an EC2 instance runs
-    #[command(hide = true)]
-    Ec2(ec2::Args),
+    #[command(flatten)]
+    OnNode(hostel_node::Command),
 }
 
 pub async fn run(args: Args, context: &Context) -> anyhow::Result<ExitCode> {
     match args.command {
         Command::Invite(args) => invite::run(args, context).await,
-        Command::Join(args) => join::run(args, context).await,
-        Command::Agent => agent::run().await,
-        Command::Ec2(args) => ec2::run(args).await,
+        Command::OnNode(command) => command.run().await,
     }
 }
 

@@ -20,8 +20,8 @@ use kube::core::PartialObjectMeta;
 
 use super::{
     Controller, Options,
+    MachineControllers,
     ignition::{self, Published},
-    options::MachineControllers,
 };
 use crate::{commands::numa, context::Context, service::Service};
 

@@ -21,10 +21,8 @@ use kube::api::ObjectMeta;
 use tokio::sync::watch;
 
 use super::Options;
+use hostel_install::ignition::{CA_SECRET, SERVICE, published_address};
 
-pub const SERVICE: &str = "hostel-ignition";
-pub const CA_SECRET: &str = "hostel-ignition-ca";
-pub const CONTAINER_PORT: u16 = 8443;
 const FORMAT: &str = "1";
 /// Well within the last third of the shortest lifetime.
 const CHECK_INTERVAL: Duration = Duration::from_secs(10);
@@ -101,31 +99,6 @@ pub async fn start(
     let published = keeper.published.subscribe();
     service.spawn(keeper.run(tls));
     Ok(published)
-}
-
-/// `HOST:PORT`, once the flags and the Service together tell it.
-pub fn published_address(options: &Options, service: &Service) -> Option<String> {
-    let spec = service.spec.as_ref()?;
-    let port = spec.ports.as_ref()?.first()?;
-    let given = options.ignition_address.clone();
-    if given.as_ref().is_some_and(|given| given.contains(':')) {
-        return given;
-    }
-    let (host, port) = if spec.type_.as_deref() == Some("NodePort") {
-        (given.or(options.node_address.clone()), port.node_port?)
-    } else {
-        let balancer = service
-            .status
-            .as_ref()
-            .and_then(|it| it.load_balancer.as_ref());
-        let mut ingress = balancer.iter().flat_map(|it| it.ingress.iter().flatten());
-        let assigned = ingress.find_map(|it| {
-            let ip = it.ip.clone().filter(|ip| !ip.contains(':'));
-            it.hostname.clone().or(ip)
-        });
-        (given.or(assigned), port.port)
-    };
-    Some(format!("{}:{port}", host?))
 }
 
 /// Keeps the serving certificate in step with the CA, the address and the time.

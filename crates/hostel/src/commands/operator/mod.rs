@@ -1,9 +1,7 @@
 //! `hostel operator`: chooses where the controllers run, and when.
 
 mod controllers;
-pub mod definitions;
-pub mod ignition;
-mod options;
+mod ignition;
 
 use std::{net::SocketAddr, process::ExitCode, time::Duration};
 
@@ -11,13 +9,11 @@ use anyhow::Result;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use self::controllers::{Operator, Place};
-pub use self::options::{Controller, Options, namespace};
 use crate::{
     context::{Context, Intent},
     service::ServiceArgs,
 };
-
-pub const DEFAULT_NAMESPACE: &str = "hostel";
+use hostel_install::{MachineControllers, Controller, Options, definitions, namespace};
 
 /// Run the controllers in the foreground
 #[derive(clap::Args)]
@@ -37,7 +33,7 @@ pub struct Args {
     installed_in: Option<String>,
     /// Where an installed operator's Ignition server listens
     #[arg(long, value_name = "IP:PORT", requires = "installed_in")]
-    #[arg(default_value_t = SocketAddr::from(([0, 0, 0, 0], ignition::CONTAINER_PORT)))]
+    #[arg(default_value_t = SocketAddr::from(([0, 0, 0, 0], hostel_install::ignition::CONTAINER_PORT)))]
     ignition_listen: SocketAddr,
     /// Leave the Ignition server, which serves all clusters, to the operator of another shard
     #[arg(long, requires = "cluster_selector")]

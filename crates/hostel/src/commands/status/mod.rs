@@ -18,8 +18,8 @@ use serde::Serialize;
 use crate::context::{Context, Intent};
 use crate::local_plane::LocalPlane;
 use crate::output::{self, Format, OutputArgs};
-use crate::overview::{self, Feed, Overview};
 use crate::unknown::{self, UnknownCluster};
+use hostel_fleet::{Feed, Overview};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -93,7 +93,7 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
     };
     let sources = Sources {
         feed: Feed::open(&management, args.namespace.as_deref()).await?,
-        namespaces: overview::watch(&management, unknown::control_plane_namespaces())
+        namespaces: hostel_fleet::watch(&management, unknown::control_plane_namespaces())
             .await
             .ok(),
         plane: LocalPlane::behind(context, &management).await,

@@ -4,7 +4,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::Status;
-use crate::overview::Overview;
+use hostel_fleet::Overview;
 
 /// At generation 2. Each condition is a type, a status, a message, and the generation that it is about.
 fn object<K: DeserializeOwned>(

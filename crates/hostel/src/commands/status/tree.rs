@@ -3,8 +3,9 @@
 use std::fmt::{self, Formatter};
 
 use super::{Local, Status};
-use crate::overview::{ClusterView, MachineView, PoolView, Standing, State, one_line};
 use crate::unknown::UnknownCluster;
+use hostel_fleet::{ClusterView, MachineView, PoolView, Standing, State};
+use hostel_reconcile::one_line;
 
 /// A larger pool shows the machines that are not ready first, and counts the rest.
 const MACHINES_SHOWN: usize = 20;

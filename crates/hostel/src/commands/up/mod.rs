@@ -145,7 +145,7 @@ async fn start(args: &Args, home: &Home, toolchain: &Toolchain) -> Result<Summar
     }
     progress.waiting("the management plane");
     let management = management::start(home, toolchain).await?;
-    super::install::policies::apply(&management).await?;
+    hostel_install::policies::apply(&management).await?;
     progress.done("The management plane is ready");
     if !args.no_operator {
         supervisor

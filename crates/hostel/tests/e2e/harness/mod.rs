@@ -185,12 +185,21 @@ impl Host {
             kubectl,
         };
         // Outside the build directory, where a rebuild cannot change it under a running test.
-        let built = program_under_test();
-        if std::fs::hard_link(&built, host.program()).is_err() {
-            // A file that this process writes is busy for as long as another test's fork holds it open.
-            let mut copy = std::process::Command::new("cp");
-            let copied = copy.arg(built).arg(host.program()).status();
-            assert!(copied.unwrap().success());
+        for name in ["hostel", "hostel-node"] {
+            let (built, placed) = (program_under_test(), host.program().with_file_name(name));
+            let built = if name == "hostel" {
+                built
+            } else {
+                built.with_file_name(name)
+            };
+            if built.exists() && std::fs::hard_link(&built, &placed).is_err() {
+                // A file that this process writes is busy for as long as another test's fork holds it open.
+                let copied = std::process::Command::new("cp")
+                    .arg(built)
+                    .arg(placed)
+                    .status();
+                assert!(copied.unwrap().success());
+            }
         }
         host
     }

@@ -10,13 +10,13 @@ use hostel_aws::roles::BUCKET_CONFIG_MAP;
 use hostel_aws::tags::Tags;
 use hostel_aws::{Aws, Caller, Preview, iam, infra};
 use hostel_reconcile::Connection;
+use hostel_reconcile::one_line;
 use k8s_openapi::api::core::v1::ConfigMap;
 use serde::Serialize;
 
 use super::{Account, Described, ExtraTags, IamFlags, InfraFlags, Issuer, Network};
 use crate::context::{Context, Intent};
 use crate::output;
-use crate::overview::one_line;
 
 const DEFAULT_REGION: &str = "us-east-1";
 const NAME_THE_BUCKET: &str =

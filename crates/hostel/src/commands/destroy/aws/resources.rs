@@ -6,6 +6,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_aws::Aws;
 use hostel_aws::destroy::{Destruction, Outcome};
+use hostel_reconcile::one_line;
 use hostel_reconcile::{Connection, Filter, ObjectKey};
 use kube::ResourceExt;
 use serde::Serialize;
@@ -18,7 +19,7 @@ use crate::commands::destroy::{
 use crate::confirm::Confirmation;
 use crate::context::{Context, Intent};
 use crate::output::{self, OutputArgs};
-use crate::overview::{Feed, Look, one_line};
+use hostel_fleet::{Feed, Look};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -260,7 +261,7 @@ async fn delete_and_hold(management: &Connection, target: &Target) -> Result<()>
             .find(key)
             .is_some_and(|it| it.finalizers().iter().any(|finalizer| finalizer != HOLD))
     };
-    feed.wait(target.timeout, |overview| {
+    feed.wait(target.timeout, crate::output::note, |overview| {
         Ok(left_of_cluster(overview, &key)
             .filter(|_| is_busy(&key))
             .map_or(Look::Done, Look::Waiting))

@@ -11,8 +11,7 @@ use hostel_reconcile::{Filter, ObjectKey};
 use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::mpsc;
 
-use super::{Restore, wait};
-use crate::output;
+use super::Restore;
 
 impl Restore<'_> {
     pub(super) async fn load(
@@ -23,21 +22,22 @@ impl Restore<'_> {
     ) -> Result<()> {
         // So that a later Available=True is known to be about the restored data.
         self.await_availability(false).await?;
-        let etcd = wait("an empty etcd", self.limit, async || {
-            // The controller renews the client's certificate if the backup's has expired.
-            let renewed = self.plane.keys().await?;
-            let obstacle = match self.plane.etcd(renewed.as_ref().unwrap_or(keys)).await {
-                Ok((etcd, revision, _)) if revision == first_revision => return Ok(etcd),
-                Ok(_) => anyhow!("it still has the old data"),
-                Err(error) => error,
-            };
-            self.old_pods_have_ended().await?;
-            Err(obstacle)
-        })
-        .await?;
+        let etcd = self
+            .wait("an empty etcd", async || {
+                // The controller renews the client's certificate if the backup's has expired.
+                let renewed = self.plane.keys().await?;
+                let obstacle = match self.plane.etcd(renewed.as_ref().unwrap_or(keys)).await {
+                    Ok((etcd, revision, _)) if revision == first_revision => return Ok(etcd),
+                    Ok(_) => anyhow!("it still has the old data"),
+                    Err(error) => error,
+                };
+                self.old_pods_have_ended().await?;
+                Err(obstacle)
+            })
+            .await?;
 
         self.mark_later_machines().await?;
-        output::note(format_args!("  loading {} keys", self.backup.records));
+        (self.say)(format!("  loading {} keys", self.backup.records));
         let (pages, mut arrivals) = mpsc::channel(1);
         let reader = tokio::task::spawn_blocking(move || {
             file.rewind()?;

@@ -2,14 +2,14 @@
 
 use std::path::Path;
 
+use hostel_api::keys::MANAGED_BY;
 use hostel_reconcile::{Connection, Result};
 use k8s_openapi::api::{
     core::v1::ConfigMap,
     rbac::v1::{PolicyRule, Role, RoleBinding, RoleRef, Subject},
 };
+use kube::api::ObjectMeta;
 use serde_json::json;
-
-use crate::add_ons::metadata;
 
 pub(super) const NAMESPACE: &str = "kube-system";
 pub(super) const CONFIG_MAP: &str = "hostel-tunnel";
@@ -34,8 +34,13 @@ pub fn egress_configuration(address: &str, ca: &Path, certificate: &Path, key: &
 }
 
 /// Tells the nodes of `guest` which `host:port` to dial. They watch it, so a change rolls nothing.
-pub async fn announce(guest: &Connection, address: &str) -> Result<()> {
-    let metadata = metadata(Some(NAMESPACE), CONFIG_MAP);
+pub async fn announce(guest: &Connection, address: &str, manager: &str) -> Result<()> {
+    let metadata = ObjectMeta {
+        namespace: Some(NAMESPACE.to_owned()),
+        name: Some(CONFIG_MAP.to_owned()),
+        labels: Some([owned((MANAGED_BY, manager))].into()),
+        ..ObjectMeta::default()
+    };
     let rbac = "rbac.authorization.k8s.io";
     let config_map = ConfigMap {
         metadata: metadata.clone(),

@@ -17,7 +17,7 @@ use super::{
     parts::{Part, kind},
 };
 
-const POLICIES: &str = include_str!("../../../../../charts/hostel/files/policies.yaml");
+const POLICIES: &str = include_str!("../../../charts/hostel/files/policies.yaml");
 
 /// Each policy, and then its binding.
 pub fn parts() -> Result<Vec<Part>> {
@@ -40,6 +40,7 @@ pub fn parts() -> Result<Vec<Part>> {
 /// For the local management plane, where nothing else is installed.
 pub async fn apply(management: &Connection) -> Result<()> {
     let installation = Installation {
+        say: drop,
         cluster: management.clone(),
         namespace: String::new(),
         deployment: None,

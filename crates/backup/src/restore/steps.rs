@@ -11,7 +11,7 @@ use hostel_reconcile::ObjectKey;
 use jiff::Timestamp;
 use kube::ResourceExt;
 
-use crate::commands::backup::objects::{Contents, Item};
+use crate::contents::{Contents, Item};
 
 /// What is left of the cluster.
 pub(super) struct Remains {

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use http::StatusCode;
 
 use super::*;
-use crate::tunnel::KeyFiles;
+use crate::KeyFiles;
 
 #[tokio::test]
 async fn a_stream_carries_bulk_both_ways_and_its_end() {

@@ -18,7 +18,6 @@ use serde_json::json;
 use super::{
     Restore,
     objects::{UNCONFIRMED, resume_deployments},
-    wait,
 };
 
 fn is_unconfirmed(machine: &Machine) -> bool {
@@ -60,7 +59,7 @@ impl Restore<'_> {
         warnings: &mut Vec<String>,
     ) -> Result<Vec<String>> {
         let management = self.plane.management;
-        let answered = wait("news of the machines", self.limit, async || {
+        let answered = self.wait("news of the machines", async || {
             let machines = self.machines().await?;
             let mut awaited = (machines.iter().filter(|it| is_unconfirmed(it)))
                 .filter(|it| !has_failed(it) && !is_accounted_for(it));

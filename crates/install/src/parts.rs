@@ -24,7 +24,7 @@ use super::{
     settings::{Settings, as_map},
     shards::{self, Operator},
 };
-use crate::commands::operator::{Controller, ignition};
+use crate::{Controller, ignition};
 
 pub const OPERATOR: &str = "hostel-operator";
 /// The value of [`keys::MANAGED_BY`] on every part.
@@ -34,9 +34,9 @@ const CREDENTIALS_SECRET: &str = "hostel-oidc-credentials";
 const METRICS_PORT: u16 = 9000;
 const CACHE: &str = "/var/cache/hostel";
 
-const RULES: &str = include_str!("../../../../../charts/hostel/files/rules.yaml");
-const ALERTS: &str = include_str!("../../../../../charts/hostel/files/alerts.yaml");
-const DASHBOARD: &str = include_str!("../../../../../charts/hostel/files/dashboard.json");
+const RULES: &str = include_str!("../../../charts/hostel/files/rules.yaml");
+const ALERTS: &str = include_str!("../../../charts/hostel/files/alerts.yaml");
+const DASHBOARD: &str = include_str!("../../../charts/hostel/files/dashboard.json");
 
 pub struct Part {
     pub kind: ApiResource,

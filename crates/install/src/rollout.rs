@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
-use hostel_reconcile::{Connection, Filter};
+use hostel_reconcile::{Filter};
 use k8s_openapi::api::{
     apps::v1::Deployment,
     core::v1::{Node, Pod},
@@ -11,23 +11,28 @@ use k8s_openapi::api::{
 use kube::ResourceExt;
 
 use super::shards::Operator;
-use crate::output;
+use crate::live::Installation;
 
 const NODES_LIMIT: Duration = Duration::from_secs(15);
 const STOP_LIMIT: Duration = Duration::from_secs(60);
 
 /// Returns once every replica runs the new template and is ready. Says each new obstacle meanwhile.
 pub async fn wait(
-    cluster: &Connection,
-    namespace: &str,
+    installation: &Installation,
     operator: Operator<'_>,
     limit: Duration,
 ) -> Result<()> {
+    let Installation {
+        cluster,
+        namespace,
+        say,
+        ..
+    } = installation;
     let name = operator.name();
     let nodes = cluster.cache::<Node>();
     let listed = tokio::time::timeout(limit.min(NODES_LIMIT), nodes.ready()).await;
     if listed.is_ok() && nodes.all().is_empty() {
-        output::note("This cluster has no nodes; the operator will start when it has one");
+        say("This cluster has no nodes; the operator will start when it has one".to_owned());
         return Ok(());
     }
     let deployments =
@@ -36,10 +41,8 @@ pub async fn wait(
     let (mut on_deployment, mut on_pod) = (deployments.changes(), pods.changes());
     let mut said = None;
     match operator {
-        Operator::First => output::note("Waiting for the operator's pods"),
-        Operator::Shard(shard) => {
-            output::note(format_args!("Waiting for the pods of shard {shard}"))
-        }
+        Operator::First => say("Waiting for the operator's pods".to_owned()),
+        Operator::Shard(shard) => say(format!("Waiting for the pods of shard {shard}")),
     }
     let finished = tokio::time::timeout(limit, async {
         loop {
@@ -50,7 +53,7 @@ pub async fn wait(
                 let of_pods = pods.all().iter().find_map(|pod| pod_obstacle(pod));
                 let obstacle = refusal(&deployment).or(of_pods);
                 if let Some(obstacle) = obstacle.filter(|it| Some(it) != said.as_ref()) {
-                    output::note(format_args!("  {obstacle}"));
+                    say(format!("  {obstacle}"));
                     said = Some(obstacle);
                 }
             }
@@ -71,16 +74,21 @@ pub async fn wait(
 }
 
 pub async fn wait_for_pods_to_go(
-    cluster: &Connection,
-    namespace: &str,
+    installation: &Installation,
     operator: Operator<'_>,
 ) -> Result<()> {
+    let Installation {
+        cluster,
+        namespace,
+        say,
+        ..
+    } = installation;
     let pods = cluster.cache_where::<Pod>(operator.pods(namespace));
     let mut changes = pods.changes();
     let gone = tokio::time::timeout(STOP_LIMIT, async {
         pods.ready().await;
         if !pods.all().is_empty() {
-            output::note("Waiting for the operator's pods to stop");
+            say("Waiting for the operator's pods to stop".to_owned());
         }
         while !pods.all().is_empty() {
             changes.next().await;

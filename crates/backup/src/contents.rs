@@ -18,6 +18,7 @@ use hostel_control_plane::{
     store::{KEYS_SECRET, archive::Backup},
 };
 use hostel_nodepool::config::CORE_LABEL;
+use hostel_reconcile::one_line;
 use hostel_reconcile::{Connection, Object, ObjectKey};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::{
@@ -27,7 +28,7 @@ use kube::{
 use serde_json::Value;
 
 use super::plane::{keys_in, namespace_of};
-use crate::{commands::create::dns_label, overview::one_line};
+use hostel_api::name_syntax::is_dns_label;
 
 /// An object, with what its URL needs.
 #[derive(Clone)]
@@ -205,7 +206,7 @@ impl Contents {
     pub fn of(backup: &Backup) -> Result<Self> {
         let (namespace, name) = (&backup.manifest.namespace, &backup.manifest.name);
         ensure!(
-            dns_label(namespace).and(dns_label(name)).is_ok(),
+            is_dns_label(namespace) && is_dns_label(name),
             "no cluster can have its name"
         );
         let plane = &hostel_api::names::control_plane_namespace(namespace, name);

@@ -19,7 +19,6 @@ use nix::unistd::geteuid;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::system::{has_systemd, shares_kernel, systemctl};
-use crate::context::Context;
 
 const ACCEPTED: &str = "/var/lib/hostel/invitation.json";
 const LOCK: &str = "/run/hostel-node.lock";
@@ -44,7 +43,7 @@ pub struct Args {
     allow_reboot: bool,
 }
 
-pub async fn run(args: Args, context: &Context) -> anyhow::Result<ExitCode> {
+pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let given = args
         .invitation
         .as_deref()
@@ -90,7 +89,7 @@ pub async fn run(args: Args, context: &Context) -> anyhow::Result<ExitCode> {
         node::write_json(ACCEPTED, &invitation)?;
     }
 
-    let toolchain = context.toolchain()?;
+    let toolchain = Toolchain::from_env()?.with_progress(true);
     if args.service {
         // Here, so that a failed download is seen by the user and not only by the journal.
         fetch_programs(&invitation.machine, &toolchain).await?;
@@ -159,7 +158,7 @@ async fn run_agent(
         if allow_reboot {
             return systemctl(&["reboot"]).await;
         }
-        crate::output::note("Restarting the node's programs for an update");
+        crate::process::note("Restarting the node's programs for an update");
     }
 }
 

@@ -102,7 +102,7 @@ pub async fn remove_others(installation: &Installation, kept: &[String]) -> Resu
         let [service, budget, deployment] =
             parts::workload(&Settings::default(), namespace, shard)?;
         changes.extend(installation.delete(&deployment).await?);
-        rollout::wait_for_pods_to_go(cluster, namespace, shard).await?;
+        rollout::wait_for_pods_to_go(installation, shard).await?;
         let lease = shard.name();
         let deleted = installation.delete_if::<Lease>(namespace, &lease, |_| true);
         changes.extend(deleted.await?);

@@ -21,8 +21,8 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-use crate::commands::backup::{
-    objects::{Contents, Item, api, kind, list, references},
+use crate::{
+    contents::{Contents, Item, api, kind, list, references},
     plane::Plane,
 };
 

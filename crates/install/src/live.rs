@@ -13,12 +13,14 @@ use kube::{
 use serde::Serialize;
 
 use super::parts::{MANAGER, OPERATOR, Part};
-use crate::{commands::operator::DEFAULT_NAMESPACE, context::Context, output};
+use crate::DEFAULT_NAMESPACE;
 
 pub struct Installation {
     pub cluster: Connection,
     pub namespace: String,
     pub deployment: Option<Deployment>,
+    /// Takes lines of progress.
+    pub(crate) say: fn(String),
 }
 
 #[derive(Serialize)]
@@ -58,9 +60,7 @@ pub fn is_ours(object: &impl Resource) -> bool {
 
 impl Installation {
     /// The one installation of the chosen cluster, or where it would go.
-    pub async fn find(context: &Context, asked: Option<String>) -> Result<Self> {
-        let (cluster, name) = context.connect().await?;
-        output::note(format_args!("Using {name}"));
+    pub async fn find(cluster: Connection, asked: Option<String>, say: fn(String)) -> Result<Self> {
         let binding = cluster
             .get::<ClusterRoleBinding>("", OPERATOR)
             .await?
@@ -84,6 +84,7 @@ impl Installation {
             deployment: cluster.get(&namespace, OPERATOR).await?,
             cluster,
             namespace,
+            say,
         })
     }
 

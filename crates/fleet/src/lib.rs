@@ -1,23 +1,22 @@
 //! What the management cluster's objects say about themselves, boiled down to a state and what each waits for.
 
+mod feed;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
-use anyhow::{Context as _, Result, bail};
 use hostel_api::capi::{self, AddressType, Machine};
 use hostel_api::conditions::{self, Condition};
 use hostel_api::hosted_cluster::{HostedCluster, recovery};
 use hostel_api::keys;
 use hostel_api::node_pool::{AutoScaling, NodePool, PlatformType};
-use hostel_reconcile::{Cache, Connection, Filter, Object, ObjectKey, plane_of};
+use hostel_reconcile::ObjectKey;
 use hostel_scaler::Claim;
 use jiff::Timestamp;
 use kube::api::ObjectMeta;
 use serde::Serialize;
-use tokio::time::Instant;
 
-use crate::output;
+pub use self::feed::{Feed, Look, watch};
 
 const NOT_SEEN: &str = "waiting for the operator";
 /// When one of these is False, only the user can help.
@@ -423,100 +422,4 @@ fn machine_view(machine: &Machine) -> MachineView {
         address: internal.map(|address| address.address.clone()),
         version: status.and_then(|status| Some(status.node_info.as_ref()?.kubelet_version.clone())),
     }
-}
-
-/// Watches the objects, so that a fresh overview costs no request.
-pub struct Feed {
-    clusters: Cache<HostedCluster>,
-    pools: Cache<NodePool>,
-    /// Absent where Cluster API is not installed, or this user may not see it.
-    machines: Option<Cache<Machine>>,
-}
-
-/// What `Feed::wait` learns from one overview.
-pub enum Look {
-    Done,
-    Waiting(String),
-}
-
-impl Feed {
-    pub async fn open(management: &Connection, namespace: Option<&str>) -> Result<Self> {
-        let filter = || namespace.map(Filter::namespace).unwrap_or_default();
-        let (clusters, pools, machines) = tokio::join!(
-            watch(management, filter()),
-            watch(management, filter()),
-            watch(management, Filter::default())
-        );
-        Ok(Self {
-            clusters: clusters?,
-            pools: pools?,
-            machines: machines.ok(),
-        })
-    }
-
-    /// Whether a HostedCluster that is watched maps to this control plane namespace.
-    pub fn knows_plane(&self, plane: &str) -> bool {
-        let mut unreadable = self.clusters.all_malformed().into_iter();
-        !self.clusters.of_plane(plane).is_empty()
-            || unreadable.any(|it| plane_of(&ObjectKey::from_meta(&it.metadata)) == plane)
-    }
-
-    pub fn is_live(&self) -> bool {
-        self.clusters.is_live()
-    }
-
-    pub fn overview(&self) -> Overview {
-        Overview::of(
-            &self.clusters.all(),
-            &self.pools.all(),
-            &self.machines.as_ref().map(Cache::all).unwrap_or_default(),
-        )
-    }
-
-    /// Says what it waits for whenever that changes, and again in the error if time runs out.
-    pub async fn wait(
-        &self,
-        limit: Duration,
-        look: impl Fn(&Overview) -> Result<Look>,
-    ) -> Result<()> {
-        let started = Instant::now();
-        let mut said = String::new();
-        while let Look::Waiting(waits) = look(&self.overview())? {
-            let waits = one_line(if self.is_live() {
-                &waits
-            } else {
-                "the management cluster does not answer"
-            });
-            if started.elapsed() > limit {
-                bail!(
-                    "gave up waiting: {waits}. The operator goes on; follow it with `hostel status --watch`"
-                );
-            }
-            if waits != said {
-                output::note(format_args!("  {waits}"));
-                said = waits;
-            }
-            tokio::time::sleep(Duration::from_millis(100)).await;
-        }
-        Ok(())
-    }
-}
-
-pub async fn watch<K: Object>(management: &Connection, filter: Filter) -> Result<Cache<K>> {
-    // A cache retries for ever, so a refusal is first drawn out with a list that matches nothing.
-    management
-        .list::<K>(Filter {
-            fields: Filter::name("-").fields,
-            ..filter.clone()
-        })
-        .await?;
-    let cache = management.cache_where(filter);
-    let listed = tokio::time::timeout(Duration::from_secs(60), cache.ready()).await;
-    listed.with_context(|| format!("the management cluster did not list its {}s", K::kind(&())))?;
-    Ok(cache)
-}
-
-/// Messages can come from a hosted cluster's nodes, and must not steer the terminal.
-pub fn one_line(text: &str) -> String {
-    text.replace(char::is_control, " ")
 }

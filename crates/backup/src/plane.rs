@@ -17,8 +17,6 @@ use k8s_openapi::api::core::v1::{Namespace, Pod, Secret};
 use kube::{Api, ResourceExt};
 use serde_json::json;
 
-use crate::{context::Context, local_plane::LocalPlane};
-
 const ETCD_PODS: &str = "hostel.dev/component=etcd";
 const ETCD_PORT: u16 = 2379;
 const FORWARD_LIMIT: Duration = Duration::from_secs(20);
@@ -44,8 +42,8 @@ pub fn api_address(cluster: &HostedCluster) -> Option<String> {
 impl<'a> Plane<'a> {
     /// Refuses a cluster that can be neither backed up nor restored. It need not exist yet.
     pub async fn new(
-        context: &Context,
         management: &'a Connection,
+        home: Option<Home>,
         cluster: &'a HostedCluster,
     ) -> Result<Self> {
         let (key, namespace) = (ObjectKey::of(cluster), namespace_of(cluster));
@@ -65,12 +63,11 @@ impl<'a> Plane<'a> {
             deleted.is_none() && cluster.metadata.deletion_timestamp.is_none(),
             "cluster {key} is being deleted"
         );
-        let local = LocalPlane::behind(context, management).await;
         Ok(Self {
             management,
             cluster,
             namespace,
-            home: local.map(|local| local.home),
+            home,
         })
     }
 

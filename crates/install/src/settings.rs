@@ -8,7 +8,7 @@ use hostel_api::{name_syntax, node_spec::V1};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::commands::operator::{Controller, Options};
+use crate::{Controller, Options};
 
 const MAX_CREDENTIALS: u64 = 64 << 10;
 const AWS: &str = "AWS";
