@@ -13,7 +13,7 @@ use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvid
 use hostel_api::hosted_cluster::AwsServiceEndpoint;
 
 use crate::error::{Class, Error, Result, call, required};
-use crate::patience::Patience;
+use crate::poller::Poller;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 
@@ -165,8 +165,8 @@ impl Aws {
         })
     }
 
-    pub(crate) fn patience(&self, limit: Duration) -> Patience {
-        Patience::new(self.first_pause, limit)
+    pub(crate) fn poller(&self, limit: Duration) -> Poller {
+        Poller::new(self.first_pause, limit)
     }
 
     client!(ec2, aws_sdk_ec2, "ec2");

@@ -3,7 +3,7 @@
 use hostel_api::name_syntax::is_dns_label;
 
 use crate::error::{Class, Error, Result};
-use crate::patience::{VISIBILITY, may_pass};
+use crate::poller::{VISIBILITY, may_pass};
 use crate::resource::{Found, Kind, Progress, Task};
 use crate::session::Aws;
 use crate::tags::{self, Tags};
@@ -52,7 +52,7 @@ impl<'a> Site<'a> {
         create: &dyn Fn() -> Task<'t, String>,
     ) -> Result<Found> {
         let about = |error: Error| error.about(format_args!("{kind} {name}"));
-        let mut patience = self.aws.patience(VISIBILITY);
+        let mut poller = self.aws.poller(VISIBILITY);
         let mut made = None;
         loop {
             let mut found = find().await.map_err(about)?;
@@ -88,7 +88,7 @@ impl<'a> Site<'a> {
                     Err(error) => return Err(about(error)),
                 },
             };
-            if !patience.pause().await {
+            if !poller.pause().await {
                 return Err(about(delay));
             }
         }

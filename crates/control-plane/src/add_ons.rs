@@ -45,7 +45,7 @@ const COREFILE: &str = "\
 
 /// Requests that run at once each take a TLS connection, which the client then keeps.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Pace {
+pub(crate) enum Rollout {
     AllAtOnce,
     OneByOne,
 }
@@ -54,7 +54,7 @@ pub(crate) async fn install(
     guest: &Connection,
     settings: &Settings,
     dns_image: &str,
-    pace: Pace,
+    rollout: Rollout,
 ) -> Result<()> {
     let bindings = [
         binding(
@@ -115,7 +115,7 @@ pub(crate) async fn install(
         ensure(guest, dns_service(settings)),
         ensure(guest, dns_servers(dns_image)),
     ]);
-    if pace == Pace::AllAtOnce {
+    if rollout == Rollout::AllAtOnce {
         return try_join_all(steps).await.map(drop);
     }
     let mut outcome = Ok(());

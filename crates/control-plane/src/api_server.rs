@@ -12,9 +12,9 @@ const POLL: Duration = Duration::from_millis(25);
 const PROBE_LIMIT: Duration = Duration::from_secs(10);
 const ESTABLISH_LIMIT: Duration = Duration::from_secs(30);
 
-/// Asks at least once, and again until `patience` is used up.
-pub async fn becomes_ready(connection: &Connection, patience: Duration) -> bool {
-    let deadline = Instant::now() + patience;
+/// Asks at least once, and again until `time_limit` is used up.
+pub async fn becomes_ready(connection: &Connection, time_limit: Duration) -> bool {
+    let deadline = Instant::now() + time_limit;
     loop {
         let mut request = http::Request::new(Vec::new());
         *request.uri_mut() = http::Uri::from_static("/readyz");

@@ -139,7 +139,7 @@ impl Builder<'_> {
             self.flag("heartbeat-interval", 30);
             self.flag("election-timeout", 150);
         } else {
-            // Members share their machines, so a pause must not pass for a lost leader.
+            // Members share their machines, so a pause must not be taken for a lost leader.
             self.flag("heartbeat-interval", 200);
             self.flag("election-timeout", 2000);
             self.flag("pre-vote", true);

@@ -183,7 +183,7 @@ fn requests(cluster: &HostedCluster) -> Result<BTreeMap<Role, BTreeMap<String, S
     Ok(all)
 }
 
-/// Spelled as the API server stores it, or it would be written again in every pass.
+/// Spelled as the API server stores it, or it would be written again in every reconcile.
 fn canonical(resource: &str, amount: Quantity) -> Option<String> {
     let (count, step, small, large) = match resource {
         "cpu" => (amount.millis(), 1000, "m", ""),

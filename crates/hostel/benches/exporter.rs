@@ -1,4 +1,4 @@
-//! What the NUMA exporter costs on a real node, and how soon it reports. docs/numa.md has the method.
+//! What the NUMA exporter costs on a real node, and how soon it reports. docs/guides/numa.md has the method.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 #[allow(

@@ -1,4 +1,4 @@
-//! How fast the scaler plans and acts, and how many nodes it asks for. docs/performance.md has the method.
+//! How fast the scaler plans and acts, and how many nodes it asks for. docs/internals/performance.md has the method.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 #[allow(

@@ -1,4 +1,4 @@
-//! How long `hostel up` and a new HostedCluster take, with downloads cached. docs/performance.md has the method.
+//! How long `hostel up` and a new HostedCluster take, with downloads cached. docs/internals/performance.md has the method.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 #[allow(

@@ -10,7 +10,7 @@ use serde::Serialize;
 use crate::{
     Controller, definitions, ignition,
     live::{Change, Installation, is_ours},
-    parts::{self, Fate, MONITORING_GROUP, Part},
+    parts::{self, Action, MONITORING_GROUP, Part},
     rollout,
     settings::Settings,
     shards::{self, Operator},
@@ -78,10 +78,10 @@ impl Installation {
         let mut changes = shards::remove_others(self, &settings.shards).await?;
         let mut operators = Operator::all(&settings);
         for (part, live) in parts.iter().zip(found) {
-            changes.extend(match part.fate {
-                Fate::Applied => self.apply(part, live.as_ref()).await?,
-                Fate::Unwanted => self.delete(part).await?,
-                Fate::Kept => None,
+            changes.extend(match part.action {
+                Action::Apply => self.apply(part, live.as_ref()).await?,
+                Action::Delete => self.delete(part).await?,
+                Action::Keep => None,
             });
             if part.kind.kind == "Deployment"
                 && let Some((operator, limit)) = operators.next().zip(wait)
@@ -106,7 +106,7 @@ async fn check(
     installation: &Installation,
     part: &Part,
 ) -> Result<Option<kube::api::DynamicObject>> {
-    if part.fate != Fate::Applied {
+    if part.action != Action::Apply {
         return Ok(None);
     }
     let (kind, name) = (

@@ -41,16 +41,16 @@ const DASHBOARD: &str = include_str!("../../../charts/hostel/files/dashboard.jso
 pub struct Part {
     pub kind: ApiResource,
     pub object: DynamicObject,
-    pub fate: Fate,
+    pub action: Action,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Fate {
-    Applied,
+pub enum Action {
+    Apply,
     /// Left as an earlier run made it.
-    Kept,
+    Keep,
     /// Removed, if an earlier run made it.
-    Unwanted,
+    Delete,
 }
 
 impl Part {
@@ -71,13 +71,13 @@ impl Part {
         Ok(Self {
             kind,
             object: serde_json::from_value(body)?,
-            fate: Fate::Applied,
+            action: Action::Apply,
         })
     }
 
     fn when(mut self, wanted: bool) -> Self {
         if !wanted {
-            self.fate = Fate::Unwanted;
+            self.action = Action::Delete;
         }
         self
     }
@@ -255,7 +255,7 @@ fn aws(settings: &Settings, namespace: &str, credentials: Option<&str>) -> Resul
         secret,
     )?;
     if credentials.is_none() {
-        secret.fate = Fate::Kept;
+        secret.action = Action::Keep;
     }
     Ok([
         bucket.when(settings.oidc_bucket.is_some()),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail};
-use hostel_reconcile::{Filter};
+use hostel_reconcile::Filter;
 use k8s_openapi::api::{
     apps::v1::Deployment,
     core::v1::{Node, Pod},

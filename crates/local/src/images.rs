@@ -30,8 +30,8 @@ pub async fn load_image(
     control_plane_namespace: &str,
     archive: &Path,
 ) -> Result<usize, NodeError> {
-    let (source, shelf) = (archive.to_owned(), directory(home, control_plane_namespace));
-    let stored = tokio::task::spawn_blocking(move || store(&source, &shelf))
+    let (source, image_dir) = (archive.to_owned(), directory(home, control_plane_namespace));
+    let stored = tokio::task::spawn_blocking(move || store(&source, &image_dir))
         .await
         .to("store the archive")??;
     let Some(supervisor) = Supervisor::connect(home).await? else {
@@ -68,8 +68,8 @@ pub async fn load_own_image(
     control_plane_namespace: &str,
     image: &HostelImage,
 ) -> Result<(), NodeError> {
-    let shelf = directory(home, control_plane_namespace);
-    let path = shelf.join(format!(
+    let image_dir = directory(home, control_plane_namespace);
+    let path = image_dir.join(format!(
         "{OWN_PREFIX}{}.tar",
         digest(image.name().as_bytes(), 16)
     ));
@@ -78,11 +78,13 @@ pub async fn load_own_image(
     }
     let image = image.clone();
     let write = move || {
-        home::create_private_dir(&shelf)?;
-        let archive = tempfile::NamedTempFile::new_in(&shelf).on("write to", &shelf)?;
+        home::create_private_dir(&image_dir)?;
+        let archive = tempfile::NamedTempFile::new_in(&image_dir).on("write to", &image_dir)?;
         image.write(archive.path())?;
         archive.as_file().sync_all().on("write", archive.path())?;
-        publish(archive, &path, &shelf, |name| name.starts_with(OWN_PREFIX))
+        publish(archive, &path, &image_dir, |name| {
+            name.starts_with(OWN_PREFIX)
+        })
     };
     tokio::task::spawn_blocking(write)
         .await
@@ -91,8 +93,8 @@ pub async fn load_own_image(
 
 /// Removes the archives of a cluster that is being deleted.
 pub fn forget_images(home: &Home, control_plane_namespace: &str) -> Result<(), NodeError> {
-    let shelf = directory(home, control_plane_namespace);
-    Error::unless_missing(fs::remove_dir_all(&shelf).on("remove", &shelf))?;
+    let image_dir = directory(home, control_plane_namespace);
+    Error::unless_missing(fs::remove_dir_all(&image_dir).on("remove", &image_dir))?;
     Ok(())
 }
 
@@ -123,12 +125,12 @@ async fn wait_for_receipt(
 }
 
 /// Keeps the archive as `<time>-<digest>.tar`: where two give an image the same name, the later wins.
-fn store(archive: &Path, shelf: &Path) -> Result<PathBuf, NodeError> {
+fn store(archive: &Path, image_dir: &Path) -> Result<PathBuf, NodeError> {
     let source = File::open(archive).on("open", archive)?;
     let metadata = source.metadata().on("read", archive)?;
     let size = metadata.is_file().then_some(metadata.len());
-    home::create_private_dir(shelf)?;
-    let mut copy = tempfile::NamedTempFile::new_in(shelf).on("write to", shelf)?;
+    home::create_private_dir(image_dir)?;
+    let mut copy = tempfile::NamedTempFile::new_in(image_dir).on("write to", image_dir)?;
     let path = archive.to_owned();
     let digest = match image_archive::copy(source, size, &mut copy) {
         Ok(digest) => digest,
@@ -146,20 +148,20 @@ fn store(archive: &Path, shelf: &Path) -> Result<PathBuf, NodeError> {
         .elapsed()
         .unwrap_or_default()
         .as_nanos();
-    let path = shelf.join(format!("{time:020}{suffix}"));
-    publish(copy, &path, shelf, |name| name.ends_with(&suffix))?;
+    let path = image_dir.join(format!("{time:020}{suffix}"));
+    publish(copy, &path, image_dir, |name| name.ends_with(&suffix))?;
     Ok(path)
 }
 
-/// Puts `archive` at `path`, and removes the other files of the shelf that it `replaces`.
+/// Puts `archive` at `path`, and removes the other files of the folder that it `replaces`.
 fn publish(
     archive: tempfile::NamedTempFile,
     path: &Path,
-    shelf: &Path,
+    image_dir: &Path,
     replaces: impl Fn(&str) -> bool,
 ) -> Result<(), NodeError> {
     archive.persist(path).on("write", path)?;
-    for entry in fs::read_dir(shelf).on("list", shelf)?.flatten() {
+    for entry in fs::read_dir(image_dir).on("list", image_dir)?.flatten() {
         if entry.path() != path && replaces(&entry.file_name().to_string_lossy()) {
             Error::unless_missing(fs::remove_file(entry.path()).on("remove", entry.path()))?;
         }
@@ -185,7 +187,7 @@ mod tests {
 
     fn store_bytes(directory: &Path, bytes: &[u8]) -> Result<PathBuf, NodeError> {
         fs::write(directory.join("given"), bytes).unwrap();
-        store(&directory.join("given"), &directory.join("shelf"))
+        store(&directory.join("given"), &directory.join("image_dir"))
     }
 
     #[test]
@@ -218,7 +220,7 @@ mod tests {
             );
         }
         assert_eq!(
-            fs::read_dir(directory.path().join("shelf"))
+            fs::read_dir(directory.path().join("image_dir"))
                 .unwrap()
                 .count(),
             0

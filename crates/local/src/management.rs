@@ -65,14 +65,14 @@ pub enum Error {
 /// What machines were told to trust and where to call, so it never changes.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Frontage {
+pub struct IgnitionListener {
     /// Hosted API servers listen on the same IP address.
     pub ignition: SocketAddr,
     ca_certificate: String,
     ca_key: String,
 }
 
-impl Frontage {
+impl IgnitionListener {
     pub fn load(home: &Home) -> Result<Option<Self>, Error> {
         Ok(home::read_state(
             &home.path().join("ignition.json"),
@@ -88,13 +88,17 @@ impl Frontage {
         let address = IpAddr::V4(gateway.unwrap_or(Ipv4Addr::LOCALHOST));
         let Credential { certificate, key } =
             Credential::new_authority("ignition-ca", Timestamp::now())?;
-        let frontage = Self {
+        let ignition_listener = Self {
             ignition: SocketAddr::new(address, home::free_port(address)?),
             ca_certificate: certificate,
             ca_key: key,
         };
-        home::write_state(&home.path().join("ignition.json"), STATE_VERSION, &frontage)?;
-        Ok(frontage)
+        home::write_state(
+            &home.path().join("ignition.json"),
+            STATE_VERSION,
+            &ignition_listener,
+        )?;
+        Ok(ignition_listener)
     }
 
     pub fn authority(&self) -> Credential {
@@ -107,7 +111,8 @@ impl Frontage {
 
 /// Call it while `home` has no supervisor. Processes that outlived the last one may keep their ports.
 pub fn check_ports_are_free(home: &Home) -> Result<(), Error> {
-    let ignition = Frontage::load(home)?.map(|frontage| (OPERATOR.to_owned(), frontage.ignition));
+    let ignition = IgnitionListener::load(home)?
+        .map(|ignition_listener| (OPERATOR.to_owned(), ignition_listener.ignition));
     let running = crate::supervisor::running_units(home);
     for (owner, address) in runtime::listeners(home)?.into_iter().chain(ignition) {
         if !running.contains(&owner)
@@ -239,7 +244,7 @@ mod released {
     fn the_planes_state_opens_whole() {
         let file = |name| home().path().join(name);
         assert_opens::<State>(&file("planes/management/state.json"), STATE_VERSION);
-        assert_opens::<Frontage>(&file("ignition.json"), STATE_VERSION);
-        assert!(Frontage::load(&home()).unwrap().is_some());
+        assert_opens::<IgnitionListener>(&file("ignition.json"), STATE_VERSION);
+        assert!(IgnitionListener::load(&home()).unwrap().is_some());
     }
 }

@@ -107,7 +107,7 @@ impl World {
     }
 
     /// How much longer a cluster without [`Self::live_nodes`] is given the benefit of the doubt.
-    pub fn patience(&self, namespace: &str) -> Option<Duration> {
+    pub fn grace_period(&self, namespace: &str) -> Option<Duration> {
         let mut silent_since = self.silent_since.lock();
         if !silent_since.contains_key(namespace) {
             silent_since.retain(|namespace, _| !self.machines.in_namespace(namespace).is_empty());

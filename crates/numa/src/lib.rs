@@ -35,7 +35,7 @@ pub enum Error {
 /// Where a cluster's exporters get hostel from. A `String` is the name of an image in a registry.
 #[async_trait]
 pub trait Image: Send + Sync {
-    /// The image's name. It is asked for on every pass that has a pool to serve, and not before.
+    /// The image's name. It is asked for on every reconcile that has a pool to serve, and not before.
     async fn provide(&self) -> Result<String, Error>;
 
     /// `Never` for an image that is put on the nodes, so that no registry is asked for its name.

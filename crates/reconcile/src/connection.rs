@@ -22,7 +22,7 @@ use crate::{
     describe, events,
     fence::Fenced,
     referenced::Slots,
-    request::{Turns, Unanswered},
+    request::{ConcurrencyLimit, Unanswered},
     watch::Watch,
 };
 
@@ -86,7 +86,7 @@ pub struct Connection {
     budget: Option<Arc<Budget>>,
     pub(crate) events_under_way: Arc<Semaphore>,
     pub(crate) unanswered: Arc<Unanswered>,
-    pub(crate) turns: Option<Arc<Turns>>,
+    pub(crate) concurrency: Option<Arc<ConcurrencyLimit>>,
 }
 
 impl Connection {
@@ -98,7 +98,7 @@ impl Connection {
             watches: Arc::default(),
             budget: None,
             unanswered: Arc::default(),
-            turns: Some(Arc::new(Turns::new())),
+            concurrency: Some(Arc::new(ConcurrencyLimit::new())),
             events_under_way: Arc::new(Semaphore::new(events::MAX_UNDER_WAY)),
         }
     }
@@ -159,7 +159,7 @@ impl Connection {
     /// The same connection and caches, for requests that must not wait behind others.
     pub(crate) fn without_turns(&self) -> Self {
         Self {
-            turns: None,
+            concurrency: None,
             ..self.clone()
         }
     }

@@ -12,7 +12,7 @@ use tracing::Instrument;
 use crate::{
     Cache, Next, Object, ObjectKey, Queue, QueueKey, Referenced, Shard, Tenancy, metrics,
     queue::{Cause, Reconcile},
-    ration::Pace,
+    rate_limit::PerKeyLimiter,
     shard::Sharding,
 };
 
@@ -25,7 +25,7 @@ pub struct Controller<'a, Key = ObjectKey> {
     queue: Queue<Key>,
     caches: Vec<BoxFuture<'static, ()>>,
     workers: usize,
-    limiter: Option<Pace<Key>>,
+    limiter: Option<PerKeyLimiter<Key>>,
     sharding: Sharding<'a, Key>,
 }
 
@@ -116,7 +116,7 @@ impl<'a, Key: QueueKey> Controller<'a, Key> {
     /// cluster says to the management cluster: that write wakes the key again, so a cluster that
     /// never says the same twice would be written about as fast as the server can store it.
     pub fn rate_limited(mut self) -> Self {
-        self.limiter = Some(Pace::default());
+        self.limiter = Some(PerKeyLimiter::default());
         self
     }
 

@@ -1,4 +1,4 @@
-//! Empties a Node through the Eviction API, one pass at a time.
+//! Empties a Node through the Eviction API, one attempt at a time.
 //!
 //! Every request here is one that a kubelet may make about its own Node.
 
@@ -115,7 +115,7 @@ pub struct Drain {
 
 impl Drain {
     /// Asks once for each eviction that is due, and waits for none.
-    pub async fn pass(
+    pub async fn attempt(
         &mut self,
         client: &Client,
         node: &str,
@@ -207,7 +207,7 @@ impl Occupant {
         })
     }
 
-    /// A digest, because it is kept between passes and the server chooses how long a UID is.
+    /// A digest, because it is kept between attempts and the server chooses how long a UID is.
     fn id(&self) -> String {
         names::digest(self.uid.as_deref().unwrap_or_default().as_bytes(), 16)
     }

@@ -17,19 +17,19 @@ use tokio::{
 };
 
 use crate::{
-    Cache, Connection, Controller, Next, ObjectKey, Ration, Referenced, Result, Shard, plane_of,
-    ration,
+    Cache, Connection, Controller, Next, ObjectKey, RateLimiter, Referenced, Result, Shard,
+    plane_of, rate_limit,
 };
 
 const PAUSE_AFTER_PANIC: Duration = Duration::from_secs(5);
 /// Annotation on a HostedCluster with the memory that its watched objects may take.
 const WATCH_LIMIT: &str = "hostel.dev/watch-limit-mib";
 const DEFAULT_WATCH_MIB: u32 = 256;
-/// A second, and at once: half a core, after five seconds of a whole one.
+/// CPU time a second, and the burst: half a core, after five seconds of a whole one.
 const CPU_MICROSECONDS: (u32, u32) = (500_000, 2_500_000);
-/// A second, and at once.
-const NEWS: (u32, u32) = (20, 1000);
-/// Their evictions take half of the requests that may be open.
+/// Status writes a second, and the burst.
+const STATUS_WRITES: (u32, u32) = (20, 1000);
+/// Drains at a time. Their evictions take half of the requests that may be open.
 const DRAINS: usize = 4;
 
 /// One hosted cluster. What comes from its `connection` is untrusted.
@@ -49,8 +49,8 @@ pub struct Guest {
 
 /// A cluster's part of what all of them share.
 struct Allowance {
-    cpu: Arc<Ration>,
-    news: Ration,
+    cpu: Arc<RateLimiter>,
+    status_writes: RateLimiter,
     drains: Semaphore,
 }
 
@@ -63,19 +63,19 @@ impl Guest {
             recovering: false,
             digest,
             allowance: Arc::new(Allowance {
-                cpu: Arc::new(Ration::new(CPU_MICROSECONDS.0, CPU_MICROSECONDS.1)),
-                news: Ration::new(NEWS.0, NEWS.1),
+                cpu: Arc::new(RateLimiter::new(CPU_MICROSECONDS.0, CPU_MICROSECONDS.1)),
+                status_writes: RateLimiter::new(STATUS_WRITES.0, STATUS_WRITES.1),
                 drains: Semaphore::new(DRAINS),
             }),
         }
     }
 
     /// Counts a write to the management cluster that this cluster caused, and waits if there were many.
-    pub async fn made_news(&self) {
-        self.allowance.news.take(1).await;
+    pub async fn throttle_status_writes(&self) {
+        self.allowance.status_writes.take(1).await;
     }
 
-    /// Hold it during one pass of a drain, so that evictions do not time out waiting for each other.
+    /// Hold it during one attempt at a drain, so that evictions do not time out waiting for each other.
     pub async fn turn_to_drain(&self) -> Option<SemaphorePermit<'_>> {
         self.allowance.drains.acquire().await.ok()
     }
@@ -175,7 +175,7 @@ impl Guests {
             for guest in unserved {
                 let (place, digest) = (place(&guest.key), guest.digest.clone());
                 let cpu = Arc::clone(&guest.allowance.cpu);
-                let task = tasks.spawn(ration::within(cpu, serve(guest).boxed()));
+                let task = tasks.spawn(rate_limit::within(cpu, serve(guest).boxed()));
                 serving.insert(place, (digest, task));
             }
             tokio::select! {

@@ -55,7 +55,7 @@ fn holder(lease: &Lease) -> Option<&str> {
 }
 
 /// The Lease as a candidate last saw it held.
-struct Sighting {
+struct Observation {
     version: Option<String>,
     expires: Instant,
 }
@@ -78,7 +78,7 @@ impl Election {
         }
     }
 
-    async fn try_to_win(&self, seen: &mut Option<Sighting>) -> Result<bool> {
+    async fn try_to_win(&self, seen: &mut Option<Observation>) -> Result<bool> {
         let live = self.read().await?;
         match &live {
             Some(lease) if holder(lease).is_some_and(|holder| holder != self.identity) => {
@@ -89,7 +89,7 @@ impl Election {
                         Duration::from_secs(seconds.unsigned_abs().into())
                     });
                     let expires = Instant::now() + duration;
-                    *seen = Some(Sighting { version, expires });
+                    *seen = Some(Observation { version, expires });
                 }
             }
             Some(lease) if holder(lease).is_none() => *seen = None,

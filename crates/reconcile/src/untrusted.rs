@@ -20,7 +20,7 @@ use tokio::{
 };
 use tower::{BoxError, service_fn};
 
-use crate::{Connection, Queue, QueueKey, Ration};
+use crate::{Connection, Queue, QueueKey, RateLimiter};
 
 /// Each takes a socket. Open watches are few, and do not count.
 const OPEN_REQUESTS: usize = 128;
@@ -42,7 +42,7 @@ const EVENT_COST: u32 = 2 << 10;
 const REQUEST_COST: u32 = 4 << 10;
 /// A watch that the server ends is opened again at once.
 const WATCH_COST: u32 = 256 << 10;
-/// The replies of one server take turns by this much.
+/// The replies of one server are read in turn, this much at a time, so a large one delays no other.
 const SLICE_BYTES: usize = 32 << 10;
 
 const WAITING_KEYS: usize = 50_000;
@@ -65,7 +65,7 @@ impl Connection {
         let gate = Arc::new(Gate {
             server: self.client().clone(),
             places: Arc::new(Semaphore::new(OPEN_REQUESTS)),
-            traffic: Ration::new(BYTES_PER_SECOND, BURST_BYTES),
+            traffic: RateLimiter::new(BYTES_PER_SECOND, BURST_BYTES),
         });
         let service = service_fn(move |request| {
             let reply = Arc::clone(&gate).exchange(request);
@@ -77,7 +77,7 @@ impl Connection {
                 )
             }
         });
-        // The gate has turns of its own, and counts the wait for one against the time limit.
+        // The gate has its own concurrency limit, and counts the wait for a permit against the time limit.
         Self::new(Client::new(service, self.client().default_namespace())).without_turns()
     }
 }
@@ -95,7 +95,7 @@ type Slices = BoxStream<'static, Result<Bytes, BoxError>>;
 struct Gate {
     server: Client,
     places: Arc<Semaphore>,
-    traffic: Ration,
+    traffic: RateLimiter,
 }
 
 impl Gate {

@@ -22,7 +22,7 @@ impl Connection {
         namespace: &str,
         request: impl Future<Output = kube::Result<T>>,
     ) -> Result<T, Refusal> {
-        let _turn = self.turn(namespace).await;
+        let _permit = self.permit(namespace).await;
         within_limit(request).await
     }
 }

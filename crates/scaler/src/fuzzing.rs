@@ -64,7 +64,7 @@ pub fn ocm_reply(token: &str, reply: &[u8]) -> (String, Option<String>) {
     (logged, granted)
 }
 
-/// A MachineSet's record as it would be written back after a pass that finds no Machines.
+/// A MachineSet's record as it would be written back after a reconcile that finds no Machines.
 pub fn machine_set_record(text: &str) -> Option<String> {
     let mut shares = Shares::decode(text).ok()?;
     shares.assign(&Present::default());

@@ -19,8 +19,8 @@ use kube::ResourceExt;
 
 use crate::{
     Terms,
-    backend::node_pool::{Footing, NodePools, countable, is_for, usable_template},
-    controller::{Mandate, Scaler},
+    backend::node_pool::{NodePools, PoolTemplate, countable, is_for, usable_template},
+    controller::{ActivePolicy, Scaler},
     pool_nodes::{self, PoolNodes},
 };
 
@@ -72,7 +72,7 @@ impl Management {
     }
 
     /// The error says why no pool can be made.
-    fn footing(&self, cluster: &ObjectKey) -> Result<Footing, String> {
+    fn pool_template(&self, cluster: &ObjectKey) -> Result<PoolTemplate, String> {
         let policy = self.policies_of(cluster).into_iter().next();
         let policy =
             policy.ok_or("the cluster has no CapacityPolicy; ask its administrator for one")?;
@@ -84,20 +84,23 @@ impl Management {
             ));
         }
         countable(&self.pools, cluster)?;
-        Ok(Footing {
+        Ok(PoolTemplate {
             template: usable_template(&self.pools, cluster, &policy.spec.template)?,
             policy: policy.name_any(),
             shapes: shapes(&policy),
         })
     }
 
-    fn mandate(&self, cluster: &ObjectKey) -> Mandate {
-        let footing = self.footing(cluster);
-        let template = footing.as_ref().ok().map(|footing| &*footing.template);
+    fn active_policy(&self, cluster: &ObjectKey) -> ActivePolicy {
+        let pool_template = self.pool_template(cluster);
+        let template = pool_template
+            .as_ref()
+            .ok()
+            .map(|pool_template| &*pool_template.template);
         let policy = self.policies_of(cluster).into_iter().next();
-        Mandate {
+        ActivePolicy {
             terms: policy.map(|policy| terms(&policy, template)),
-            obstacle: footing.err(),
+            obstacle: pool_template.err(),
         }
     }
 
@@ -109,12 +112,17 @@ impl Management {
             self.machines.changes_in(&guest.control_plane_namespace),
         ];
         let (management, cluster) = (self.clone(), guest.key.clone());
-        let footing = move || management.footing(&cluster);
-        let backend = NodePools::new(self.connection.clone(), guest.key.clone(), footing);
+        let pool_template = move || management.pool_template(&cluster);
+        let backend = NodePools::new(self.connection.clone(), guest.key.clone(), pool_template);
         let backend = Arc::new(backend.counting(self.machines.clone()));
         let (management, cluster) = (self.clone(), guest.key.clone());
-        let mandate = Box::new(move || management.mandate(&cluster));
-        let scaler = Scaler::new(guest.connection, backend, guest.key.to_string(), mandate);
+        let active_policy = Box::new(move || management.active_policy(&cluster));
+        let scaler = Scaler::new(
+            guest.connection,
+            backend,
+            guest.key.to_string(),
+            active_policy,
+        );
         let follow = async {
             let [policies, pools, clusters, machines] = &mut changes;
             let mut seen = None;
@@ -140,18 +148,18 @@ impl Management {
         tokio::join!(scaler.run(), follow);
     }
 
-    /// Changes whenever the cluster's mandate or pools may have.
+    /// Changes whenever the cluster's policy or pools may have.
     fn versions(&self, cluster: &ObjectKey) -> Vec<Option<String>> {
         let spec =
             |meta: &kube::api::ObjectMeta| Some(format!("{:?}", (&meta.uid, meta.generation)));
-        let footing = match self.footing(cluster) {
-            Ok(footing) => footing.template.resource_version(),
+        let pool_template = match self.pool_template(cluster) {
+            Ok(pool_template) => pool_template.template.resource_version(),
             Err(obstacle) => Some(obstacle),
         };
         let (policies, pools) = (self.policies_of(cluster), self.pools_of(cluster));
         (policies.iter().map(|policy| spec(&policy.metadata)))
             .chain(pools.iter().map(|pool| pool.resource_version()))
-            .chain([footing])
+            .chain([pool_template])
             .collect()
     }
 
@@ -180,7 +188,7 @@ impl Management {
             let held = policy.status.as_ref().map_or(&[][..], |it| &it.conditions);
             let mut conditions =
                 Conditions::new(held, policy.metadata.generation, Timestamp::now());
-            match self.footing(&cluster) {
+            match self.pool_template(&cluster) {
                 _ if position > 0 => {
                     let older = policies[0].name_any();
                     let message = format!("a cluster has one policy, and {older} is older");

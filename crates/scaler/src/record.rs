@@ -39,7 +39,7 @@ impl State {
     }
 }
 
-/// Reasons that a later pass, or Kueue's users, look for.
+/// Reasons that a later reconcile, or Kueue's users, look for.
 pub(crate) mod reason {
     pub const NOT_FOUND: &str = "CapacityIsNotFound";
     pub const NEVER_FITS: &str = "ExceedsPolicy";

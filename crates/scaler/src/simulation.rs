@@ -12,7 +12,7 @@ pub use crate::demand::app_wrapper::AppWrapper;
 use crate::{
     backend::{
         BackendError,
-        node_pool::{self, Footing},
+        node_pool::{self, PoolTemplate},
     },
     controller::{
         execute::{Executor, Memory, Pools, Source},
@@ -70,7 +70,7 @@ pub async fn reconcile(
         pools,
         ..Input::default()
     };
-    let footing = Footing {
+    let pool_template = PoolTemplate {
         template: seen.template,
         policy: policy.name_any(),
         shapes: BTreeMap::new(),
@@ -80,7 +80,7 @@ pub async fn reconcile(
         pools: &CachedPools {
             server,
             find,
-            footing,
+            pool_template,
         },
         memory: &Memory::default(),
         // The simulation checks each write before the next is made.
@@ -94,13 +94,13 @@ pub async fn reconcile(
 struct CachedPools<'a, S, F> {
     server: &'a S,
     find: F,
-    footing: Footing,
+    pool_template: PoolTemplate,
 }
 
 impl<S: Server, F: Fn(&str) -> Option<Arc<NodePool>>> Pools for CachedPools<'_, S, F> {
     async fn change(&self, change: &Change) -> Result<(), BackendError> {
         let plan = match change {
-            Change::Create(spec) => node_pool::creation(&self.footing, spec)?,
+            Change::Create(spec) => node_pool::creation(&self.pool_template, spec)?,
             Change::Update(spec) => node_pool::edit((self.find)(&spec.name), spec)?,
             Change::Delete(pool) => node_pool::removal((self.find)(&pool.spec.name)),
         };

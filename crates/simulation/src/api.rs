@@ -1,4 +1,4 @@
-//! What a pass can do. Each request first lets the rest of the world move, and may then fail.
+//! What a reconcile can do. Each request first lets the rest of the world move, and may then fail.
 
 use std::cell::{RefCell, RefMut};
 use std::rc::Rc;
@@ -223,7 +223,7 @@ pub fn error(verb: &'static str, kind: &str, key: ObjectKey, failure: Failure) -
     }
 }
 
-/// Ends this step of the pass.
+/// Ends this step of the reconcile.
 async fn pause() {
     let mut has_paused = false;
     std::future::poll_fn(|context| {

@@ -40,7 +40,7 @@ pub struct Fixtures {
     pub policy: CapacityPolicy,
     /// What the scaler's pools are copied from.
     pub template: Arc<NodePool>,
-    /// Parsing is the costly part of a pass, and is kept as the controller keeps it.
+    /// Parsing is the costly part of a reconcile, and is kept as the controller keeps it.
     inputs: BTreeMap<(String, String, Option<String>), Arc<Inputs>>,
 }
 

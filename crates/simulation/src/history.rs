@@ -28,12 +28,12 @@ enum Mover {
     Watch(usize, usize),
 }
 
-type Pass = Pin<Box<dyn Future<Output = ()>>>;
+type Reconcile = Pin<Box<dyn Future<Output = ()>>>;
 
 pub struct History {
     world: Rc<RefCell<World>>,
-    /// The passes that wait for a request of theirs to be sent.
-    running: Vec<(Job, Pass)>,
+    /// The reconciles that wait for a request of theirs to be sent.
+    running: Vec<(Job, Reconcile)>,
     /// Each with the step at which it goes on.
     stalls: Vec<(Mover, usize)>,
     steps: usize,
@@ -115,8 +115,8 @@ impl History {
         let running = self.running.len();
         (self.running).retain(|((role, _), _)| role.process(processes) != process);
         match self.running.len() < running {
-            true => world.note("fault: crash within a pass", process),
-            false => world.note("fault: crash between passes", process),
+            true => world.note("fault: crash within a reconcile", process),
+            false => world.note("fault: crash between reconciles", process),
         }
         world.processes[process] = Process::start(&world.store);
         world.wake_all(process);
@@ -180,7 +180,7 @@ impl History {
         self.check(None)
     }
 
-    /// Goes on without faults until a pass of every job writes nothing.
+    /// Goes on without faults until a reconcile of every job writes nothing.
     fn calm(&mut self) -> Option<()> {
         self.check(None)?;
         self.world().failure_odds = None;
@@ -256,14 +256,14 @@ impl History {
         Some(true)
     }
 
-    /// Starts a pass for `job`, or sends the next request of the one that is running.
+    /// Starts a reconcile for `job`, or sends the next request of the one that is running.
     fn advance(&mut self, job: Job) -> Option<()> {
         let index = self.running.iter().position(|(other, _)| *other == job);
-        let (job, mut pass) = match index {
+        let (job, mut reconcile) = match index {
             Some(index) => self.running.remove(index),
             None => (job.clone(), self.start(job)),
         };
-        let is_over = pass
+        let is_over = reconcile
             .as_mut()
             .poll(&mut Context::from_waker(Waker::noop()))
             .is_ready();
@@ -272,19 +272,19 @@ impl History {
             if index.is_none() {
                 self.world()
                     .trace
-                    .push(format!("  {:?} {} begins a pass", job.0, job.1));
+                    .push(format!("  {:?} {} begins a reconcile", job.0, job.1));
             }
-            self.running.push((job, pass));
+            self.running.push((job, reconcile));
         }
         checked
     }
 
-    fn start(&self, job: Job) -> Pass {
+    fn start(&self, job: Job) -> Reconcile {
         let mut world = self.world();
         world.queue.remove(&job);
         let process = job.0.process(world.processes.len());
         if CONTROLLERS.contains(&job.0) && world.processes[process].view.is_stale(&world.store) {
-            world.count("fault: pass on a stale cache");
+            world.count("fault: reconcile on a stale cache");
         }
         let api = Api {
             world: self.world.clone(),

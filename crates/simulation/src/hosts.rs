@@ -145,7 +145,7 @@ impl World {
                 self.set_ready(&mut node, "Unknown");
             }
         } else if update.state == State::Working && !self.random.one_in(15) {
-            // A reboot takes longer than a controller's pass.
+            // A reboot takes longer than a controller's reconcile.
             self.wake(Role::Node, name);
         } else if update.state == State::Working {
             let notes = node.annotations_mut();

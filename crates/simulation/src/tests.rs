@@ -18,9 +18,9 @@ const FAILURES_SHOWN: usize = 10;
 const EXPECTED: &[&str] = &[
     "fault: conflict",
     "fault: controller stalls",
-    "fault: crash between passes",
-    "fault: crash within a pass",
-    "fault: pass on a stale cache",
+    "fault: crash between reconciles",
+    "fault: crash within a reconcile",
+    "fault: reconcile on a stale cache",
     "fault: provider refuses",
     "fault: provider's reply lost",
     "fault: read fails",

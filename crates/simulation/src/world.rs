@@ -114,7 +114,7 @@ impl World {
         }
     }
 
-    /// Gives every job of `process` a pass, as a start or a timer does.
+    /// Gives every job of `process` a reconcile, as a start or a timer does.
     pub fn wake_all(&mut self, process: usize) {
         let tables = self.processes[process].view.objects.0.clone();
         for version in tables.into_iter().flat_map(BTreeMap::into_values) {

@@ -25,14 +25,14 @@ use proptest::test_runner::{Config, RngSeed};
 pub use server::{ApiServer, Options};
 
 /// Generous, because it is only ever waited out by a test that fails.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIME_LIMIT: Duration = Duration::from_secs(300);
 
 /// Asks `probe` until it has an answer, and fails the test if it never does.
 pub async fn eventually<T, F: Future<Output = Option<T>>>(
     what: &str,
     mut probe: impl FnMut() -> F,
 ) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIME_LIMIT;
     let mut pause = Duration::from_millis(10);
     loop {
         if let Some(answer) = probe().await {
@@ -46,25 +46,36 @@ pub async fn eventually<T, F: Future<Output = Option<T>>>(
 
 /// Says that the calling test is about to return without testing. With `CI=true` that is a failure.
 pub fn skip(reason: impl std::fmt::Display) {
-    let thread = std::thread::current();
-    let message = format!("SKIPPED {}: {reason}\n", thread.name().unwrap_or("a test"));
     assert!(
         !std::env::var("CI").is_ok_and(|ci| ci == "true"),
-        "{message}"
+        "a test would be skipped: {reason}"
     );
+    report_skip(reason);
+}
+
+fn report_skip(reason: impl std::fmt::Display) {
+    let thread = std::thread::current();
+    let message = format!("SKIPPED {}: {reason}\n", thread.name().unwrap_or("a test"));
     // Written past the harness, which hides what a passing test prints.
     let _ = std::io::stderr().write_all(message.as_bytes());
 }
 
-/// Other projects' files for conformance tests: `HOSTEL_TEST_UPSTREAM`, else `../shared/upstream`. Skips without them.
+/// Other projects' files for conformance tests: `HOSTEL_TEST_UPSTREAM`, else `../shared/upstream`.
+/// A public clone has neither, so the test is skipped even with `CI=true`. A folder that is named must exist.
 pub fn upstream() -> Option<PathBuf> {
-    let beside_checkout = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/upstream");
-    let found = std::env::var_os("HOSTEL_TEST_UPSTREAM")
-        .map_or_else(beside_checkout, PathBuf::from)
+    if let Some(named) = std::env::var_os("HOSTEL_TEST_UPSTREAM") {
+        return Some(
+            Path::new(&named)
+                .canonicalize()
+                .expect("HOSTEL_TEST_UPSTREAM names no folder"),
+        );
+    }
+    let found = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("../../../shared/upstream")
         .canonicalize()
         .ok();
     if found.is_none() {
-        skip(
+        report_skip(
             "the upstream projects' files are not here; HOSTEL_TEST_UPSTREAM names their directory",
         );
     }

@@ -1,6 +1,6 @@
 //! The node's half of an in-place update: fetch, check, cordon, drain, install, reboot, report, uncordon.
 //!
-//! Each pass starts from what the Node's annotations say, so the agent may die at any step.
+//! Each reconcile starts from what the Node's annotations say, so the agent may die at any step.
 
 mod host;
 mod offer;
@@ -35,13 +35,13 @@ const LONGEST_RETRY: Duration = Duration::from_secs(3);
 const RETRY_AFTER_FAILURE: Duration = Duration::from_secs(30);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a reboot may take to end this process before it counts as failed.
-const REBOOT_PATIENCE: Duration = Duration::from_secs(120);
+const REBOOT_GRACE_PERIOD: Duration = Duration::from_secs(120);
 /// How long the kubelet may take to report Ready on the new revision.
-const READY_PATIENCE: Duration = Duration::from_secs(300);
+const READY_GRACE_PERIOD: Duration = Duration::from_secs(300);
 
-/// Why a pass did not get to the end.
+/// Why a reconcile did not get to the end.
 #[derive(Debug, thiserror::Error)]
-enum Setback {
+enum UpdateError {
     #[error("{0}")]
     Waiting(String),
     /// Degrades the node, which halts its pool.
@@ -52,7 +52,7 @@ enum Setback {
     Request(#[from] hostel_reconcile::Error),
 }
 
-impl From<HostError> for Setback {
+impl From<HostError> for UpdateError {
     fn from(error: HostError) -> Self {
         Self::Failed(error.0)
     }
@@ -73,18 +73,21 @@ pub async fn run(connection: Connection, node_name: String, host: impl Host) {
     let mut retry = FIRST_RETRY;
     loop {
         let outcome = match nodes.get("", &node_name) {
-            Some(node) => updater.pass(&node).await.map_err(|setback| (node, setback)),
+            Some(node) => updater
+                .reconcile(&node)
+                .await
+                .map_err(|error| (node, error)),
             None => Ok(()),
         };
-        let Err((before, setback)) = outcome else {
+        let Err((before, error)) = outcome else {
             retry = FIRST_RETRY;
             changes.next().await;
             continue;
         };
         let desired = NodeUpdate::of(&before).desired;
         let node = nodes.get("", &node_name).unwrap_or(before);
-        let delay = match updater.report(&node, &setback).await {
-            Ok(()) if matches!(setback, Setback::Failed(_)) => RETRY_AFTER_FAILURE,
+        let delay = match updater.report(&node, &error).await {
+            Ok(()) if matches!(error, UpdateError::Failed(_)) => RETRY_AFTER_FAILURE,
             _ => retry,
         };
         retry = LONGEST_RETRY.min(retry * 2);
@@ -127,7 +130,7 @@ fn working(update: &NodeUpdate) -> State {
 }
 
 impl<H: Host> Updater<H> {
-    async fn pass(&mut self, node: &Node) -> Result<(), Setback> {
+    async fn reconcile(&mut self, node: &Node) -> Result<(), UpdateError> {
         let update = NodeUpdate::of(node);
         let running = self.host.revision();
         let desired = update.desired.clone().unwrap_or_else(|| running.clone());
@@ -151,7 +154,7 @@ impl<H: Host> Updater<H> {
     }
 
     /// Fails if the Node has changed, so that a withdrawn update is not begun.
-    async fn cordon(&self, node: &Node, update: &NodeUpdate) -> Result<Node, Setback> {
+    async fn cordon(&self, node: &Node, update: &NodeUpdate) -> Result<Node, UpdateError> {
         let schedulable = node.spec.as_ref().and_then(|spec| spec.unschedulable) != Some(true);
         let since = node.annotations().get(DRAINING_SINCE);
         if !schedulable && since.is_some() {
@@ -171,18 +174,19 @@ impl<H: Host> Updater<H> {
         node: &Node,
         update: &NodeUpdate,
         limit: Option<SignedDuration>,
-    ) -> Result<(), Setback> {
+    ) -> Result<(), UpdateError> {
         let (name, options) = (
             node.name_any(),
             drain::Options {
                 unreachable: !update.ready,
             },
         );
-        let pass = timeout(
+        let attempt = timeout(
             REQUEST_TIMEOUT,
-            self.drain.pass(self.connection.client(), &name, &options),
+            self.drain
+                .attempt(self.connection.client(), &name, &options),
         );
-        let obstacle = match pass.await {
+        let obstacle = match attempt.await {
             Ok(Ok(progress)) if progress.is_done() => return Ok(()),
             Ok(Ok(progress)) => progress.to_string(),
             Ok(Err(error)) => describe(&error),
@@ -200,10 +204,10 @@ impl<H: Host> Updater<H> {
             tracing::warn!("going on after nodeDrainTimeout, although {obstacle}");
             return Ok(());
         }
-        Err(Setback::Waiting(format!("draining: {obstacle}")))
+        Err(UpdateError::Waiting(format!("draining: {obstacle}")))
     }
 
-    async fn install(&mut self, node: &Node, offer: Offer) -> Result<(), Setback> {
+    async fn install(&mut self, node: &Node, offer: Offer) -> Result<(), UpdateError> {
         let Offer {
             revision, payload, ..
         } = offer;
@@ -231,13 +235,13 @@ impl<H: Host> Updater<H> {
         tracing::info!("rebooting into revision {revision}");
         self.withdraw_readiness(&node).await?;
         self.host.reboot().await?;
-        sleep(REBOOT_PATIENCE).await;
-        Err(Setback::Failed("the machine did not reboot".to_owned()))
+        sleep(REBOOT_GRACE_PERIOD).await;
+        Err(UpdateError::Failed("the machine did not reboot".to_owned()))
     }
 
-    /// A quick reboot would leave the old kubelet's `Ready` standing. The update would pass for a
+    /// A quick reboot would leave the old kubelet's `Ready` standing. The update would be taken for a
     /// success with a kubelet that cannot start, and go on to the next node.
-    async fn withdraw_readiness(&self, node: &Node) -> Result<(), Setback> {
+    async fn withdraw_readiness(&self, node: &Node) -> Result<(), UpdateError> {
         let condition = json!({
             "type": "Ready",
             "status": "False",
@@ -257,7 +261,7 @@ impl<H: Host> Updater<H> {
                 Ok(Err(error)) => describe(&error),
                 Err(elapsed) => elapsed.to_string(),
             };
-        Err(Setback::Waiting(format!(
+        Err(UpdateError::Waiting(format!(
             "cannot announce the reboot: {problem}"
         )))
     }
@@ -267,7 +271,7 @@ impl<H: Host> Updater<H> {
         node: &Node,
         update: &NodeUpdate,
         running: String,
-    ) -> Result<(), Setback> {
+    ) -> Result<(), UpdateError> {
         (self.offer, self.drain) = (None, drain::Drain::default());
         let noted = |key| node.annotations().contains_key(key);
         if noted(ON_DISK) && !update.ready {
@@ -277,10 +281,12 @@ impl<H: Host> Updater<H> {
                     .get_or_insert_with(Instant::now)
                     .elapsed()
                 {
-                    waited if waited < READY_PATIENCE => {
-                        Setback::Waiting("waiting for the kubelet to be Ready".into())
+                    waited if waited < READY_GRACE_PERIOD => {
+                        UpdateError::Waiting("waiting for the kubelet to be Ready".into())
                     }
-                    _ => Setback::Failed(format!("the kubelet is not Ready on revision {running}")),
+                    _ => UpdateError::Failed(format!(
+                        "the kubelet is not Ready on revision {running}"
+                    )),
                 },
             );
         }
@@ -305,17 +311,17 @@ impl<H: Host> Updater<H> {
     }
 
     /// Says on the Node what holds the update up, if that is news.
-    async fn report(&self, node: &Node, setback: &Setback) -> hostel_reconcile::Result<()> {
+    async fn report(&self, node: &Node, error: &UpdateError) -> hostel_reconcile::Result<()> {
         let update = NodeUpdate::of(node);
-        let state = match setback {
-            Setback::Request(error) => {
+        let state = match error {
+            UpdateError::Request(error) => {
                 tracing::debug!("the update is interrupted: {error}");
                 return Ok(());
             }
-            Setback::Waiting(_) => working(&update),
-            Setback::Failed(_) => State::Degraded,
+            UpdateError::Waiting(_) => working(&update),
+            UpdateError::Failed(_) => State::Degraded,
         };
-        let reason = quote(&setback.to_string());
+        let reason = quote(&error.to_string());
         if (state, &reason) != (update.state, &update.reason) {
             tracing::info!("update is {}: {reason}", state.as_str());
             let patch = annotations(json!({STATE: state.as_str(), REASON: reason}));

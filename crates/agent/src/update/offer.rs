@@ -9,7 +9,7 @@ use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::{Node, Secret};
 use kube::ResourceExt;
 
-use super::Setback;
+use super::UpdateError;
 use crate::payload::{FetchError, Fetcher, Payload};
 
 #[derive(Clone)]
@@ -27,9 +27,9 @@ impl Offer {
         node: &Node,
         revision: &str,
         held: Option<&Self>,
-    ) -> Result<Self, Setback> {
+    ) -> Result<Self, UpdateError> {
         let not_offered =
-            || Setback::Waiting(format!("waiting for revision {revision} to be offered"));
+            || UpdateError::Waiting(format!("waiting for revision {revision} to be offered"));
         let name = node.annotations().get(OFFER).ok_or_else(not_offered)?;
         let secret = match connection.get::<Secret>(keys::SYSTEM_NAMESPACE, name).await {
             // The API server learns of a new RoleBinding a moment after it is written.
@@ -54,17 +54,17 @@ impl Offer {
     }
 }
 
-async fn fetch(user_data: &str, revision: &str) -> Result<Payload, Setback> {
+async fn fetch(user_data: &str, revision: &str) -> Result<Payload, UpdateError> {
     let payload = Fetcher::new(user_data.as_bytes())?.attempt().await?;
     match payload.node_spec().map_err(FetchError::from)?.revision {
         found if found == revision => Ok(payload),
-        found => Err(Setback::Failed(format!(
+        found => Err(UpdateError::Failed(format!(
             "the payload is of revision {found}, not {revision}"
         ))),
     }
 }
 
-impl From<FetchError> for Setback {
+impl From<FetchError> for UpdateError {
     fn from(error: FetchError) -> Self {
         match error {
             // A refused token is about to be replaced by its successor.

@@ -140,7 +140,16 @@ fn json_values_are_counted_outside_strings() {
 #[test]
 fn a_folder_gives_its_manifests_in_order() {
     let folder = tempfile::tempdir().unwrap();
-    for name in ["b.yml", "a.yaml", "notes.txt"] {
+    for below in ["a", ".github"] {
+        fs::create_dir(folder.path().join(below)).unwrap();
+    }
+    for name in [
+        "b.yml",
+        "a.yaml",
+        "notes.txt",
+        "a/z.yaml",
+        ".github/ci.yaml",
+    ] {
         fs::write(
             folder.path().join(name),
             HEAD.replace(": a", &format!(": {name}")),
@@ -149,7 +158,7 @@ fn a_folder_gives_its_manifests_in_order() {
     }
     let documents = read_paths(&[folder.path().to_owned()]).unwrap();
     let names: Vec<_> = documents.iter().filter_map(Document::name).collect();
-    assert_eq!(names, ["a.yaml", "b.yml"]);
+    assert_eq!(names, ["a/z.yaml", "a.yaml", "b.yml"]);
     let missing = read_file(&folder.path().join("c.yaml")).unwrap_err();
     assert!(missing.to_string().contains("c.yaml: cannot be read"));
 }

@@ -121,7 +121,7 @@ impl Destruction {
                 seen: BTreeMap::new(),
                 answers: BTreeMap::new(),
             };
-            let mut patience = aws.patience(self.grace_period);
+            let mut poller = aws.poller(self.grace_period);
             let (mut was_empty, mut is_last) = (false, self.dry_run);
             let survey = loop {
                 let survey = self.survey(aws, stages).await;
@@ -133,12 +133,12 @@ impl Destruction {
                 }
                 was_empty = survey.found.is_empty();
                 if was_empty {
-                    patience.rest().await;
+                    poller.rest().await;
                     continue;
                 }
                 let is_hopeless =
                     sweep.round(&survey).await == Round::Stalled && sweep.met_refusal(&survey);
-                is_last = is_hopeless || !patience.pause().await;
+                is_last = is_hopeless || !poller.pause().await;
             };
             Ok(sweep.outcome(survey, self.dry_run))
         })

@@ -213,7 +213,7 @@ impl Site<'_> {
         address: &'t str,
     ) -> Task<'t, String> {
         let work = async move {
-            let mut patience = self.aws.patience(NAT_GATEWAY_LIMIT);
+            let mut poller = self.aws.poller(NAT_GATEWAY_LIMIT);
             let mut made = None;
             loop {
                 let all = inventory::named(self.aws, self.infra_id, Kind::NatGateway, name).await?;
@@ -253,7 +253,7 @@ impl Site<'_> {
                         "Waiting for NAT gateway {name}, which takes about two minutes"
                     ));
                 }
-                if !patience.pause().await {
+                if !poller.pause().await {
                     return Err(Error::new(
                         Class::Unavailable,
                         "it is not available after ten minutes",

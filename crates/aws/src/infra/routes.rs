@@ -3,7 +3,7 @@
 use aws_sdk_ec2::types::{AttributeBooleanValue, VpcAttributeName};
 
 use crate::error::{Class, Error, Result, call, required};
-use crate::patience::VISIBILITY;
+use crate::poller::VISIBILITY;
 use crate::resource::Task;
 use crate::session::Aws;
 use crate::site::Site;
@@ -72,7 +72,7 @@ impl Site<'_> {
         gateway: Gateway<'t>,
     ) -> Task<'t, ()> {
         Box::pin(async move {
-            let mut patience = self.aws.patience(VISIBILITY);
+            let mut poller = self.aws.poller(VISIBILITY);
             loop {
                 // A conflict is most often an earlier attempt that the table does not show yet.
                 match self
@@ -80,7 +80,7 @@ impl Site<'_> {
                     .once_known(|| Box::pin(complete_table(self.aws, table, subnets, gateway)))
                     .await
                 {
-                    Err(error) if error.class == Class::Exists && patience.pause().await => {}
+                    Err(error) if error.class == Class::Exists && poller.pause().await => {}
                     outcome => {
                         return outcome.map_err(|error: Error| {
                             error.about(format_args!("route table {table}"))

@@ -20,7 +20,7 @@ use super::accounts::{self, Accounts};
 use super::instances::{self, Owned};
 use super::{launch, retag};
 use crate::error::{Class, Error, Result};
-use crate::patience::VISIBILITY;
+use crate::poller::VISIBILITY;
 use crate::roles::Role;
 use crate::session::Aws;
 
@@ -159,7 +159,7 @@ impl Tenant {
         let tags = retag::wanted(users, instances::own_tags(&self.cluster, machine)?);
 
         let known = spec.provider_id.as_deref();
-        // Looked for in the wrong region, it would pass for gone, be replaced, and run on.
+        // Looked for in the wrong region, it would be taken for gone, be replaced, and run on.
         let here = format!("aws:///{}", self.aws.region());
         if let Some(id) = known.filter(|id| !id.starts_with(&here)) {
             return Err(Error::invalid(format!(

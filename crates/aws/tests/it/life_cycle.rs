@@ -231,8 +231,11 @@ async fn a_rerun_mends_and_the_documented_policy_is_exactly_what_is_called() {
     );
     // Anyone may call it.
     needed.remove("sts:GetCallerIdentity");
-    let page =
-        std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/aws.md")).unwrap();
+    let page = std::fs::read_to_string(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../../docs/guides/aws.md"
+    ))
+    .unwrap();
     let block = page
         .split("```json")
         .find(|block| block.contains("\"Statement\""))
@@ -242,6 +245,6 @@ async fn a_rerun_mends_and_the_documented_policy_is_exactly_what_is_called() {
     assert_same(
         &Vec::from_iter(documented),
         &Vec::from_iter(needed),
-        "docs/aws.md",
+        "docs/guides/aws.md",
     );
 }

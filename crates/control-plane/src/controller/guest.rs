@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::Reconciler;
 use crate::{
     Address, RuntimeError,
-    add_ons::{self, Pace},
+    add_ons::{self, Rollout},
     planner::{Desired, Stop},
 };
 
@@ -59,10 +59,10 @@ impl Reconciler {
         }
         let Desired { settings, site, .. } = desired;
         // A new cluster is in a hurry. Its many sockets close with a connection that is not kept.
-        let (connection, pace) = if desired.is_published {
-            (&guest.connection, Pace::OneByOne)
+        let (connection, rollout) = if desired.is_published {
+            (&guest.connection, Rollout::OneByOne)
         } else {
-            (&connect(&guest.kubeconfig).await?, Pace::AllAtOnce)
+            (&connect(&guest.kubeconfig).await?, Rollout::AllAtOnce)
         };
         let dns_image = self.runtime.dns_image();
         let tunnel = site.tunnel.published.to_string();
@@ -76,7 +76,7 @@ impl Reconciler {
         let (endpoints, announced, installed) = tokio::join!(
             endpoints,
             hostel_tunnel::announce(connection, &tunnel, crate::CONTROLLER),
-            add_ons::install(connection, settings, &dns_image, pace),
+            add_ons::install(connection, settings, &dns_image, rollout),
         );
         endpoints?;
         announced.and(installed)?;

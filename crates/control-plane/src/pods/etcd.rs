@@ -299,7 +299,7 @@ impl PodRuntime {
 mod released {
     use super::*;
 
-    /// Under other names, a formed cluster would pass for a new one, or its members for stale ones.
+    /// Under other names, a formed cluster would be taken for a new one, or its members for stale ones.
     #[test]
     fn the_marks_of_a_formed_cluster_keep_their_names() {
         let site = crate::fixtures::site();

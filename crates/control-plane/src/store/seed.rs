@@ -64,7 +64,7 @@ pub fn seed(data_dir: &Path, revision: i64) -> io::Result<()> {
     File::open(data_dir)?.sync_all()
 }
 
-/// 0 for data that was never restored. A mark that cannot be read must not pass for none.
+/// 0 for data that was never restored. A mark that cannot be read must not be taken for none.
 pub fn began_at(data_dir: &Path) -> io::Result<i64> {
     let path = data_dir.join(MEMBER).join(MARK);
     match fs::read_to_string(&path) {

@@ -1,4 +1,4 @@
-//! What a fleet costs. Arguments name the parts to run; docs/performance.md has the method.
+//! What a fleet costs. Arguments name the parts to run; docs/internals/performance.md has the method.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 #[path = "../../tests/e2e/misbehaving/clusters.rs"]

@@ -24,7 +24,7 @@ use hostel_install::{
 };
 
 const NAMED: usize = 5;
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIME_LIMIT: Duration = Duration::from_secs(60);
 
 /// Remove hostel from a cluster that has no hosted clusters left
 #[derive(clap::Args)]
@@ -125,7 +125,7 @@ async fn refuse_if_in_use(cluster: &Connection, crd: &Crd) -> Result<()> {
     let kind = GroupVersionKind::gvk(&spec.group, version, &names.kind);
     let kind = ApiResource::from_gvk_with_plural(&kind, &names.plural);
     let api = Api::<DynamicObject>::all_with(cluster.client().clone(), &kind);
-    let listed = tokio::time::timeout(PATIENCE, api.list_metadata(&ListParams::default())).await;
+    let listed = tokio::time::timeout(TIME_LIMIT, api.list_metadata(&ListParams::default())).await;
     let objects = match listed.context("the API server does not answer")? {
         Err(kube::Error::Api(status)) if status.is_not_found() => Vec::new(),
         listed => {

@@ -1,5 +1,7 @@
 //! `hostel plan`: its exit codes, and that what it predicts is what happens.
 
+use serde_json::{Value, json};
+
 use hostel_testkit::eventually;
 use serde_json::{Value, json};
 
@@ -81,4 +83,101 @@ fn what_was_predicted_happens() {
 
         crate::bombs::a_running_plane_refuses_them(host).await;
     });
+}
+
+fn pool(name: &str, edit: (&str, Value)) -> String {
+    let mut pool = json!({
+        "apiVersion": "hypershift.openshift.io/v1beta1", "kind": "NodePool", "metadata": {"name": name},
+        "spec": {
+            "clusterName": "demo", "release": {"image": "1.34.3"}, "replicas": 3,
+            "management": {"upgradeType": "Replace"}, "platform": {"type": "Local"},
+        },
+    });
+    pool["spec"][edit.0] = edit.1;
+    pool.to_string()
+}
+
+#[test]
+fn the_exit_code_tells_what_a_change_in_a_subfolder_would_do() {
+    let root = tempfile::tempdir().unwrap();
+    let same = || ("replicas", json!(3));
+    let write = |side: &str, edit: Option<(&str, Value)>| {
+        let side = root.path().join(side);
+        std::fs::remove_dir_all(&side).ok();
+        std::fs::create_dir_all(side.join("team")).unwrap();
+        std::fs::write(side.join("a.yaml"), pool("a", same())).unwrap();
+        if let Some(edit) = edit {
+            std::fs::write(side.join("team/b.yaml"), pool("b", edit)).unwrap();
+        }
+    };
+    write("old", Some(same()));
+    std::fs::create_dir(root.path().join("empty")).unwrap();
+    let release = |image| Some(("release", json!({"image": image})));
+    let evicting = ("taints", json!([{"key": "k", "effect": "NoExecute"}]));
+    for (edit, flags, code, words) in [
+        (
+            release("1.33.4"),
+            "--from empty",
+            1,
+            "given with --from hold no objects",
+        ),
+        (
+            Some((
+                "platform",
+                json!({"type": "Local", "local": {"simulated": true}}),
+            )),
+            "--from old --fail-on replace",
+            3,
+            "replace",
+        ),
+        (
+            release("1.34.99"),
+            "--from old --fail-on replace",
+            1,
+            "1.34.99",
+        ),
+        (
+            None,
+            "--from old --fail-on replace",
+            0,
+            "Only in --from: NodePool clusters/b",
+        ),
+        (None, "--from old --prune --fail-on replace", 3, "delete"),
+        (
+            Some(("replicas", json!(1))),
+            "--from old --fail-on replace",
+            0,
+            "scale down by 2",
+        ),
+        (
+            Some(("replicas", json!(1))),
+            "--from old --fail-on disruption",
+            3,
+            "scale down by 2",
+        ),
+        (
+            Some(("replicas", json!(5))),
+            "--from old --fail-on disruption",
+            0,
+            "scale up by 2",
+        ),
+        (
+            Some(evicting),
+            "--from old --fail-on disruption",
+            3,
+            "evicts",
+        ),
+    ] {
+        write("new", edit);
+        let mut plan = std::process::Command::new(crate::harness::program_under_test());
+        plan.args(["plan", "-f", "new"]).args(flags.split(' '));
+        let ran = plan
+            .current_dir(&root)
+            .env_remove("HOSTEL_PROGRAMS")
+            .output()
+            .unwrap();
+        let printed = String::from_utf8([ran.stdout, ran.stderr].concat()).unwrap();
+        assert!(printed.contains(words), "{flags}: {printed}");
+        assert_eq!(ran.status.code(), Some(code), "{flags}: {printed}");
+    }
 }

@@ -22,7 +22,7 @@ use super::{
 
 const SIGNER: &str = "kubernetes.io/kube-apiserver-client-kubelet";
 /// After this the request is made again, in case it was cleaned up or our credential was replaced.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIME_LIMIT: Duration = Duration::from_secs(60);
 
 /// Connects as the Node, after joining or renewing if that is due. Also says when to renew next.
 pub(super) async fn sign_in(disk: &Disk, image: &Image) -> Result<(Session, Timestamp), Error> {
@@ -152,7 +152,7 @@ async fn obtain(
             changes.next().await;
         }
     };
-    tokio::time::timeout(PATIENCE, signed)
+    tokio::time::timeout(TIME_LIMIT, signed)
         .await
         .map_err(|_| Error::NotSigned(name.clone()))
 }

@@ -44,7 +44,7 @@ pub(super) fn status(
     let Some(spec) = pod.spec.as_ref().filter(|_| !is_final(&status)) else {
         return (status, None);
     };
-    // Stored times have whole seconds, and every pass must reckon from the same one.
+    // Stored times have whole seconds, and every reconcile must reckon from the same one.
     let started = status
         .start_time
         .as_ref()
@@ -244,7 +244,7 @@ mod tests {
             .unwrap()
     }
 
-    /// Runs a pass at `second`, and returns the phase and the second of the next change.
+    /// Runs a reconcile at `second`, and returns the phase and the second of the next change.
     fn pass(pod: &mut Pod, second: i64) -> (String, Option<i64>) {
         let (status, wake) = status(
             pod,

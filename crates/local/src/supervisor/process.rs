@@ -148,8 +148,8 @@ impl Process {
 
     pub async fn stop(mut self, unit: &Unit) {
         self.signal(Signal::SIGTERM);
-        let patience = Duration::from_secs(unit.stop_timeout_seconds);
-        if tokio::time::timeout(patience, self.wait()).await.is_err() {
+        let time_limit = Duration::from_secs(unit.stop_timeout_seconds);
+        if tokio::time::timeout(time_limit, self.wait()).await.is_err() {
             tracing::warn!(
                 "{} did not stop within {} s and is killed",
                 unit.name,

@@ -19,7 +19,7 @@ const BROKEN: &str = "3";
 
 #[derive(Clone, Debug)]
 enum Event {
-    /// A pass of the deployment controller that dies after so many writes.
+    /// A reconcile of the deployment controller that dies after so many writes.
     Deployment(usize),
     /// Likewise, for the set at this index.
     Set(usize, usize),
@@ -372,17 +372,21 @@ fn an_outage_of_all_old_machines_does_not_hand_them_to_a_broken_revision() {
 fn a_revert_takes_no_machine_while_the_set_it_returns_to_may_still_be_shrinking() {
     let mut cluster = Cluster::new(2, &json!({"type": "RollingUpdate"}));
     let first = cluster.deployment.spec.template.clone();
-    let pass = Event::Deployment(usize::MAX);
-    let surge = [Event::Set(1, usize::MAX), Event::Progress(2), pass.clone()];
-    for event in [Event::Template(1), pass.clone()].iter().chain(&surge) {
+    let reconcile = Event::Deployment(usize::MAX);
+    let surge = [
+        Event::Set(1, usize::MAX),
+        Event::Progress(2),
+        reconcile.clone(),
+    ];
+    for event in [Event::Template(1), reconcile.clone()].iter().chain(&surge) {
         cluster.apply(event);
     }
     assert_eq!(cluster.sizes(), [1, 1]);
 
-    // The first set's pass has read its size of 1, and has yet to delete.
+    // The first set's reconcile has read its size of 1, and has yet to delete.
     cluster.deployment.spec.template = first;
     for _ in 0..3 {
-        cluster.apply(&pass);
+        cluster.apply(&reconcile);
     }
     assert_eq!(cluster.sizes(), [2, 1]);
 }
@@ -390,20 +394,25 @@ fn a_revert_takes_no_machine_while_the_set_it_returns_to_may_still_be_shrinking(
 #[test]
 fn a_scale_down_in_a_rollout_keeps_the_new_machine_that_is_booting() {
     let mut cluster = Cluster::new(10, &json!({"type": "RollingUpdate"}));
-    let pass = Event::Deployment(usize::MAX);
+    let reconcile = Event::Deployment(usize::MAX);
     let (old_set, new_set) = (Event::Set(0, usize::MAX), Event::Set(1, usize::MAX));
-    let first = [&Event::Template(1), &pass, &new_set, &Event::Progress(10)];
-    for event in first.into_iter().chain([&pass, &old_set]) {
+    let first = [
+        &Event::Template(1),
+        &reconcile,
+        &new_set,
+        &Event::Progress(10),
+    ];
+    for event in first.into_iter().chain([&reconcile, &old_set]) {
         cluster.apply(event);
     }
     cluster.machines.retain(|machine| !is_deleting(machine));
-    for event in [&pass, &new_set, &Event::Scale(8), &pass] {
+    for event in [&reconcile, &new_set, &Event::Scale(8), &reconcile] {
         cluster.apply(event);
     }
     assert_eq!(cluster.sizes(), [7, 2]);
 
     // The old set has yet to act on its size of 7.
-    for event in [&Event::Scale(5), &pass, &old_set, &pass] {
+    for event in [&Event::Scale(5), &reconcile, &old_set, &reconcile] {
         cluster.apply(event);
     }
     assert_eq!(cluster.sizes(), [4, 2]);
@@ -412,8 +421,13 @@ fn a_scale_down_in_a_rollout_keeps_the_new_machine_that_is_booting() {
 #[test]
 fn on_delete_leaves_a_place_to_the_machine_that_is_being_made_for_it() {
     let mut cluster = Cluster::new(1, &json!({"type": "OnDelete"}));
-    let pass = Event::Deployment(usize::MAX);
-    for event in [&Event::Scale(2), &pass, &Event::Template(1), &pass] {
+    let reconcile = Event::Deployment(usize::MAX);
+    for event in [
+        &Event::Scale(2),
+        &reconcile,
+        &Event::Template(1),
+        &reconcile,
+    ] {
         cluster.apply(event);
     }
     assert_eq!(cluster.sets[0].spec.replicas, Some(2));

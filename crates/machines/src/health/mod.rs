@@ -76,9 +76,9 @@ async fn reconcile(
     let namespace = &key.namespace;
     let nodes = (world.live_nodes(namespace)).filter(|_| !world.is_recovering(namespace));
     if nodes.is_none()
-        && let Some(patience) = world.patience(namespace)
+        && let Some(grace_period) = world.grace_period(namespace)
     {
-        return Ok(Next::After(patience));
+        return Ok(Next::After(grace_period));
     }
     let plan = {
         let observed = Observed {

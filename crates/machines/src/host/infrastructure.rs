@@ -10,7 +10,7 @@ use kube::api::{
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 
-use super::{Problem, brought};
+use super::{Problem, user_provided};
 use crate::objects::child_of;
 use crate::provider::{Instance, InstanceState};
 use hostel_api::capi::CLONED_FROM_ANNOTATION;
@@ -72,7 +72,7 @@ impl<'a> Infrastructure<'a> {
         if let Some(object) = self.find().await? {
             return Ok(object);
         }
-        let mut spec = match brought::spec_of(self.machine) {
+        let mut spec = match user_provided::spec_of(self.machine) {
             Some(spec) => json!(spec),
             None => self.template_spec(successor).await?,
         };

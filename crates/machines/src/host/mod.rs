@@ -1,9 +1,9 @@
 //! Makes every provider call, apart from the Machine controller so that a slow one holds up no status.
 
-mod brought;
 mod contract;
 mod infrastructure;
 mod sweep;
+mod user_provided;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -75,7 +75,8 @@ pub struct Hosts<'a> {
 
 impl<'a> Hosts<'a> {
     pub fn new(world: &'a World, providers: Providers, driver: Driver) -> Self {
-        let providers = providers.register::<UserMachine>(Arc::new(brought::Brought), false);
+        let providers =
+            providers.register::<UserMachine>(Arc::new(user_provided::UserProvided), false);
         Self {
             world,
             driver,

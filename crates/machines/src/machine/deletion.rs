@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 
-use super::node::{Sighting, readiness};
+use super::node::{NodeObservation, readiness};
 use super::status::{HostReport, Observed};
 use crate::objects::deadline;
 
@@ -62,11 +62,11 @@ impl Stage {
         };
         let (may_have_pods, may_have_volumes) = match observed.node {
             _ if observed.cluster_is_going => (false, false),
-            Sighting::Absent => (false, false),
-            Sighting::Awaited | Sighting::Unreachable => {
+            NodeObservation::Absent => (false, false),
+            NodeObservation::Awaited | NodeObservation::Unreachable => {
                 (machine.node_name().is_some(), machine.node_name().is_some())
             }
-            Sighting::Present(node) => {
+            NodeObservation::Present(node) => {
                 let attached = node
                     .status
                     .as_ref()
@@ -110,7 +110,7 @@ impl Stage {
 impl Observed<'_> {
     pub fn kubelet_is_dead(&self) -> bool {
         self.host.is_some_and(HostReport::has_failed)
-            || matches!(self.node, Sighting::Present(node) if readiness(node).is_none())
+            || matches!(self.node, NodeObservation::Present(node) if readiness(node).is_none())
     }
 }
 
@@ -121,7 +121,7 @@ mod tests {
     use super::*;
     use crate::fixtures::{at, joined, node, parse, provisioned};
 
-    fn stage(machine: &Machine, node: Sighting, cluster_is_going: bool, now: i64) -> Stage {
+    fn stage(machine: &Machine, node: NodeObservation, cluster_is_going: bool, now: i64) -> Stage {
         let observed = Observed {
             machine,
             host: None,
@@ -146,26 +146,26 @@ mod tests {
         };
         let (alive, dead) = (with_volume("True"), with_volume("Unknown"));
         assert_eq!(
-            stage(&machine, Sighting::Present(&alive), false, 9999),
+            stage(&machine, NodeObservation::Present(&alive), false, 9999),
             Stage::Drain
         );
 
         machine.spec.deletion =
             parse(json!({"nodeDrainTimeoutSeconds": 60, "nodeVolumeDetachTimeoutSeconds": 30}));
         assert_eq!(
-            stage(&machine, Sighting::Present(&alive), false, 59),
+            stage(&machine, NodeObservation::Present(&alive), false, 59),
             Stage::Drain
         );
         assert_eq!(
-            stage(&machine, Sighting::Present(&alive), false, 60),
+            stage(&machine, NodeObservation::Present(&alive), false, 60),
             Stage::DetachVolumes
         );
         assert_eq!(
-            stage(&machine, Sighting::Present(&dead), false, 60),
+            stage(&machine, NodeObservation::Present(&dead), false, 60),
             Stage::DeleteHost
         );
         assert_eq!(
-            stage(&machine, Sighting::Present(&alive), false, 90),
+            stage(&machine, NodeObservation::Present(&alive), false, 90),
             Stage::DeleteHost
         );
     }
@@ -174,19 +174,19 @@ mod tests {
     fn a_drain_is_skipped_only_where_no_workload_can_be_left() {
         let node = node("a", "True", 0);
         assert_eq!(
-            stage(&joined("a"), Sighting::Unreachable, false, 0),
+            stage(&joined("a"), NodeObservation::Unreachable, false, 0),
             Stage::Drain
         );
         assert_eq!(
-            stage(&joined("a"), Sighting::Absent, false, 0),
+            stage(&joined("a"), NodeObservation::Absent, false, 0),
             Stage::DeleteHost
         );
         assert_eq!(
-            stage(&joined("a"), Sighting::Present(&node), true, 0),
+            stage(&joined("a"), NodeObservation::Present(&node), true, 0),
             Stage::DeleteHost
         );
         assert_eq!(
-            stage(&provisioned("a"), Sighting::Unreachable, false, 0),
+            stage(&provisioned("a"), NodeObservation::Unreachable, false, 0),
             Stage::DeleteHost
         );
     }

@@ -22,7 +22,7 @@ use kube::ResourceExt;
 use serde_json::json;
 
 use self::deletion::Stage;
-use self::node::{Sighting, expected_name};
+use self::node::{NodeObservation, expected_name};
 use self::removal::Remover;
 use self::status::Observed;
 use crate::csr::Obstacles;
@@ -105,25 +105,25 @@ impl Reconciler<'_> {
             return plan.apply(&world.management).await;
         }
 
-        // A Node that cannot be read must not pass for deleted, which would skip its drain.
+        // A Node that cannot be read must not be taken for deleted, which would skip its drain.
         let own = ObjectKey::new("", expected_name(&machine).unwrap_or_default());
         let nodes = (world.live_nodes(&key.namespace)).filter(|it| it.malformed(&own).is_none());
         let node = nodes.as_ref().and_then(|nodes| node_of(&machine, nodes));
-        let patience = if nodes.is_some() {
+        let grace_period = if nodes.is_some() {
             None
         } else {
-            world.patience(&key.namespace)
+            world.grace_period(&key.namespace)
         };
         let set = world.set_of(&machine);
         let (cause, silent_in) = cause::find(world, self.obstacles, &machine, Timestamp::now());
         let observed = Observed {
             machine: &machine,
             host: host.as_ref(),
-            node: match (&node, &nodes, patience) {
-                (Some(node), ..) => Sighting::Present(node),
-                (None, Some(_), _) => Sighting::Absent,
-                (None, None, Some(_)) => Sighting::Awaited,
-                (None, None, None) => Sighting::Unreachable,
+            node: match (&node, &nodes, grace_period) {
+                (Some(node), ..) => NodeObservation::Present(node),
+                (None, Some(_), _) => NodeObservation::Absent,
+                (None, None, Some(_)) => NodeObservation::Awaited,
+                (None, None, None) => NodeObservation::Unreachable,
             },
             cause: cause.as_deref(),
             superseded: set
@@ -147,11 +147,11 @@ impl Reconciler<'_> {
             && quotes_cluster
             && let Some(guest) = world.guests.in_namespace(&key.namespace)
         {
-            guest.made_news().await;
+            guest.throttle_status_writes().await;
         }
         let wait = is_deleting
             .then_some(DELETION_POLL)
-            .or(patience)
+            .or(grace_period)
             .or(silent_in);
         Ok(wait.map_or(next, Next::After))
     }

@@ -9,7 +9,7 @@ const MAX_TEXT: usize = 256;
 
 /// A Machine's Node, as far as its cluster can be asked.
 #[derive(Clone, Copy, Debug)]
-pub enum Sighting<'a> {
+pub enum NodeObservation<'a> {
     /// The cluster does not answer, but only just: the operator or its API server may be starting.
     Awaited,
     Unreachable,

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::node::{Sighting, belongs_to, expected_name};
+use super::node::{NodeObservation, belongs_to, expected_name};
 use super::plan::NodeRemoval;
 use super::status::Observed;
 use super::volumes;
@@ -51,7 +51,7 @@ impl<'a> Remover<'a> {
     fn reach<'n>(&self, observed: &Observed<'n>) -> Result<(&'n Node, Guest), String> {
         let namespace = observed.machine.namespace().unwrap_or_default();
         match (observed.node, self.world.guests.in_namespace(&namespace)) {
-            (Sighting::Present(node), Some(guest)) => Ok((node, guest)),
+            (NodeObservation::Present(node), Some(guest)) => Ok((node, guest)),
             _ => Err(UNREACHABLE.to_owned()),
         }
     }
@@ -77,8 +77,8 @@ impl NodeRemoval for Remover<'_> {
             .await
             .map_err(|_| "waiting for other Nodes of the cluster")?;
         let mut drain = self.drains.lock().remove(key).unwrap_or_default();
-        let pass = drain.pass(guest.connection.client(), &name, &options);
-        let outcome = tokio::time::timeout(ATTEMPT_LIMIT, pass).await;
+        let attempt = drain.attempt(guest.connection.client(), &name, &options);
+        let outcome = tokio::time::timeout(ATTEMPT_LIMIT, attempt).await;
         self.drains.lock().insert(key.clone(), drain);
         match outcome {
             Ok(Ok(progress)) if progress.is_done() => Ok(()),
@@ -138,9 +138,11 @@ impl NodeRemoval for Remover<'_> {
                 .entry(key.clone())
                 .or_insert_with(Instant::now);
             let may_pass = match observed.node {
-                Sighting::Awaited => true,
-                Sighting::Unreachable => false,
-                Sighting::Present(_) | Sighting::Absent => refused.elapsed() < REFUSALS_TOLERATED,
+                NodeObservation::Awaited => true,
+                NodeObservation::Unreachable => false,
+                NodeObservation::Present(_) | NodeObservation::Absent => {
+                    refused.elapsed() < REFUSALS_TOLERATED
+                }
             };
             if may_pass || due.is_none_or(|due| Timestamp::now() < due) {
                 return Err(why);

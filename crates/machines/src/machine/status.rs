@@ -10,7 +10,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 
 use super::deletion::Stage;
-use super::node::{Sighting, expected_name, readiness, system_info};
+use super::node::{NodeObservation, expected_name, readiness, system_info};
 use crate::objects::{after, flag, flag_paused, is_paused};
 use crate::provider::{Instance, InstanceState};
 use crate::unsupported;
@@ -48,7 +48,7 @@ pub struct Observed<'a> {
     pub machine: &'a Machine,
     /// `None` until the provider has answered in this run of the operator.
     pub host: Option<&'a HostReport>,
-    pub node: Sighting<'a>,
+    pub node: NodeObservation<'a>,
     /// Why the Node has not joined or is not Ready, where more is known than it says itself.
     pub cause: Option<&'a str>,
     pub superseded: bool,
@@ -173,7 +173,7 @@ fn describe_host(observed: &Observed, status: &mut MachineStatus, conditions: &m
 fn describe_node(observed: &Observed, status: &mut MachineStatus, conditions: &mut Conditions) {
     let name = expected_name(observed.machine).unwrap_or_default();
     let (state, reason, message) = match observed.node {
-        Sighting::Present(node) => {
+        NodeObservation::Present(node) => {
             status.node_ref = Some(NodeRef {
                 name: node.name_any(),
             });
@@ -193,13 +193,13 @@ fn describe_node(observed: &Observed, status: &mut MachineStatus, conditions: &m
                 None => format!("waiting for Node {name} to join"),
             },
         ),
-        Sighting::Absent => (
+        NodeObservation::Absent => (
             Some(false),
             "NodeDeleted",
             format!("Node {name} has been deleted"),
         ),
-        Sighting::Awaited if conditions.get(condition::NODE_HEALTHY).is_some() => return,
-        Sighting::Awaited | Sighting::Unreachable => (
+        NodeObservation::Awaited if conditions.get(condition::NODE_HEALTHY).is_some() => return,
+        NodeObservation::Awaited | NodeObservation::Unreachable => (
             None,
             "ConnectionDown",
             "the cluster cannot be reached".to_owned(),
@@ -320,7 +320,7 @@ mod tests {
     fn pass(
         machine: &Machine,
         host: Option<&HostReport>,
-        node: Sighting,
+        node: NodeObservation,
         now: i64,
     ) -> (Machine, Option<Timestamp>) {
         let observed = Observed {
@@ -345,7 +345,7 @@ mod tests {
         pass(
             &provisioned("a"),
             Some(&running()),
-            Sighting::Present(&node("a", "True", 0)),
+            NodeObservation::Present(&node("a", "True", 0)),
             10,
         )
         .0
@@ -359,18 +359,21 @@ mod tests {
             pass(
                 &machine,
                 Some(&running()),
-                Sighting::Present(&node("a", "True", 0)),
+                NodeObservation::Present(&node("a", "True", 0)),
                 99
             )
             .0,
             machine
         );
-        assert_eq!(pass(&machine, None, Sighting::Awaited, 99).0, machine);
+        assert_eq!(
+            pass(&machine, None, NodeObservation::Awaited, 99).0,
+            machine
+        );
     }
 
     #[test]
     fn a_silent_cluster_makes_readiness_unknown_and_a_silent_provider_does_not() {
-        let (machine, _) = pass(&ready(), Some(&running()), Sighting::Unreachable, 99);
+        let (machine, _) = pass(&ready(), Some(&running()), NodeObservation::Unreachable, 99);
         assert_eq!(
             machine.condition(condition::READY).unwrap().status,
             "Unknown"
@@ -382,7 +385,7 @@ mod tests {
         let (machine, _) = pass(
             &ready(),
             Some(&throttled),
-            Sighting::Present(&node("a", "True", 0)),
+            NodeObservation::Present(&node("a", "True", 0)),
             99,
         );
         assert!(machine.is(condition::READY));
@@ -400,13 +403,13 @@ mod tests {
         let mut machine = ready();
         machine.spec.min_ready_seconds = Some(60);
         let node = node("a", "True", 0);
-        let (early, changes_at) = pass(&machine, None, Sighting::Present(&node), 69);
+        let (early, changes_at) = pass(&machine, None, NodeObservation::Present(&node), 69);
         assert_eq!(
             (early.is(condition::AVAILABLE), changes_at),
             (false, Some(at(70)))
         );
         assert!(
-            pass(&early, None, Sighting::Present(&node), 70)
+            pass(&early, None, NodeObservation::Present(&node), 70)
                 .0
                 .is(condition::AVAILABLE)
         );

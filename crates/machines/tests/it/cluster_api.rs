@@ -99,7 +99,7 @@ async fn hosts_follow_their_objects(rig: &Rig<'_>) {
     assert_eq!(rig.hosts(), ["a", "b"]);
 
     rig.api.delete(&host).await.unwrap();
-    // While its Machine stays, the host is looked after as before. A pause and its end bring a pass.
+    // While its Machine stays, the host is looked after as before. A pause and its end bring a reconcile.
     let host = rig.get::<LocalMachine>("a").await.unwrap();
     let unknown = json!({"status": {"conditions": null}});
     rig.api

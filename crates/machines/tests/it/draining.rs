@@ -137,7 +137,7 @@ async fn a_kubelet_can_drain_its_own_node() {
     assert_eq!(unschedulable().await, Some(true));
     hostel_testkit::eventually("the drain to finish", || async {
         let progress = drain::Drain::default()
-            .pass(kubelet.client(), &name, &drain::Options::default())
+            .attempt(kubelet.client(), &name, &drain::Options::default())
             .await
             .unwrap();
         progress.is_done().then_some(())

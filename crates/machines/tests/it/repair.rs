@@ -93,7 +93,7 @@ async fn nothing_is_replaced_while_the_deployment_is_paused() {
     rig.set_ready(&name, "Unknown").await;
     rig.says::<Machine>(&name, condition::NODE_READY, "NodeNotReady")
         .await;
-    // The second verdict shows that the pass which gave the first is over.
+    // The second verdict shows that the reconcile which gave the first is over.
     for (limit, left) in [(1, 0), (2, 1)] {
         rig.apply(health_check(not_ready_for(0), json!(limit)))
             .await;

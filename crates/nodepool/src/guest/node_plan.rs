@@ -124,7 +124,7 @@ mod tests {
             }
         }
 
-        /// One pass that dies after `limit` writes. Returns how many were planned.
+        /// One reconcile that dies after `limit` writes. Returns how many were planned.
         fn pass(&mut self, wanted: &Marks, limit: usize) -> usize {
             let steps = plan(wanted, "uid", &self.node, self.record.as_ref());
             for step in steps.iter().take(limit).cloned() {

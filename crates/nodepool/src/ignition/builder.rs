@@ -97,7 +97,10 @@ impl Server {
         pool: &NodePool,
         cluster: &HostedCluster,
     ) -> Result<Option<Installation>, Obstacle> {
-        let Some(software) = self.shelf.software(pool, token.packed.kubernetes_version)? else {
+        let Some(software) = self
+            .binaries
+            .software(pool, token.packed.kubernetes_version)?
+        else {
             return Ok(None);
         };
         let endpoint = cluster

@@ -22,7 +22,7 @@ use tokio::{
 };
 use tokio_rustls::TlsAcceptor;
 
-use super::{body::Body, seats::Seats};
+use super::{body::Body, connection_limit::ConnectionLimit};
 
 /// With the usual 128, most of a pool that boots at once would wait for TCP to try again.
 const BACKLOG: u32 = 4096;
@@ -90,7 +90,7 @@ pub fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
 pub(super) async fn listen<Answer>(
     listener: TcpListener,
     tls: Tls,
-    mut seats: Seats,
+    mut slots: ConnectionLimit,
     answer: impl Fn(Request<Incoming>) -> Answer + Clone + Send + 'static,
 ) where
     Answer: Future<Output = Response<Body>> + Send + 'static,
@@ -99,14 +99,14 @@ pub(super) async fn listen<Answer>(
     loop {
         tokio::select! {
             Some(ended) = connections.join_next_with_id() => {
-                seats.leave(ended.map_or_else(|error| error.id(), |(id, ())| id));
+                slots.leave(ended.map_or_else(|error| error.id(), |(id, ())| id));
             }
-            accepted = listener.accept(), if seats.may_have_room() => {
+            accepted = listener.accept(), if slots.may_have_room() => {
                 let Ok((stream, peer)) = accepted else {
                     tokio::time::sleep(ACCEPT_RETRY).await;
                     continue;
                 };
-                if !seats.make_room(peer.ip()) {
+                if !slots.make_room(peer.ip()) {
                     continue;
                 }
                 let conversation = converse(stream, tls.clone(), answer.clone());
@@ -115,7 +115,7 @@ pub(super) async fn listen<Answer>(
                         tracing::debug!("Ignition connection from {peer}: {error}");
                     }
                 });
-                seats.take(peer.ip(), connection);
+                slots.take(peer.ip(), connection);
             }
         }
     }
@@ -169,7 +169,7 @@ mod tests {
         let address = listener.local_addr().unwrap();
         let answer = |_| async { Response::new(Body::Memory(Default::default())) };
         let mut server = JoinSet::new();
-        server.spawn(listen(listener, tls, Seats::new(4, 3), answer));
+        server.spawn(listen(listener, tls, ConnectionLimit::new(4, 3), answer));
         let from = async |last: u8| {
             let socket = TcpSocket::new_v4().unwrap();
             socket.bind(([127, 0, 0, last], 0).into()).unwrap();

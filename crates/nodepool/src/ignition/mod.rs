@@ -1,11 +1,12 @@
 //! The Ignition server: gives a machine that presents a pool's token that revision's payload.
 //!
 //! Requests are answered from memory. They cause no request to the API server, except to mark a
-//! token as reached, once, and for events, which are rationed.
+//! token as reached, once, and for events, which are rate-limited.
 
 mod body;
 mod builder;
 mod catalog;
+mod connection_limit;
 mod facts;
 #[doc(hidden)]
 pub mod fuzzing;
@@ -13,7 +14,6 @@ mod listener;
 mod metrics;
 mod programs;
 mod protocol;
-mod seats;
 
 use std::sync::Arc;
 
@@ -35,10 +35,10 @@ pub(crate) use self::programs::check_arch;
 use self::{
     body::Body,
     catalog::{Catalog, Entry},
+    connection_limit::ConnectionLimit,
     metrics::METRICS,
-    programs::Shelf,
+    programs::BinaryCache,
     protocol::Refusal,
-    seats::Seats,
 };
 use crate::{
     owner::PoolRef,
@@ -49,7 +49,7 @@ const WORKERS: usize = 4;
 
 /// Serves the pools of all clusters, until dropped.
 pub async fn serve(management: Connection, listener: TcpListener, tls: Tls) {
-    serve_from(management, listener, tls, Shelf::new(None)).await;
+    serve_from(management, listener, tls, BinaryCache::new(None)).await;
 }
 
 /// [`serve`], with the agent and the Kubernetes programs for machines on AWS.
@@ -59,12 +59,17 @@ pub async fn serve_with_programs(
     tls: Tls,
     toolchain: Toolchain,
 ) {
-    serve_from(management, listener, tls, Shelf::new(Some(toolchain))).await;
+    serve_from(management, listener, tls, BinaryCache::new(Some(toolchain))).await;
 }
 
-async fn serve_from(management: Connection, listener: TcpListener, tls: Tls, shelf: Shelf) {
+async fn serve_from(
+    management: Connection,
+    listener: TcpListener,
+    tls: Tls,
+    binaries: BinaryCache,
+) {
     let server = Arc::new(Server {
-        shelf,
+        binaries,
         tokens: management.cache_where(Filter::labels(tokens::SELECTOR)),
         pools: management.cache(),
         clusters: management.cache(),
@@ -76,7 +81,7 @@ async fn serve_from(management: Connection, listener: TcpListener, tls: Tls, she
     });
     server.subscribe();
     let answering = Arc::clone(&server);
-    let listen = listener::listen(listener, tls, Seats::default(), move |request| {
+    let listen = listener::listen(listener, tls, ConnectionLimit::default(), move |request| {
         Arc::clone(&answering).answer(request.into_parts().0)
     });
     tokio::join!(
@@ -95,7 +100,7 @@ struct Server {
     secrets: Referenced<Secret>,
     config_maps: Referenced<ConfigMap>,
     catalog: Arc<Catalog>,
-    shelf: Shelf,
+    binaries: BinaryCache,
     queue: Queue,
 }
 
@@ -183,7 +188,7 @@ impl Server {
             .filter(|(entry, _)| !entry.token.is_expired(Timestamp::now()))
             .ok_or(Refusal::UnknownToken)?;
         // A server that has just started may still be reading its programs.
-        let path = self.shelf.file(sha256).ok_or(Refusal::NotReady)?;
+        let path = self.binaries.file(sha256).ok_or(Refusal::NotReady)?;
         Body::of_file(&path).await.map_err(|_| Refusal::NotReady)
     }
 

@@ -15,15 +15,15 @@ use super::facts::Obstacle;
 const RETRY: Duration = Duration::from_secs(30);
 
 /// Without a toolchain it stays empty, and machines must come with their programs.
-pub(super) struct Shelf {
+pub(super) struct BinaryCache {
     toolchain: Option<Toolchain>,
-    stock: Arc<Mutex<Stock>>,
+    bundles: Arc<Mutex<Bundles>>,
     /// Apart from the queue, so that a download delays no other pool's payload.
     tasks: Mutex<JoinSet<()>>,
 }
 
 #[derive(Default)]
-struct Stock {
+struct Bundles {
     versions: HashMap<KubeVersion, Supply>,
     by_digest: HashMap<String, PathBuf>,
 }
@@ -35,17 +35,17 @@ enum Supply {
     Missing(Obstacle, Option<Instant>),
 }
 
-impl Shelf {
+impl BinaryCache {
     pub fn new(toolchain: Option<Toolchain>) -> Self {
         Self {
             toolchain,
-            stock: Arc::default(),
+            bundles: Arc::default(),
             tasks: Mutex::default(),
         }
     }
 
     pub fn file(&self, sha256: &str) -> Option<PathBuf> {
-        self.stock.lock().by_digest.get(sha256).cloned()
+        self.bundles.lock().by_digest.get(sha256).cloned()
     }
 
     /// What the payload of `pool` installs. After an obstacle, asking again later may succeed.
@@ -60,8 +60,8 @@ impl Shelf {
             return Ok(None);
         };
         check_arch(pool).map_err(Obstacle::InvalidConfig)?;
-        let mut stock = self.stock.lock();
-        let obstacle = match stock.versions.get(&version).cloned() {
+        let mut bundles = self.bundles.lock();
+        let obstacle = match bundles.versions.get(&version).cloned() {
             Some(Supply::Ready(software)) => return Ok(Some(software)),
             Some(Supply::Missing(obstacle, retry))
                 if retry.is_none_or(|at| Instant::now() < at) =>
@@ -71,12 +71,12 @@ impl Shelf {
             Some(Supply::Missing(obstacle, _)) => obstacle,
             None => Obstacle::FetchingPrograms(version),
         };
-        stock
+        bundles
             .versions
             .insert(version, Supply::Missing(obstacle.clone(), None));
         let mut tasks = self.tasks.lock();
         while tasks.try_join_next().is_some() {}
-        tasks.spawn(fetch(toolchain.clone(), version, Arc::clone(&self.stock)));
+        tasks.spawn(fetch(toolchain.clone(), version, Arc::clone(&self.bundles)));
         Err(obstacle)
     }
 }
@@ -94,16 +94,16 @@ pub(crate) fn check_arch(pool: &NodePool) -> Result<(), String> {
     }
 }
 
-async fn fetch(toolchain: Toolchain, version: KubeVersion, stock: Arc<Mutex<Stock>>) {
+async fn fetch(toolchain: Toolchain, version: KubeVersion, bundles: Arc<Mutex<Bundles>>) {
     let outcome = toolchain.bundle(version).await;
-    let mut stock = stock.lock();
+    let mut bundles = bundles.lock();
     let supply = match outcome {
         Ok(bundle) => {
             let sources = bundle
                 .files
                 .iter()
                 .map(|file| (file.sha256.clone(), file.source.clone()));
-            stock.by_digest.extend(sources);
+            bundles.by_digest.extend(sources);
             Supply::Ready(Arc::new(software(bundle)))
         }
         Err(error) => Supply::Missing(
@@ -113,7 +113,7 @@ async fn fetch(toolchain: Toolchain, version: KubeVersion, stock: Arc<Mutex<Stoc
             Some(Instant::now() + RETRY),
         ),
     };
-    stock.versions.insert(version, supply);
+    bundles.versions.insert(version, supply);
 }
 
 fn software(Bundle { installed, files }: Bundle) -> Software {

@@ -188,7 +188,7 @@ fn what_nodes_say_is_bounded() {
 
 #[derive(Clone, Debug)]
 enum Event {
-    /// A pass that dies after telling this many nodes.
+    /// A reconcile that dies after telling this many nodes.
     Pass(usize),
     AgentStep(usize),
     Fail(usize),
@@ -242,7 +242,7 @@ fn count(pool: &Pool, holds: impl Fn(&NodeUpdate) -> bool) -> usize {
         .count()
 }
 
-/// Runs a pass, and checks what it did by counting afresh.
+/// Runs a reconcile, and checks what it did by counting afresh.
 fn checked_pass(pool: &mut Pool, writes: usize) {
     let serving = |pool: &Pool| count(pool, |node| node.ready && !node.is_under_way());
     let updating = |pool: &Pool| count(pool, NodeUpdate::is_under_way);

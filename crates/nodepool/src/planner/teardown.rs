@@ -15,7 +15,7 @@ use crate::tokens::lifecycle;
 
 /// Machines go first and Secrets last, since a provider may read user data to delete a machine.
 pub fn plan(pool: &Arc<NodePool>, owned: &Owned, now: Timestamp) -> Plan {
-    // Once the finalizer is off, the wish for orphans may be off too while the pool is still there.
+    // Once the finalizer is off, the `orphan` finalizer may be off too while the pool is still there.
     if deletion::leaves_orphans(&**pool)
         || !pool.finalizers().iter().any(|it| it == keys::FINALIZER)
     {

@@ -37,7 +37,7 @@ pub(crate) struct Usage {
     pub launched: BTreeSet<String>,
 }
 
-/// One pass over one pool's Secrets.
+/// One reconcile of one pool's Secrets.
 pub(crate) struct Keeper<'a> {
     pub pool: &'a PoolRef,
     pub namespace: &'a str,
@@ -77,7 +77,7 @@ impl Keeper<'_> {
                 writes.delete([secret]);
                 continue;
             } else {
-                // Stamped once: a deadline that moved with every pass would never come.
+                // Stamped once: a deadline that moved with every reconcile would never come.
                 let deadline = token.expires_at.unwrap_or(whole_seconds(self.now + GRACE));
                 self.wake_at(deadline);
                 writes.push(Write::edit(secret, |secret| {

@@ -60,7 +60,7 @@ impl Operator {
         (self.writes, self.running) = launch(self.server);
     }
 
-    /// Returns once the controller has had a pass at all that was queued before.
+    /// Returns once the controller has had a reconcile at all that was queued before.
     pub async fn catch_up(&self) {
         let namespace = self.server.namespace("sentinel").await;
         let spec = json!({

@@ -177,7 +177,7 @@ async fn the_controller_does_what_was_predicted() {
     expect(
         &site.plan(&[pool(json!({"replicas": 3}))]).await,
         ("replace", 2, 2),
-        "",
+        "a rollout is already stuck: Machine old",
     );
     controller.abort();
 }

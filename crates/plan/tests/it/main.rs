@@ -2,6 +2,7 @@
 
 mod differential;
 mod fixtures;
+mod gate;
 mod live;
 mod offline;
 mod properties;

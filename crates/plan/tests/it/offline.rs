@@ -33,10 +33,10 @@ fn examples(path: &str) -> Input {
 fn the_example_reads_as_in_the_docs() {
     let baseline = Baseline::offline(examples("plan/before")).unwrap();
     let plan = plan_against(&baseline, &examples("plan/after"));
-    let docs = include_str!("../../../../docs/plan.md");
+    let docs = include_str!("../../../../docs/guides/plan.md");
     assert!(
         docs.contains(&plan.to_string()),
-        "docs/plan.md should show\n{plan}"
+        "docs/guides/plan.md should show\n{plan}"
     );
     insta::assert_json_snapshot!(plan);
 }

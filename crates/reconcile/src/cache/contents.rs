@@ -14,7 +14,7 @@ use super::{
 use crate::{
     Object, ObjectKey,
     object::Raw,
-    ration::Ration,
+    rate_limit::RateLimiter,
     watch::{Event, Full},
 };
 
@@ -35,7 +35,7 @@ pub(super) struct Contents<K> {
     watched: u64,
     relist: Option<Relist>,
     budget: Option<Arc<Budget>>,
-    warnings: Ration,
+    warnings: RateLimiter,
 }
 
 #[derive(Default)]
@@ -57,7 +57,7 @@ impl<K: Object> Contents<K> {
             watched: 0,
             relist: None,
             budget,
-            warnings: Ration::new(1, 50),
+            warnings: RateLimiter::new(1, 50),
         }
     }
 
@@ -216,7 +216,7 @@ impl<K: Object> Contents<K> {
         if let Some(relist) = &mut self.relist {
             relist.written.insert(key.clone());
         }
-        // Past the budget too: a pass must see its own writes.
+        // Past the budget too: a reconcile must see its own writes.
         let share = self.share(raw);
         Some(self.put(key, raw, share))
     }

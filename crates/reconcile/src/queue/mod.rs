@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
 use self::schedule::{Group, Schedule};
-use crate::{Cache, Object, ObjectKey, metrics, ration::Ration};
+use crate::{Cache, Object, ObjectKey, metrics, rate_limit::RateLimiter};
 
 const RETRIES: Backoff = Backoff::new(Duration::from_millis(25), Duration::from_secs(15));
 
@@ -140,7 +140,7 @@ impl<Key: QueueKey> Queue<Key> {
             None => usize::MAX,
         };
         let mut running = FuturesUnordered::new();
-        let (mut failures, warnings) = (HashMap::new(), Ration::new(1, 50));
+        let (mut failures, warnings) = (HashMap::new(), RateLimiter::new(1, 50));
         loop {
             let due = state.lock().fire_timers();
             while running.len() < workers.max(1) {
@@ -178,7 +178,7 @@ impl<Key: QueueKey> Queue<Key> {
         key: &Key,
         message: String,
         all: &mut HashMap<Key, Failures>,
-        warnings: &Ration,
+        warnings: &RateLimiter,
     ) -> Duration {
         let failures = all.entry(key.clone()).or_insert(Failures {
             count: 0,
@@ -200,8 +200,8 @@ mod tests {
     use super::*;
     use crate::Controller;
 
-    /// The keys and virtual milliseconds of the passes of one minute.
-    async fn passes(
+    /// The keys and virtual milliseconds of the reconciles of one minute.
+    async fn reconciles(
         queue: &Queue<u8>,
         outcome: impl Fn(u8, usize) -> Result<Next, &'static str> + Sync,
     ) -> Vec<(u8, u128)> {
@@ -228,8 +228,8 @@ mod tests {
         let queue = Queue::new("test");
         queue.push(1, "test");
         queue.push(1, "test");
-        let seen = passes(&queue, |key, pass| {
-            if pass == 1 {
+        let seen = reconciles(&queue, |key, reconcile| {
+            if reconcile == 1 {
                 queue.push(key, "test");
                 queue.push(key, "test");
             }
@@ -243,7 +243,7 @@ mod tests {
         let queue = Queue::fair_by("test", |key: &u8| key / 100);
         (0..100).for_each(|key| queue.push(key, "test"));
         queue.push_after(100, Duration::from_millis(15), "test");
-        let seen = passes(&queue, |_, _| Ok(Next::Idle)).await;
+        let seen = reconciles(&queue, |_, _| Ok(Next::Idle)).await;
         assert_eq!(seen[..4], [(0, 0), (1, 10), (100, 15), (2, 20)]);
         assert_eq!(seen.len(), 101);
     }
@@ -254,7 +254,7 @@ mod tests {
         for key in [0, 1, 10, 11, 20, 21] {
             queue.push(key, "test");
         }
-        let seen = passes(&queue, |_, _| Ok(Next::Idle)).await;
+        let seen = reconciles(&queue, |_, _| Ok(Next::Idle)).await;
         let order = Vec::from_iter(seen.iter().map(|(key, _)| *key));
         assert_eq!(order, [0, 10, 20, 1, 11, 21]);
     }
@@ -263,8 +263,8 @@ mod tests {
     async fn failures_back_off_and_huge_delays_do_not_overflow() {
         let queue = Queue::new("test");
         queue.push(1, "test");
-        let seen = passes(&queue, |_, pass| {
-            if pass < 3 {
+        let seen = reconciles(&queue, |_, reconcile| {
+            if reconcile < 3 {
                 Err("no")
             } else {
                 Ok(Next::After(Duration::MAX))

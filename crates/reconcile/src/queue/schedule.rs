@@ -26,7 +26,7 @@ pub(super) struct Schedule<Key> {
     /// Of the groups that have keys waiting or active.
     lanes: HashMap<Group, Lane<Key>>,
     /// The groups that have keys waiting.
-    turns: VecDeque<Group>,
+    concurrency: VecDeque<Group>,
     /// With the first cause since the key's last reconcile.
     wanted: HashMap<Key, (Group, Cause)>,
     /// Counts `wanted`.
@@ -48,7 +48,7 @@ impl<Key: Clone + Eq + Hash> Schedule<Key> {
         Self {
             depth,
             lanes: HashMap::new(),
-            turns: VecDeque::new(),
+            concurrency: VecDeque::new(),
             wanted: HashMap::new(),
             active: HashMap::new(),
             timers: BTreeMap::new(),
@@ -78,7 +78,7 @@ impl<Key: Clone + Eq + Hash> Schedule<Key> {
             active: 0,
         });
         if lane.waiting.is_empty() {
-            self.turns.push_back(group);
+            self.concurrency.push_back(group);
         }
         lane.waiting.push_back(key);
     }
@@ -115,12 +115,14 @@ impl<Key: Clone + Eq + Hash> Schedule<Key> {
     /// The next key of a group that has fewer than `share` keys active.
     pub fn start(&mut self, share: usize) -> Option<(Key, Cause)> {
         let has_room = |group: &Group| self.lanes.get(group).is_some_and(|it| it.active < share);
-        let group = self.turns.remove(self.turns.iter().position(has_room)?)?;
+        let group = self
+            .concurrency
+            .remove(self.concurrency.iter().position(has_room)?)?;
         let lane = self.lanes.get_mut(&group)?;
         let key = lane.waiting.pop_front()?;
         lane.active += 1;
         if !lane.waiting.is_empty() {
-            self.turns.push_back(group);
+            self.concurrency.push_back(group);
         }
         let (_, cause) = self.wanted.remove(&key)?;
         self.depth.dec();

@@ -1,8 +1,8 @@
 //! Single requests, each with a time limit. Their replies go straight into the caches.
 
+mod concurrency;
 #[cfg(test)]
 mod tests;
-mod turns;
 mod unanswered;
 
 use std::time::Duration;
@@ -17,7 +17,7 @@ use kube::{
 };
 use serde_json::{Value, json};
 
-pub(crate) use self::{turns::Turns, unanswered::Unanswered};
+pub(crate) use self::{concurrency::ConcurrencyLimit, unanswered::Unanswered};
 use crate::{Connection, Error, Filter, Object, ObjectKey, Result, describe, metrics, object::Raw};
 
 const TIME_LIMIT: Duration = Duration::from_secs(20);
@@ -82,8 +82,8 @@ impl Target {
 type Built = std::result::Result<http::Request<Vec<u8>>, request::Error>;
 
 impl Connection {
-    pub(crate) async fn turn(&self, line: &str) -> Option<impl Sized + use<'_>> {
-        Some(self.turns.as_ref()?.take(line).await)
+    pub(crate) async fn permit(&self, line: &str) -> Option<impl Sized + use<'_>> {
+        Some(self.concurrency.as_ref()?.take(line).await)
     }
 
     async fn send(&self, target: &Target, request: Built) -> Result<String> {
@@ -91,11 +91,11 @@ impl Connection {
             return Err(target.error(Some(404), "no object can have that name"));
         }
         let request = request.map_err(|error| target.error(None, error))?;
-        let _turn = match target.resource.kind.as_str() {
+        let _permit = match target.resource.kind.as_str() {
             // Lease requests skip the limiter: a late renewal would look like a dead leader.
             "Lease" => None,
-            "Event" => self.turn(turns::EVENTS).await,
-            _ => self.turn(&target.key.namespace).await,
+            "Event" => self.permit(concurrency::EVENTS).await,
+            _ => self.permit(&target.key.namespace).await,
         };
         metrics::count_request(target.verb, &target.resource.kind);
         match tokio::time::timeout(TIME_LIMIT, self.client().request_text(request)).await {

@@ -5,7 +5,7 @@ use k8s_openapi::api::{coordination::v1::Lease, core::v1::ConfigMap};
 use kube::{Api, client::Body};
 use tokio::{sync::Mutex, time::Instant};
 
-use super::{turns::MAX_UNDER_WAY, *};
+use super::{concurrency::MAX_UNDER_WAY, *};
 
 const SERVICE_TIME: Duration = Duration::from_millis(100);
 

@@ -1,5 +1,5 @@
 //! Writes whose reply was lost. They may have happened, and until the watch says so the caches
-//! hide them from the next pass.
+//! hide them from the next reconcile.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -15,7 +15,7 @@ pub(crate) struct Unanswered(Mutex<BTreeMap<String, Vec<Arc<Target>>>>);
 
 impl Connection {
     /// Brings into the caches what this process may have written in `namespace` without being
-    /// told. A pass that counts objects, or acts on their absence, calls it before it reads them.
+    /// told. A reconcile that counts objects, or acts on their absence, calls it before it reads them.
     /// It sends no request unless a write has gone unanswered.
     pub async fn catch_up(&self, namespace: &str) -> Result<()> {
         let reads = self.unanswered.0.lock().get(namespace).cloned();

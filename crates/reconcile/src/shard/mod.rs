@@ -1,6 +1,6 @@
 //! The part of a fleet that one operator serves.
 //!
-//! Caches stay whole, so that another shard's cluster never looks deleted. Only passes are held back.
+//! Caches stay whole, so that another shard's cluster never looks deleted. Only reconciles are held back.
 
 mod metrics;
 mod roster;
@@ -154,7 +154,7 @@ impl<Key: QueueKey> Sharding<'_, Key> {
         let Some(part) = &self.shard.0 else {
             return queue.run(workers, reconcile).await;
         };
-        // Whether each key was served at its last pass.
+        // Whether each key was served at its last reconcile.
         let seen = Mutex::new(HashMap::<Key, bool>::new());
         let (seen, tenancy, release) = (&seen, &self.tenancy, &self.release);
         let mut changes = part.roster.clone();

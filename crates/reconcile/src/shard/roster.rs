@@ -18,7 +18,7 @@ enum Standing {
 }
 
 #[derive(PartialEq)]
-struct Seat {
+struct Assignment {
     cluster: ObjectKey,
     /// Two names can map to one namespace. It is the cluster's with the lowest rank.
     rank: (bool, Option<Timestamp>),
@@ -27,24 +27,29 @@ struct Seat {
 
 /// By control plane namespace.
 #[derive(Default)]
-pub(super) struct Roster(HashMap<String, Vec<Seat>>);
+pub(super) struct Roster(HashMap<String, Vec<Assignment>>);
 
 impl Roster {
     /// `None` for a cluster that is not known.
     pub fn serves_cluster(&self, cluster: &ObjectKey) -> Option<bool> {
-        let mut seats = self.0.get(&plane_of(cluster))?.iter();
-        Some(seats.find(|seat| seat.cluster == *cluster)?.standing == Standing::Served)
+        let mut assignments = self.0.get(&plane_of(cluster))?.iter();
+        Some(
+            assignments
+                .find(|assignment| assignment.cluster == *cluster)?
+                .standing
+                == Standing::Served,
+        )
     }
 
     pub fn serves_plane(&self, namespace: &str) -> Option<bool> {
-        let seats = self.0.get(namespace)?.iter();
-        let owner = seats.min_by_key(|seat| (seat.rank, &seat.cluster))?;
+        let assignments = self.0.get(namespace)?.iter();
+        let owner = assignments.min_by_key(|assignment| (assignment.rank, &assignment.cluster))?;
         Some(owner.standing == Standing::Served)
     }
 
     pub fn clusters(&self) -> impl Iterator<Item = (&ObjectKey, bool)> {
-        let seats = self.0.values().flatten();
-        seats.map(|seat| (&seat.cluster, seat.standing == Standing::Served))
+        let assignments = self.0.values().flatten();
+        assignments.map(|assignment| (&assignment.cluster, assignment.standing == Standing::Served))
     }
 
     /// Records a cluster as it now is, or that it is gone. Returns whether that is news.
@@ -56,11 +61,13 @@ impl Roster {
         handover: Duration,
     ) -> bool {
         let plane = plane_of(key);
-        let mut seats = self.0.remove(&plane).unwrap_or_default();
-        let before = seats.extract_if(.., |seat| seat.cluster == *key).last();
+        let mut assignments = self.0.remove(&plane).unwrap_or_default();
+        let before = assignments
+            .extract_if(.., |assignment| assignment.cluster == *key)
+            .last();
         let after = cluster.map(|cluster| {
             let meta = &cluster.metadata;
-            let standing = match before.as_ref().map(|seat| seat.standing) {
+            let standing = match before.as_ref().map(|assignment| assignment.standing) {
                 _ if !selector.matches(meta.labels.as_ref()) => Standing::NotSelected,
                 Some(Standing::NotSelected) => Standing::Due(Instant::now() + handover),
                 Some(standing) => standing,
@@ -68,22 +75,22 @@ impl Roster {
             };
             let status = cluster.status.as_ref();
             let unpublished = status.is_none_or(|status| status.kubeconfig.is_none());
-            Seat {
+            Assignment {
                 cluster: key.clone(),
                 rank: (unpublished, meta.creation_timestamp.as_ref().map(|it| it.0)),
                 standing,
             }
         });
         let is_news = before != after;
-        seats.extend(after);
-        if !seats.is_empty() {
-            self.0.insert(plane, seats);
+        assignments.extend(after);
+        if !assignments.is_empty() {
+            self.0.insert(plane, assignments);
         }
         is_news
     }
 
     pub fn next_due(&self) -> Option<Instant> {
-        let due = |seat: &Seat| match seat.standing {
+        let due = |assignment: &Assignment| match assignment.standing {
             Standing::Due(at) => Some(at),
             _ => None,
         };
@@ -91,10 +98,10 @@ impl Roster {
     }
 
     pub fn take_over_due(&mut self) {
-        for seat in self.0.values_mut().flatten() {
-            if matches!(seat.standing, Standing::Due(at) if at <= Instant::now()) {
-                seat.standing = Standing::Served;
-                tracing::info!("HostedCluster {} is taken over", seat.cluster);
+        for assignment in self.0.values_mut().flatten() {
+            if matches!(assignment.standing, Standing::Due(at) if at <= Instant::now()) {
+                assignment.standing = Standing::Served;
+                tracing::info!("HostedCluster {} is taken over", assignment.cluster);
             }
         }
     }

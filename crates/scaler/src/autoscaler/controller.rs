@@ -29,8 +29,8 @@ use super::{
 };
 use crate::{packing, pool_nodes::PoolNodes};
 
-/// Before each pass, so that a job's pods are planned together and a busy cluster costs little.
-const GATHERING: Duration = Duration::from_millis(500);
+/// Before each reconcile, so that a job's pods are planned together and a busy cluster costs little.
+const DEBOUNCE: Duration = Duration::from_millis(500);
 const RECHECK_CONNECTION: Duration = Duration::from_secs(2);
 const MAX_REFUSALS_TOLD: usize = 20;
 
@@ -127,7 +127,7 @@ impl Autoscaler {
     }
 
     async fn reconcile(&self) -> Result<Next> {
-        tokio::time::sleep(GATHERING).await;
+        tokio::time::sleep(DEBOUNCE).await;
         // A removal must not be called off when its set has in fact been shrunk.
         (self
             .management

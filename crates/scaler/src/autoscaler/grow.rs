@@ -14,7 +14,7 @@ const MAX_UPCOMING: u32 = 1000;
 /// How many pools a refusal explains.
 const POOLS_EXPLAINED: usize = 8;
 
-/// A pool, and the nodes that this pass adds to it.
+/// A pool, and the nodes that this reconcile adds to it.
 struct Growth<'a> {
     state: &'a PoolState<'a>,
     added: u32,
@@ -40,7 +40,7 @@ pub(super) fn for_waiting_pods(
     let mut pools = Vec::from_iter(survey.pools.iter().map(|state| Growth { state, added: 0 }));
     let most = world.settings.max_nodes_total.unwrap_or(u32::MAX);
     let mut allowance = most.saturating_sub(survey.total_nodes);
-    // Each round starts as the next pass would, so that pass finds nothing more to add.
+    // Each round starts as the next reconcile would, so that reconcile finds nothing more to add.
     let unserved = loop {
         let left = after_upcoming(&waiting, &pools);
         let offers = pools.iter_mut().filter_map(|pool| {

@@ -49,7 +49,7 @@ pub(super) struct Pool {
     pub machines: Vec<Arc<Machine>>,
 }
 
-/// What one pass tells the next. Losing it starts the waits again, and harms nothing.
+/// What one reconcile tells the next. Losing it starts the waits again, and harms nothing.
 #[derive(Default)]
 pub(super) struct Memory {
     /// By node, since when it could have gone.
@@ -90,7 +90,7 @@ pub(super) struct Resize {
 }
 
 impl Plan {
-    /// Whether `time` has come. If not, there will be a pass when it does.
+    /// Whether `time` has come. If not, there will be a reconcile when it does.
     pub fn has_come(&mut self, time: Timestamp, now: Timestamp) -> bool {
         if time > now {
             self.wake = Some(self.wake.map_or(time, |wake| wake.min(time)));

@@ -11,7 +11,7 @@ use crate::demand::pods::CONSUMES;
 use crate::packing::{PodGroup, PodShape, selects};
 
 const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
-/// Bounds the work of one pass. The rest get their turn when these have been scheduled.
+/// Bounds the work of one reconcile. The rest get their turn when these have been scheduled.
 const MAX_WAITING_SHAPES: usize = 1000;
 
 /// Alike pods that the scheduler has found no node for.

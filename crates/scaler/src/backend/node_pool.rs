@@ -30,7 +30,7 @@ const INHERITED: [&str; 4] = [
 ];
 
 /// What a new pool is made from.
-pub(crate) struct Footing {
+pub(crate) struct PoolTemplate {
     pub template: Arc<NodePool>,
     /// The value of the pool's policy label.
     pub policy: String,
@@ -44,7 +44,7 @@ pub struct NodePools {
     nodes: PoolNodes,
     machines: Option<Cache<Machine>>,
     cluster: ObjectKey,
-    footing: Box<dyn Fn() -> Result<Footing, String> + Send + Sync>,
+    pool_template: Box<dyn Fn() -> Result<PoolTemplate, String> + Send + Sync>,
     /// In the operator one loop follows all clusters' pools, since subscriptions never end.
     subscribes: bool,
 }
@@ -66,14 +66,14 @@ impl NodePools {
         );
         let pools = management.cache::<NodePool>();
         let of = cluster.clone();
-        let footing = move || {
-            Ok(Footing {
+        let pool_template = move || {
+            Ok(PoolTemplate {
                 template: usable_template(&pools, &of, &template.name)?,
                 policy: "standalone".to_owned(),
                 shapes: BTreeMap::new(),
             })
         };
-        let mut backend = Self::new(management, cluster, footing);
+        let mut backend = Self::new(management, cluster, pool_template);
         backend.subscribes = true;
         Ok(backend)
     }
@@ -81,13 +81,13 @@ impl NodePools {
     pub(crate) fn new(
         connection: Connection,
         cluster: ObjectKey,
-        footing: impl Fn() -> Result<Footing, String> + Send + Sync + 'static,
+        pool_template: impl Fn() -> Result<PoolTemplate, String> + Send + Sync + 'static,
     ) -> Self {
         Self {
             pools: connection.cache(),
             nodes: PoolNodes::new(&connection),
             machines: None,
-            footing: Box::new(footing),
+            pool_template: Box::new(pool_template),
             subscribes: false,
             connection,
             cluster,
@@ -188,8 +188,11 @@ impl Backend for NodePools {
     }
 
     async fn create(&self, spec: &PoolSpec) -> Result<(), BackendError> {
-        let footing = (self.footing)().map_err(BackendError::Unavailable)?;
-        match creation(&footing, spec)?.apply(&self.connection).await {
+        let pool_template = (self.pool_template)().map_err(BackendError::Unavailable)?;
+        match creation(&pool_template, spec)?
+            .apply(&self.connection)
+            .await
+        {
             Err(error) if error.is_conflict() => {
                 match self
                     .connection
@@ -218,7 +221,7 @@ impl Backend for NodePools {
     }
 
     fn node_shape(&self, instance_type: &str, hardware: Option<Shape>) -> Option<NodeShape> {
-        let mut template = NodePool::clone(&(self.footing)().ok()?.template);
+        let mut template = NodePool::clone(&(self.pool_template)().ok()?.template);
         write(&PoolSpec::default(), &mut template.spec);
         let mut shape = self
             .nodes
@@ -235,8 +238,11 @@ impl Backend for NodePools {
     }
 }
 
-pub(crate) fn creation(footing: &Footing, spec: &PoolSpec) -> Result<Plan, BackendError> {
-    let pool = derive(footing, spec).map_err(BackendError::Refused)?;
+pub(crate) fn creation(
+    pool_template: &PoolTemplate,
+    spec: &PoolSpec,
+) -> Result<Plan, BackendError> {
+    let pool = derive(pool_template, spec).map_err(BackendError::Refused)?;
     Ok(Plan::only(Some(Write::create(pool))))
 }
 
@@ -327,14 +333,14 @@ fn write(from: &PoolSpec, to: &mut NodePoolSpec) {
 }
 
 /// The template, with the size, type and marks of `spec`.
-pub(crate) fn derive(footing: &Footing, spec: &PoolSpec) -> Result<NodePool, String> {
-    let template = &*footing.template;
+pub(crate) fn derive(pool_template: &PoolTemplate, spec: &PoolSpec) -> Result<NodePool, String> {
+    let template = &*pool_template.template;
     let name = &spec.instance_type;
     let mut derived = template.spec.clone();
     write(spec, &mut derived);
     derived.paused_until = None;
     if template.hardware().instance_type().is_some() {
-        let hardware = footing.shapes.get(name).copied();
+        let hardware = pool_template.shapes.get(name).copied();
         let arch = hardware
             .or_else(|| shapes::for_pool(template, name))
             .map(|it| it.arch);
@@ -346,7 +352,10 @@ pub(crate) fn derive(footing: &Footing, spec: &PoolSpec) -> Result<NodePool, Str
     let mut annotations = template.annotations().clone();
     annotations.retain(|key, _| INHERITED.iter().any(|prefix| key.starts_with(prefix)));
     let labels = [
-        (capacity_policy::LABEL.to_owned(), footing.policy.clone()),
+        (
+            capacity_policy::LABEL.to_owned(),
+            pool_template.policy.clone(),
+        ),
         (claim::POOL.to_owned(), spec.name.clone()),
         (INSTANCE_TYPE.to_owned(), name.clone()),
     ];

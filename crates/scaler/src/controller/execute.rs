@@ -9,7 +9,7 @@ use std::{
 };
 
 use futures::{FutureExt, StreamExt, stream};
-use hostel_reconcile::{Event, Object, Ration, Server, Severity, Write};
+use hostel_reconcile::{Event, Object, RateLimiter, Server, Severity, Write};
 use kube::ResourceExt;
 use parking_lot::Mutex;
 
@@ -54,7 +54,7 @@ pub struct Memory {
     errors: Mutex<HashMap<String, String>>,
     /// The pools whose sweep has been logged.
     swept: Mutex<HashSet<String>>,
-    changes: Ration,
+    changes: RateLimiter,
 }
 
 impl Default for Memory {
@@ -62,7 +62,7 @@ impl Default for Memory {
         Self {
             errors: Mutex::default(),
             swept: Mutex::default(),
-            changes: Ration::new(CHANGES.0, CHANGES.1),
+            changes: RateLimiter::new(CHANGES.0, CHANGES.1),
         }
     }
 }

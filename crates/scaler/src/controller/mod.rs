@@ -32,7 +32,7 @@ const AT_ONCE: usize = 8;
 const UNTIL_WATCHING: Duration = Duration::from_millis(100);
 
 /// What the scaler may do in a cluster now.
-pub(crate) struct Mandate {
+pub(crate) struct ActivePolicy {
     /// `None` where there is no policy. What was begun under an earlier one is still seen through.
     pub terms: Option<Terms>,
     /// Why no pool can be made.
@@ -41,11 +41,11 @@ pub(crate) struct Mandate {
 
 /// Gives the workloads of `cluster` pools from `backend`, until it is dropped.
 pub async fn serve(cluster: Connection, backend: Arc<dyn Backend>, terms: Terms) {
-    let mandate = move || Mandate {
+    let active_policy = move || ActivePolicy {
         terms: Some(terms.clone()),
         obstacle: None,
     };
-    Scaler::new(cluster, backend, String::new(), Box::new(mandate))
+    Scaler::new(cluster, backend, String::new(), Box::new(active_policy))
         .run()
         .await;
 }
@@ -55,7 +55,7 @@ pub(crate) struct Scaler {
     backend: Arc<dyn Backend>,
     /// The cluster's name, where there are several.
     scope: String,
-    mandate: Box<dyn Fn() -> Mandate + Send + Sync>,
+    active_policy: Box<dyn Fn() -> ActivePolicy + Send + Sync>,
     queue: Queue<String>,
     memory: execute::Memory,
 }
@@ -65,7 +65,7 @@ impl Scaler {
         connection: Connection,
         backend: Arc<dyn Backend>,
         scope: String,
-        mandate: Box<dyn Fn() -> Mandate + Send + Sync>,
+        active_policy: Box<dyn Fn() -> ActivePolicy + Send + Sync>,
     ) -> Self {
         let queue = Queue::new("scaler");
         let (waker, key) = (queue.clone(), key(&scope));
@@ -76,7 +76,7 @@ impl Scaler {
             cluster: Cluster::new(connection, wake),
             backend,
             scope,
-            mandate,
+            active_policy,
             queue,
             memory: execute::Memory::default(),
         }
@@ -95,18 +95,19 @@ impl Scaler {
     }
 
     async fn reconcile(&self) -> Result<Next, BackendError> {
-        let mandate = (self.mandate)();
+        let active_policy = (self.active_policy)();
         if !self.cluster.is_watching() {
             return Ok(Next::After(UNTIL_WATCHING));
         }
         // Before the workloads, so that a pool is never newer than the list that lacks its holder.
         let pools = self.backend.list().await?;
-        let Some((objects, mut workloads)) = self.cluster.workloads(mandate.terms.is_some()) else {
+        let Some((objects, mut workloads)) = self.cluster.workloads(active_policy.terms.is_some())
+        else {
             return Ok(Next::After(UNTIL_WATCHING));
         };
         let unreadable = self.cluster.unreadable(&pools);
         // Pods are not watched in a cluster from which no workload can come.
-        let expects_work = mandate.terms.is_some() && self.cluster.can_have_workloads();
+        let expects_work = active_policy.terms.is_some() && self.cluster.can_have_workloads();
         if !expects_work && workloads.is_empty() && pools.is_empty() {
             return Ok(Next::Idle);
         }
@@ -117,7 +118,7 @@ impl Scaler {
         pods::measure(&mut workloads, &all_pods, &contents.jobs.all());
         self.cluster.tolerations.admit(&workloads);
 
-        let terms = mandate.terms.unwrap_or_default();
+        let terms = active_policy.terms.unwrap_or_default();
         let asking: Vec<_> = workloads.iter().filter(|it| may_be_sized(it)).collect();
         let mut catalog = self.catalog(&terms, &asking).await?;
         catalog.daemons = packing::daemons(contents.daemon_sets.all().iter().map(Arc::as_ref));
@@ -135,7 +136,7 @@ impl Scaler {
         let input = Input {
             now: Timestamp::now(),
             terms,
-            obstacle: mandate.obstacle,
+            obstacle: active_policy.obstacle,
             scope: self.scope.clone(),
             max_name_length: self.backend.max_name_length(),
             nodes: nodes::count(&pools, &nodes, &all_pods),

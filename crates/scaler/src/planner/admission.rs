@@ -21,7 +21,7 @@ impl<'a> Planner<'a> {
     pub(super) fn admit(&mut self, queue: &[(usize, &[PodSet])]) {
         let input = self.input;
         let cap = u64::from(input.terms.max_nodes);
-        // What this pass deletes or shrinks still counts: its machines go later, if the call succeeds.
+        // What this reconcile deletes or shrinks still counts: its machines go later, if the call succeeds.
         let mut used: u64 = input.pools.iter().map(|pool| self.size(pool)).sum();
         let mut first_waiting = None;
         for &(index, sets) in queue {

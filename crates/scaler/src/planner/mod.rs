@@ -36,7 +36,7 @@ const AFTER_FINISHING: Duration = Duration::from_secs(10);
 const AFTER_VANISHING: Duration = Duration::from_secs(120);
 /// How long a request waits for its PodTemplates, which reach us through another watch.
 const TEMPLATE_GRACE: Duration = Duration::from_secs(10);
-/// The most workloads that are sized in one pass.
+/// The most workloads that are sized in one reconcile.
 const MAX_QUEUE: usize = 200;
 
 /// The Nodes of one pool.
@@ -303,7 +303,7 @@ impl<'a> Planner<'a> {
     /// A workload that has its nodes keeps them until it ends, or its pods have.
     fn keep(&mut self, index: usize, record: &Record) {
         let workload = &self.input.workloads[index];
-        let (state, patience, why, message) = match record.state {
+        let (state, grace_period, why, message) = match record.state {
             _ if workload.kind == Kind::AppWrapper => {
                 return self.tell(index, record.state, &record.reason, &record.message);
             }
@@ -329,7 +329,7 @@ impl<'a> Planner<'a> {
                 "its pods are gone",
             ),
         };
-        if state == record.state && self.has_passed(record.since, patience) {
+        if state == record.state && self.has_passed(record.since, grace_period) {
             self.tell(index, State::Released, why, message);
         } else {
             self.tell(index, state, &record.reason, &record.message);

@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::Node;
 use kube::Api;
 
 pub const USER: &str = "scaler";
-const MANUAL: &str = include_str!("../../../../docs/scaler-standalone.md");
+const MANUAL: &str = include_str!("../../../../docs/guides/scaler-standalone.md");
 const BINDING: &str = "
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

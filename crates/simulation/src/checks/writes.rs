@@ -194,7 +194,7 @@ impl World {
         }
     }
 
-    /// After a wait that is longer than a health check's patience.
+    /// After a wait that is longer than a health check's timeout.
     pub fn excuse_the_unready(&mut self) {
         for machine in self.store.objects.all::<Machine>() {
             let name = machine.name_any();

@@ -3,8 +3,8 @@
 use hostel_api::capi::{CLONED_FROM_ANNOTATION, Machine, MachineSet};
 use hostel_api::infra::{LocalMachine, LocalMachineTemplate};
 use hostel_machines::simulation::{
-    self as planner, HostReport, NodeRemoval, Observed, SUPERSEDED_ANNOTATION, Sighting, Task,
-    belongs_to, controller_name, expected_name,
+    self as planner, HostReport, NodeObservation, NodeRemoval, Observed, SUPERSEDED_ANNOTATION,
+    Task, belongs_to, controller_name, expected_name,
 };
 use hostel_machines::{InstanceState, Removal};
 use hostel_reconcile::{Plan, Write};
@@ -37,7 +37,9 @@ pub async fn machine(api: &Api, name: &str) -> Result {
     let observed = Observed {
         machine: &machine,
         host: host.as_ref(),
-        node: node.as_deref().map_or(Sighting::Absent, Sighting::Present),
+        node: node
+            .as_deref()
+            .map_or(NodeObservation::Absent, NodeObservation::Present),
         cause: None,
         superseded: set.is_some_and(|set| set.annotations().contains_key(SUPERSEDED_ANNOTATION)),
         cluster_is_going: false,

@@ -10,7 +10,7 @@ mod scaler;
 use crate::api::Api;
 use crate::jobs::{Job, Role};
 
-/// A pass that fails is run again.
+/// A reconcile that fails is run again.
 pub async fn run(api: Api, (role, name): Job) {
     let outcome = match role {
         Role::Cluster => cluster::cluster(&api, &name).await,

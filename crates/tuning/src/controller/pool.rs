@@ -1,4 +1,4 @@
-//! One pass over one pool: observe, judge, write.
+//! One reconcile of one pool: observe, judge, write.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -41,7 +41,7 @@ pub(super) async fn reconcile(context: &Context, key: ObjectKey) -> Result<Next,
     {
         return writer.withdraw().await;
     }
-    // The copies may be missing for a moment, and the pool may be unreadable. Neither is a wish.
+    // The copies may be missing for a moment, and the pool may be unreadable. Neither asks for the tuning to go.
     let Some(pool) = pool.filter(|_| !inputs.texts.is_empty()) else {
         return writer.generated(&record.generated).await;
     };

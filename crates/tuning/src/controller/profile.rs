@@ -1,4 +1,4 @@
-//! One pass over one node: its Profile, its startup taint and its PerformanceProfile label.
+//! One reconcile of one node: its Profile, its startup taint and its PerformanceProfile label.
 
 use std::time::Duration;
 

@@ -12,7 +12,7 @@ use crate::catalog::Catalog;
 use crate::text::{nodes, printable, some_of};
 
 /// How long the other nodes wait for one that does not report.
-pub(super) const PATIENCE: SignedDuration = SignedDuration::from_mins(5);
+pub(super) const GRACE_PERIOD: SignedDuration = SignedDuration::from_mins(5);
 
 pub(super) struct Consensus {
     /// `None` while it is too early to say, or nodes conflict.
@@ -24,7 +24,7 @@ pub(super) struct Consensus {
 }
 
 /// What one profile asks for.
-struct Wish {
+struct Request {
     line: KernelLine,
     /// Where the operator can work them out. No report changes them then.
     computed: Option<Vec<String>>,
@@ -42,13 +42,13 @@ struct Tally<'a> {
 }
 
 pub(super) fn find(good: &Good, catalog: &Catalog, case: &Case, now: Timestamp) -> Consensus {
-    let mut wishes = BTreeMap::new();
+    let mut requests = BTreeMap::new();
     for rule in catalog.reachable_rules() {
         if let Ok(rendered) = render(&rule.profile, &catalog.profiles, &case.target.hardware) {
             let computed = arguments::computed(&rendered.kernel_line).ok().flatten();
-            wishes.insert(
+            requests.insert(
                 rule.profile.as_str(),
-                Wish {
+                Request {
                     line: rendered.kernel_line,
                     computed,
                 },
@@ -57,10 +57,10 @@ pub(super) fn find(good: &Good, catalog: &Catalog, case: &Case, now: Timestamp) 
     }
     let pool_profile = catalog.pool_profile();
     let mut computed = None;
-    if let Some(Wish {
+    if let Some(Request {
         computed: Some(arguments),
         ..
-    }) = wishes.get_mut(pool_profile)
+    }) = requests.get_mut(pool_profile)
     {
         if let Some(settled) = &good.arguments {
             arguments.clone_from(settled);
@@ -78,8 +78,8 @@ pub(super) fn find(good: &Good, catalog: &Catalog, case: &Case, now: Timestamp) 
             .is_none_or(|(a, b)| a == b)
     };
     for member in case.members.iter().filter(is_current) {
-        if let Some(wish) = wishes.get(member.profile.as_str()) {
-            tally.count(member, wish, catalog, good.since.max(member.joined), now);
+        if let Some(request) = requests.get(member.profile.as_str()) {
+            tally.count(member, request, catalog, good.since.max(member.joined), now);
         }
     }
     let mut by_pool_profile = tally
@@ -112,9 +112,9 @@ pub(super) fn find(good: &Good, catalog: &Catalog, case: &Case, now: Timestamp) 
         );
     }
     let Some(arguments) = arguments else {
-        let needs = wishes
+        let needs = requests
             .get(pool_profile)
-            .and_then(|wish| wish.line.text().err())
+            .and_then(|request| request.line.text().err())
             .cloned()
             .unwrap_or_default();
         let whom = match (tally.awaited.as_slice(), tally.passed_over.as_slice()) {
@@ -131,12 +131,13 @@ pub(super) fn find(good: &Good, catalog: &Catalog, case: &Case, now: Timestamp) 
         );
     };
     // Caught before any node has the label.
-    let differs = |wish: &Wish| {
-        wish.computed
+    let differs = |request: &Request| {
+        request
+            .computed
             .as_ref()
             .is_some_and(|own| !own.is_empty() && *own != arguments)
     };
-    if let Some((profile, _)) = wishes.iter().find(|(_, wish)| differs(wish)) {
+    if let Some((profile, _)) = requests.iter().find(|(_, request)| differs(request)) {
         let message = format!(
             "Profile {profile} has kernel arguments, but is chosen by label (for no node so far). {ONE_LINE}"
         );
@@ -166,16 +167,16 @@ impl<'a> Tally<'a> {
     fn count(
         &mut self,
         member: &'a Member,
-        wish: &Wish,
+        request: &Request,
         catalog: &Catalog,
         asked: Timestamp,
         now: Timestamp,
     ) {
         let has_answered = member.edition == Some(catalog.edition(&member.profile));
-        let deadline = asked.saturating_add(PATIENCE).unwrap_or(asked);
-        let vote = match (&wish.computed, &member.line) {
+        let deadline = asked.saturating_add(GRACE_PERIOD).unwrap_or(asked);
+        let vote = match (&request.computed, &member.line) {
             (Some(arguments), _) => Ok(arguments.clone()),
-            (None, Some(line)) if has_answered => arguments::reported(&wish.line, line),
+            (None, Some(line)) if has_answered => arguments::reported(&request.line, line),
             _ if has_answered || deadline <= now => return self.passed_over.push(&member.name),
             _ => {
                 self.review_at = Some(self.review_at.map_or(deadline, |other| other.min(deadline)));

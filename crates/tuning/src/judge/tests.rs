@@ -3,7 +3,7 @@ use hostel_api::tuning_status::{TUNING_CONSISTENT, VALID_TUNING_CONFIG};
 use jiff::SignedDuration;
 use serde_json::{Value, json};
 
-use super::consensus::PATIENCE;
+use super::consensus::GRACE_PERIOD;
 use super::*;
 
 const BY_HARDWARE: &str = "[bootloader]\ncmdline=nosmt isolcpus=${f:cpulist_invert:0}";
@@ -30,7 +30,7 @@ fn performance(reserved: &str, isolated: &str) -> String {
     json!({"apiVersion": "performance.openshift.io/v2", "kind": "PerformanceProfile", "metadata": {"name": "pp"}, "spec": spec}).to_string()
 }
 
-/// A pool through a series of passes.
+/// A pool through a series of reconciles.
 struct Pool {
     case: Case,
     now: Timestamp,
@@ -186,11 +186,11 @@ fn an_edited_sysctl_does_not_let_nodes_decide_again() {
 fn a_silent_node_is_waited_for_only_so_long() {
     let mut pool = Pool::with(&[for_pool(BY_HARDWARE)], &["a", "mute"]);
     pool.report(0, "nosmt isolcpus=1");
-    assert_eq!(pool.review_at, Some(START + PATIENCE));
-    pool.now = START + PATIENCE - SignedDuration::from_secs(1);
+    assert_eq!(pool.review_at, Some(START + GRACE_PERIOD));
+    pool.now = START + GRACE_PERIOD - SignedDuration::from_secs(1);
     pool.pass();
     assert_eq!(pool.arguments(), "");
-    pool.now = START + PATIENCE;
+    pool.now = START + GRACE_PERIOD;
     pool.pass();
     assert_eq!(
         (pool.arguments().as_str(), pool.review_at),

@@ -4,7 +4,7 @@ use hostel_api::tuned::ProfileSpec;
 use hostel_tuned::{Fact, Profiles, Rendered, Section, Setting, render, split_arguments};
 use indexmap::IndexMap;
 
-use super::report::{Fate, Outcome, Tuned};
+use super::report::{Outcome, SettingOutcome, Tuned};
 use super::system::{Kernel, System};
 use super::{daemon, kernel_files, modules};
 use crate::catalog::Catalog;
@@ -51,13 +51,13 @@ pub(super) fn tune(system: &dyn System, spec: &ProfileSpec) -> Outcome {
     }
 
     let mut tuned = Tuned::default();
-    let mut report = |section: &Section, setting: &Setting, fate| {
+    let mut report = |section: &Section, setting: &Setting, outcome| {
         let value = setting.value.as_ref().unwrap_or(&setting.written);
         tuned.report(
             &section.plugin,
             &setting.name,
             value,
-            fate,
+            outcome,
             !Catalog::is_built_in(&profiles, &setting.at.profile),
         );
     };
@@ -75,7 +75,7 @@ pub(super) fn tune(system: &dyn System, spec: &ProfileSpec) -> Outcome {
                 setting,
                 value,
             }),
-            Err(why) => report(section, setting, Fate::refused(why)),
+            Err(why) => report(section, setting, SettingOutcome::refused(why)),
         }
     }
     let system_wins = spec
@@ -89,12 +89,12 @@ pub(super) fn tune(system: &dyn System, spec: &ProfileSpec) -> Outcome {
     let file_fates = kernel_files::apply(system, &files, system_wins)
         .map_err(|error| format!("cannot keep the original settings: {error}"))?;
     let other_fates = daemon::apply(system, &others, &rendered);
-    for (wanted, fate) in [files, options, others]
+    for (wanted, outcome) in [files, options, others]
         .concat()
         .iter()
         .zip([file_fates, option_fates, other_fates].concat())
     {
-        report(wanted.section, wanted.setting, fate);
+        report(wanted.section, wanted.setting, outcome);
     }
     check_kernel_arguments(system, &rendered, &mut tuned);
     Ok(tuned)
@@ -142,12 +142,14 @@ fn check_kernel_arguments(system: &dyn System, rendered: &Rendered, tuned: &mut 
     let line = match rendered.kernel_line.text() {
         Ok(line) => line,
         Err(needs) => {
-            let fate = Fate::refused(format!("it needs {needs}, which this node cannot provide"));
+            let outcome = SettingOutcome::refused(format!(
+                "it needs {needs}, which this node cannot provide"
+            ));
             return tuned.report(
                 "bootloader",
                 "cmdline",
                 &rendered.kernel_line.outline(),
-                fate,
+                outcome,
                 true,
             );
         }
@@ -155,16 +157,16 @@ fn check_kernel_arguments(system: &dyn System, rendered: &Rendered, tuned: &mut 
     tuned.kernel_line = Some(line.to_owned());
     let booted = split_arguments(&system.read("/proc/cmdline").unwrap_or_default());
     for argument in split_arguments(line) {
-        let fate = match system.kernel() {
+        let outcome = match system.kernel() {
             _ if !booted.contains(&argument) => {
-                Fate::awaiting_reboot("the node did not boot with it")
+                SettingOutcome::awaiting_reboot("the node did not boot with it")
             }
-            Kernel::Own => Fate::APPLIED,
-            Kernel::Shared => Fate::applied(
+            Kernel::Own => SettingOutcome::APPLIED,
+            Kernel::Shared => SettingOutcome::applied(
                 "it is in the node's /proc/cmdline, but the host's kernel does not act on it",
             ),
-            Kernel::Simulated => Fate::applied("simulated"),
+            Kernel::Simulated => SettingOutcome::applied("simulated"),
         };
-        tuned.report("bootloader", "cmdline", &argument, fate, true);
+        tuned.report("bootloader", "cmdline", &argument, outcome, true);
     }
 }

@@ -7,7 +7,7 @@ use std::io;
 use hostel_tuned::{Rendered, Section};
 
 use super::apply::Wanted;
-use super::report::Fate;
+use super::report::SettingOutcome;
 use super::system::{Kernel, System};
 
 pub(super) const PROFILE: &str = "hostel";
@@ -20,31 +20,37 @@ const ACTIVE: &str = "/etc/tuned/active_profile";
 /// The profile that was active before. Like TuneD's own choice, it lasts through reboots.
 const DISPLACED: &str = "/etc/tuned/hostel/displaced_profile";
 
-pub(super) fn apply(system: &dyn System, settings: &[Wanted], rendered: &Rendered) -> Vec<Fate> {
+pub(super) fn apply(
+    system: &dyn System,
+    settings: &[Wanted],
+    rendered: &Rendered,
+) -> Vec<SettingOutcome> {
     let has_tuned = system.kernel() == Kernel::Own
         && system
             .find("/usr/*bin/tuned-adm")
             .iter()
             .any(|path| system.read(path).is_ok());
-    let fate = if !has_tuned {
-        Fate::refused("this plug-in needs TuneD, which the node does not have")
+    let outcome = if !has_tuned {
+        SettingOutcome::refused("this plug-in needs TuneD, which the node does not have")
     } else if settings.is_empty() {
         withdraw(system).unwrap_or_else(|error| {
             tracing::warn!("cannot give TuneD its earlier profile back: {error}")
         });
-        Fate::APPLIED
+        SettingOutcome::APPLIED
     } else {
         match activate(system, &flat_profile(settings, rendered)) {
-            Err(error) => Fate::refused(format!("TuneD did not take the profile: {error}")),
+            Err(error) => {
+                SettingOutcome::refused(format!("TuneD did not take the profile: {error}"))
+            }
             Ok(()) => match system.run(&["tuned-adm", "verify", "--ignore-missing"]) {
-                Ok(_) => Fate::applied("by TuneD"),
-                Err(_) => Fate::refused(
+                Ok(_) => SettingOutcome::applied("by TuneD"),
+                Err(_) => SettingOutcome::refused(
                     "TuneD has it, but some of its settings did not take effect; its log says which",
                 ),
             },
         }
     };
-    vec![fate; settings.len()]
+    vec![outcome; settings.len()]
 }
 
 fn activate(system: &dyn System, text: &str) -> io::Result<()> {
@@ -63,7 +69,7 @@ fn activate(system: &dyn System, text: &str) -> io::Result<()> {
     FILES
         .iter()
         .try_for_each(|file| system.store(file, Some(text)))?;
-    // Without the files, the next pass tries again.
+    // Without the files, the next reconcile tries again.
     let undo = |error| {
         FILES
             .iter()

@@ -2,11 +2,11 @@
 
 use hostel_api::tuned::{ProfileSpec, SettingReport};
 
-use super::{apply, paper::Paper, system::System};
+use super::{apply, simulated::Simulated, system::System};
 
 /// Tunes a simulated machine that has these files, and says what became of each setting.
 pub fn tune(spec: &ProfileSpec, files: &[(&str, &str)]) -> Option<Vec<SettingReport>> {
-    let machine = Paper::new(8, &[]);
+    let machine = Simulated::new(8, &[]);
     for (path, text) in files {
         machine.store(path, Some(text)).ok()?;
     }

@@ -6,7 +6,7 @@ use std::io;
 use hostel_api::tuned::SettingState;
 
 use super::apply::{SHARED, Wanted};
-use super::report::Fate;
+use super::report::SettingOutcome;
 use super::system::{Kernel, System};
 use super::undo::Undo;
 
@@ -30,7 +30,7 @@ pub(super) fn apply(
     system: &dyn System,
     settings: &[Wanted],
     system_wins: bool,
-) -> io::Result<Vec<Fate>> {
+) -> io::Result<Vec<SettingOutcome>> {
     let configured = if system_wins {
         configured_sysctls(system)
     } else {
@@ -62,7 +62,7 @@ pub(super) fn apply(
 
     let mut fates = Vec::new();
     for (wanted, paths) in settings.iter().zip(&targets) {
-        let mut fate = Fate::refused(
+        let mut outcome = SettingOutcome::refused(
             paths
                 .as_ref()
                 .err()
@@ -70,11 +70,11 @@ pub(super) fn apply(
         );
         for (index, path) in paths.iter().flatten().enumerate() {
             let next = write(system, &mut undo, path, wanted.value)?;
-            if index == 0 || fate.0 == SettingState::Applied {
-                fate = next;
+            if index == 0 || outcome.0 == SettingState::Applied {
+                outcome = next;
             }
         }
-        fates.push(fate);
+        fates.push(outcome);
     }
     Ok(fates)
 }
@@ -175,14 +175,21 @@ fn configured_sysctls(system: &dyn System) -> BTreeMap<String, (String, String)>
 }
 
 /// Fails only if the original value cannot be put on record.
-fn write(system: &dyn System, undo: &mut Undo, path: &str, value: &str) -> io::Result<Fate> {
+fn write(
+    system: &dyn System,
+    undo: &mut Undo,
+    path: &str,
+    value: &str,
+) -> io::Result<SettingOutcome> {
     let current = match system.read(path) {
         Ok(text) => chosen(&text).to_owned(),
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            return Ok(Fate::refused("this node's kernel has no such setting"));
+            return Ok(SettingOutcome::refused(
+                "this node's kernel has no such setting",
+            ));
         }
         Err(error) => {
-            return Ok(Fate::refused(format!(
+            return Ok(SettingOutcome::refused(format!(
                 "it cannot be read, so it could not be restored: {error}"
             )));
         }
@@ -198,22 +205,22 @@ fn write(system: &dyn System, undo: &mut Undo, path: &str, value: &str) -> io::R
             undo.save(system)?;
         }
         if let Err(error) = system.set(path, target) {
-            return Ok(Fate::refused(format!(
+            return Ok(SettingOutcome::refused(format!(
                 "the kernel does not take it: {error}"
             )));
         }
         let now = system.read(path).unwrap_or_default();
         if !same(chosen(&now), target) {
-            return Ok(Fate::refused(format!(
+            return Ok(SettingOutcome::refused(format!(
                 "the kernel made it {}",
                 chosen(&now)
             )));
         }
     }
     Ok(if system.kernel() == Kernel::Simulated {
-        Fate::applied("simulated")
+        SettingOutcome::applied("simulated")
     } else {
-        Fate::APPLIED
+        SettingOutcome::APPLIED
     })
 }
 

@@ -7,9 +7,9 @@ mod facts;
 pub mod fuzzing;
 mod kernel_files;
 mod modules;
-mod paper;
 mod real;
 mod report;
+mod simulated;
 mod system;
 #[cfg(test)]
 mod tests;
@@ -46,7 +46,7 @@ impl Host {
 
     /// A simulated machine, which notes settings down and touches nothing.
     pub fn paper(cpus: u32, kernel_arguments: Vec<String>) -> Self {
-        Self(Arc::new(paper::Paper::new(cpus, &kernel_arguments)))
+        Self(Arc::new(simulated::Simulated::new(cpus, &kernel_arguments)))
     }
 }
 
@@ -63,7 +63,7 @@ pub async fn run(connection: Connection, node_name: String, host: Host) {
         .await;
 }
 
-/// The node's own report must not start another pass: with a value that differs each time, such
+/// The node's own report must not start another reconcile: with a value that differs each time, such
 /// as a command's output, that would never end.
 fn asks_anew(old: &Profile, new: &Profile) -> bool {
     let answered = new.status.as_ref().and_then(|it| it.observed_generation);

@@ -2,7 +2,7 @@
 
 use super::apply::Wanted;
 use super::kernel_files::same;
-use super::report::Fate;
+use super::report::SettingOutcome;
 use super::system::{Kernel, System};
 
 const OPTIONS_FILE: &str = "/etc/modprobe.d/hostel-tuning.conf";
@@ -53,27 +53,29 @@ impl<'a> Module<'a> {
         })
     }
 
-    fn bring_about(&self, system: &dyn System, options_changed: bool) -> Fate {
+    fn bring_about(&self, system: &dyn System, options_changed: bool) -> SettingOutcome {
         if system.kernel() == Kernel::Simulated {
-            return Fate::applied("simulated");
+            return SettingOutcome::applied("simulated");
         }
         let is_loaded = || !system.list(&self.directory()).is_empty();
         if self.reload && (options_changed || !is_loaded()) {
             // One that is in use stays, and is found lagging below.
             let _ = system.run(&["modprobe", "-r", self.name]);
             if let Err(error) = system.run(&["modprobe", self.name]) {
-                return Fate::refused(format!("cannot load it: {error}"));
+                return SettingOutcome::refused(format!("cannot load it: {error}"));
             }
         }
         if !is_loaded() {
-            return Fate::applied("the module is not loaded, and gets the options when it is");
+            return SettingOutcome::applied(
+                "the module is not loaded, and gets the options when it is",
+            );
         }
         self.lagging(system)
-            .map_or(Fate::APPLIED, Fate::awaiting_reboot)
+            .map_or(SettingOutcome::APPLIED, SettingOutcome::awaiting_reboot)
     }
 }
 
-pub(super) fn apply(system: &dyn System, settings: &[Wanted]) -> Vec<Fate> {
+pub(super) fn apply(system: &dyn System, settings: &[Wanted]) -> Vec<SettingOutcome> {
     let modules: Vec<_> = settings.iter().map(Module::parse).collect();
     let line = |module: &Module| {
         (!module.options.is_empty())
@@ -89,13 +91,15 @@ pub(super) fn apply(system: &dyn System, settings: &[Wanted]) -> Vec<Fate> {
             Some(text.as_str()).filter(|text| !text.is_empty()),
         )
     };
-    let fate = |module: &Option<Module>| match (module, &stored) {
-        (None, _) => Fate::refused("expected a module's name, and its options on one line"),
-        (_, Err(error)) => Fate::refused(format!("cannot write {OPTIONS_FILE}: {error}")),
+    let outcome = |module: &Option<Module>| match (module, &stored) {
+        (None, _) => {
+            SettingOutcome::refused("expected a module's name, and its options on one line")
+        }
+        (_, Err(error)) => SettingOutcome::refused(format!("cannot write {OPTIONS_FILE}: {error}")),
         (Some(module), Ok(())) => module.bring_about(
             system,
             line(module).is_some_and(|line| !before.contains(&line)),
         ),
     };
-    modules.iter().map(fate).collect()
+    modules.iter().map(outcome).collect()
 }

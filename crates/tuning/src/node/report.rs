@@ -14,9 +14,9 @@ const MAX_TEXT: usize = 512;
 
 /// A state, and the reason if one is worth giving.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Fate(pub SettingState, pub Option<String>);
+pub(super) struct SettingOutcome(pub SettingState, pub Option<String>);
 
-impl Fate {
+impl SettingOutcome {
     pub const APPLIED: Self = Self(SettingState::Applied, None);
 
     pub fn applied(remark: impl ToString) -> Self {
@@ -45,7 +45,7 @@ impl Tuned {
         plugin: &str,
         name: &str,
         value: &str,
-        Fate(state, reason): Fate,
+        SettingOutcome(state, reason): SettingOutcome,
         is_users: bool,
     ) {
         let [plugin, name, value] = [plugin, name, value].map(|text| printable(text, MAX_TEXT));

@@ -88,7 +88,7 @@ impl Machine {
 }
 
 #[track_caller]
-fn assert_fate(tuned: &Tuned, name: &str, state: SettingState, words: &str) {
+fn assert_outcome(tuned: &Tuned, name: &str, state: SettingState, words: &str) {
     let (report, _) = tuned
         .reports
         .iter()
@@ -124,8 +124,8 @@ fn settings_are_applied_changed_and_restored() {
         || [SWAPPINESS, HUGE, vlan, queues[0], queues[1], queues[2]].map(|path| machine.read(path));
     let tuned = machine.tune("[sysctl]\nvm.swappiness=\"5\"\nnet.ipv4.conf.eth0/5.rp_filter=2\nvm.none=1\n[vm]\ntransparent_hugepages=never\n[sysfs]\n/sys/block/sd*/queue/nr=9");
     assert_eq!(state(), ["5", "never", "2", "9", "9", "3"]);
-    assert_fate(&tuned, "vm.swappiness", SettingState::Applied, "");
-    assert_fate(&tuned, "vm.none", SettingState::Refused, "no such setting");
+    assert_outcome(&tuned, "vm.swappiness", SettingState::Applied, "");
+    assert_outcome(&tuned, "vm.none", SettingState::Refused, "no such setting");
 
     machine.tune("[sysctl]\nvm.swappiness=6");
     assert_eq!(state(), ["6", "madvise", "0", "1", "2", "3"]);
@@ -159,7 +159,7 @@ fn a_bound_is_measured_against_the_untuned_value() {
 fn a_value_that_does_not_read_back_is_refused() {
     // A file that holds `a [b]` reads as the choice `b`.
     let tuned = Machine::with(&[(SWAPPINESS, "60")]).tune("[sysctl]\nvm.swappiness=a [b]");
-    assert_fate(
+    assert_outcome(
         &tuned,
         "vm.swappiness",
         SettingState::Refused,
@@ -205,7 +205,7 @@ fn a_shared_kernel_keeps_its_host_wide_settings() {
         applied.map(|(report, _)| &report.name).collect::<Vec<_>>(),
         ["net.core.somaxconn"]
     );
-    assert_fate(
+    assert_outcome(
         &tuned,
         "vm.swappiness",
         SettingState::Refused,
@@ -246,7 +246,7 @@ fn the_machines_own_sysctl_files_win_unless_the_rule_says_otherwise() {
         (SWAPPINESS, "7"),
         ("/etc/sysctl.d/9.conf", "# x\nvm.swappiness = 7"),
     ]);
-    assert_fate(
+    assert_outcome(
         &machine.tune("[sysctl]\nvm.swappiness=1"),
         "vm.swappiness",
         SettingState::Refused,
@@ -280,8 +280,8 @@ fn kernel_arguments_are_worked_out_from_the_machine_and_checked_against_its_boot
     machine.install("say", "printf hi");
     let tuned = machine.tune("[main]\ninclude=stock\n[bootloader]\ncmdline_b=a=${f:calc_isolated_cores} b=${f:cpulist_invert:1} ${f:exec:say}");
     assert_eq!(tuned.kernel_line.as_deref(), Some("nosmt a=1-2 b=0,2 hi"));
-    assert_fate(&tuned, "nosmt", SettingState::Applied, "");
-    assert_fate(&tuned, "a=1-2", SettingState::AwaitingReboot, "");
+    assert_outcome(&tuned, "nosmt", SettingState::Applied, "");
+    assert_outcome(&tuned, "a=1-2", SettingState::AwaitingReboot, "");
 }
 
 #[test]
@@ -292,13 +292,13 @@ fn module_options_are_stored_read_back_and_removed() {
         ("/elsewhere", "private"),
     ]);
     let outside = machine.tune("[modules]\nbusy=../../../../elsewhere=1");
-    assert_fate(&outside, "busy", SettingState::Applied, "");
+    assert_outcome(&outside, "busy", SettingState::Applied, "");
     machine.install("modprobe", "echo Y > sys/module/my_mod/parameters/b");
     let text = "[modules]\nbusy=a=1\nmy-mod=+r b=1\nlater=c=2";
     let tuned = machine.tune(text);
-    assert_fate(&tuned, "busy", SettingState::AwaitingReboot, "has a=0");
-    assert_fate(&tuned, "my-mod", SettingState::Applied, "");
-    assert_fate(&tuned, "later", SettingState::Applied, "not loaded");
+    assert_outcome(&tuned, "busy", SettingState::AwaitingReboot, "has a=0");
+    assert_outcome(&tuned, "my-mod", SettingState::Applied, "");
+    assert_outcome(&tuned, "later", SettingState::Applied, "not loaded");
     assert_eq!(
         machine.read("/etc/modprobe.d/hostel-tuning.conf"),
         "options busy a=1\noptions my-mod b=1\noptions later c=2"
@@ -316,7 +316,7 @@ fn module_options_are_stored_read_back_and_removed() {
 fn other_plug_ins_go_to_tuned_where_there_is_one() {
     let machine = Machine::with(&[("/etc/tuned/active_profile", "balanced\n")]);
     let text = "[variables]\nd=sda\n[sysctl]\na=1\n[fast]\ntype=disk\ndevices=${d}\nreadahead=4096";
-    assert_fate(
+    assert_outcome(
         &machine.tune(text),
         "readahead",
         SettingState::Refused,
@@ -324,7 +324,7 @@ fn other_plug_ins_go_to_tuned_where_there_is_one() {
     );
 
     machine.install("tuned-adm", "test -e broken && { echo no bus >&2; exit 1; }\n[ $1 != profile ] || echo $2 > etc/tuned/active_profile");
-    assert_fate(
+    assert_outcome(
         &machine.tune(text),
         "readahead",
         SettingState::Applied,
@@ -339,7 +339,7 @@ fn other_plug_ins_go_to_tuned_where_there_is_one() {
     assert_eq!(machine.read("/calls").matches("profile hostel").count(), 1);
 
     machine.system().store("/broken", Some("")).unwrap();
-    assert_fate(
+    assert_outcome(
         &machine.tune("[cpu]\ngovernor=x"),
         "governor",
         SettingState::Refused,

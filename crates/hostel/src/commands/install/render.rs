@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::output;
 use hostel_install::{
     DEFAULT_NAMESPACE, definitions,
-    parts::{self, Fate},
+    parts::{self, Action},
     settings::Settings,
 };
 
@@ -100,13 +100,13 @@ fn resources(args: &Args) -> Result<Vec<Value>> {
     let shown = credentials.as_deref().filter(|_| args.render_sensitive);
     let mut objects = vec![json!(parts::namespace(&args.namespace)?.object)];
     for part in parts::all(&args.settings, &args.namespace, shown)? {
-        match part.fate {
-            Fate::Applied => objects.push(json!(part.object)),
-            Fate::Kept => output::note(format_args!(
+        match part.action {
+            Action::Apply => objects.push(json!(part.object)),
+            Action::Keep => output::note(format_args!(
                 "Left out: Secret {}; --render-sensitive prints it",
                 hostel_reconcile::ObjectKey::of(&part.object)
             )),
-            Fate::Unwanted => {}
+            Action::Delete => {}
         }
     }
     Ok(objects)

@@ -8,7 +8,7 @@ use hostel_control_plane::{Identity, IgnitionEndpoint, PodOptions, PodRuntime, R
 use hostel_local::{
     LocalProvider,
     home::{Home, Lock},
-    management::Frontage,
+    management::IgnitionListener,
     network::Network,
     runtime::ProcessRuntime,
 };
@@ -19,8 +19,7 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use kube::core::PartialObjectMeta;
 
 use super::{
-    Controller, Options,
-    MachineControllers,
+    Controller, MachineControllers, Options,
     ignition::{self, Published},
 };
 use crate::{commands::numa, context::Context, service::Service};
@@ -132,14 +131,15 @@ impl<'a> Operator<'a> {
                 (Arc::new(runtime), ignition.clone())
             }
             Place::Local { .. } => {
-                let (home, frontage) = self.claim(service, Controller::ControlPlane).await?;
+                let (home, ignition_listener) =
+                    self.claim(service, Controller::ControlPlane).await?;
                 let network = Network::load(&home)?.map(|network| network.subnet());
-                let address = frontage.ignition;
+                let address = ignition_listener.ignition;
                 let runtime =
                     ProcessRuntime::new(home, Toolchain::from_env()?, address.ip(), network);
                 let endpoint = IgnitionEndpoint {
                     address: address.to_string(),
-                    ca_pem: frontage.authority().certificate,
+                    ca_pem: ignition_listener.authority().certificate,
                 };
                 (Arc::new(runtime), ignition::fixed(Some(endpoint)))
             }
@@ -170,10 +170,10 @@ impl<'a> Operator<'a> {
                 ignition_server: true
             }
         ) {
-            let (_, frontage) = self.claim(service, Controller::Ignition).await?;
-            let address = frontage.ignition;
+            let (_, ignition_listener) = self.claim(service, Controller::Ignition).await?;
+            let address = ignition_listener.ignition;
             let identity = Identity::server("ignition-server", vec![address.ip().to_string()]);
-            let serving = frontage
+            let serving = ignition_listener
                 .authority()
                 .issue(&identity, jiff::Timestamp::now())?;
             ignition::serve(service, management, address, ignition::tls(&serving)?).await?;
@@ -220,7 +220,7 @@ impl<'a> Operator<'a> {
         &mut self,
         service: &mut Service,
         controller: Controller,
-    ) -> Result<(Home, Frontage)> {
+    ) -> Result<(Home, IgnitionListener)> {
         let home = self.context.home()?;
         home.create()?;
         let (mut name, path) = (format!("operator-{controller}"), home.path().display());
@@ -257,8 +257,8 @@ impl<'a> Operator<'a> {
         });
         let _creating = home.lock("frontage").await?;
         let gateway = Network::load(&home)?.map(|network| network.gateway());
-        let frontage = Frontage::ensure(&home, gateway)?;
-        Ok((home, frontage))
+        let ignition_listener = IgnitionListener::ensure(&home, gateway)?;
+        Ok((home, ignition_listener))
     }
 }
 

@@ -13,7 +13,7 @@ use crate::{
     context::{Context, Intent},
     service::ServiceArgs,
 };
-use hostel_install::{MachineControllers, Controller, Options, definitions, namespace};
+use hostel_install::{Controller, MachineControllers, Options, definitions, namespace};
 
 /// Run the controllers in the foreground
 #[derive(clap::Args)]

@@ -10,7 +10,7 @@ use anyhow::{Context as _, Result, anyhow, bail};
 use hostel_api::version::KubeVersion;
 use hostel_local::{
     home::{Home, Lock},
-    management::{self, Frontage, OPERATOR},
+    management::{self, IgnitionListener, OPERATOR},
     network::{Network, real_nodes_possible},
     supervisor::{self, Supervisor, Unit},
 };
@@ -137,7 +137,7 @@ async fn start(args: &Args, home: &Home, toolchain: &Toolchain) -> Result<Summar
         // Nodes run hostel too, and the file that made them may be gone.
         supervisor::repoint(home, &program, |unit| unit.name.starts_with("node."))?;
     }
-    Frontage::ensure(home, gateway)?;
+    IgnitionListener::ensure(home, gateway)?;
     let supervisor = Supervisor::ensure_running(home).await?;
     // It would otherwise start before its API server, and back off.
     if args.no_operator || resumed_at.is_some() {
@@ -175,7 +175,8 @@ async fn start(args: &Args, home: &Home, toolchain: &Toolchain) -> Result<Summar
 }
 
 fn why_no_real_nodes(home: &Home) -> Result<Option<String>> {
-    let on_loopback = Frontage::load(home)?.map(|frontage| frontage.ignition.ip().is_loopback());
+    let on_loopback = IgnitionListener::load(home)?
+        .map(|ignition_listener| ignition_listener.ignition.ip().is_loopback());
     Ok(match (real_nodes_possible(), on_loopback) {
         (Err(why), Some(false)) => bail!("{} was set up for real nodes, and {why}", home.path().display()),
         (Err(why), _) => Some(why.to_string()),

@@ -13,7 +13,7 @@ use super::{
 use crate::harness::{Host, run};
 
 /// Only ever waited out by a block that hangs.
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIME_LIMIT: Duration = Duration::from_secs(600);
 
 pub struct Terminal<'a> {
     host: &'a Host,
@@ -62,7 +62,7 @@ impl<'a> Terminal<'a> {
         shell.current_dir(&self.directory);
         shell.envs(self.aws.environment());
         shell.env("AN_IMAGE", &self.image);
-        let ran = tokio::time::timeout(PATIENCE, run(&mut shell, "")).await;
+        let ran = tokio::time::timeout(TIME_LIMIT, run(&mut shell, "")).await;
         match ran.map_err(|_| format!("this did not end:\n{script}"))? {
             ran if ran.code == Some(0) => Ok(ran.stdout),
             ran => Err(format!(

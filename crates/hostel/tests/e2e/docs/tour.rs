@@ -27,17 +27,17 @@ pub fn steps() -> Vec<Step> {
 
 fn offline() -> Vec<Step> {
     vec![
-        on("docs/plan.md", "$ hostel plan -f examples/plan/after"),
-        on("docs/plan.md", "$ hostel plan -f cluster.yaml")
+        on("docs/guides/plan.md", "$ hostel plan -f examples/plan/after"),
+        on("docs/guides/plan.md", "$ hostel plan -f cluster.yaml")
             .given(
                 "hostel create cluster local --name demo --node-pool-replicas=-1 --render > cluster.yaml
                  sed s/1.34.3/1.33.4/ cluster.yaml > live.yaml",
             )
             .with("cluster.yaml", "cluster.yaml --from live.yaml"),
-        on("docs/plan.md", "\"pools\"")
+        on("docs/guides/plan.md", "\"pools\"")
             .by("hostel plan -f examples/plan/after/web.yaml --from examples/plan/before -o json"),
         on("examples/plan/before/fleet.yaml", ""),
-        on("docs/tuning-profiles.md", "hostel tuning render")
+        on("docs/reference/tuning-profiles.md", "hostel tuning render")
             .given("cp examples/tuning-hugepages.yaml tuned.yaml; mkdir -p stock")
             .with("/usr/lib/tuned", "stock")
             .then("grep hugepages=128 printed"),
@@ -46,42 +46,42 @@ fn offline() -> Vec<Step> {
 
 fn with_the_operator() -> Vec<Step> {
     vec![
-        on("docs/commands.md", "export KUBECONFIG")
+        on("docs/reference/commands.md", "export KUBECONFIG")
             .with("~/.local/share/hostel", "$HOSTEL_HOME")
             .then("grep '^demo ' printed"),
-        on("docs/commands.md", "$ hostel status")
+        on("docs/reference/commands.md", "$ hostel status")
             .output_varies()
             .then("grep '^cluster clusters/demo  Ready  1.34.3  Local  https://' printed"),
-        on("docs/commands.md", "hostel create cluster local")
+        on("docs/reference/commands.md", "hostel create cluster local")
             .then("kubectl apply --dry-run=server -f edge.yaml"),
-        on("docs/commands.md", "hostel create kubeconfig")
+        on("docs/reference/commands.md", "hostel create kubeconfig")
             .then("kubectl --kubeconfig dev.kubeconfig get nodes -o name | grep node/dev-"),
-        on("docs/commands.md", "hostel destroy nodepool")
+        on("docs/reference/commands.md", "hostel destroy nodepool")
             .except("hostel destroy cluster aws", AWS_CLUSTER),
-        on("docs/commands.md", "hostel load image")
+        on("docs/reference/commands.md", "hostel load image")
             .given("cp \"$AN_IMAGE\" app.tar")
             .except("docker save", ENGINE),
-        on("docs/local.md", "hostel load image")
+        on("docs/internals/local.md", "hostel load image")
             .given("gzip < \"$AN_IMAGE\" > app.tar.gz")
             .except("docker save", ENGINE),
-        on("docs/node-pools.md", "scale nodepool batch")
+        on("docs/reference/node-pools.md", "scale nodepool batch")
             // The page's pool, but simulated: five real nodes would take minutes.
             .given("sed 's/{type: Local}/{type: Local, local: {simulated: true}}/' page.yaml > pool.yaml")
             .then(
                 "grep 'spec.replicas: 5 -> 2' printed
                  kubectl delete -f pool.yaml",
             ),
-        on("docs/machines.md", "kubectl get cluster-api").with(
+        on("docs/reference/machines.md", "kubectl get cluster-api").with(
             "demo-3f1c9-a07b2",
             "$(kubectl get machines -n clusters-demo -o jsonpath='{.items[0].metadata.name}')",
         ),
-        on("docs/bring-your-own-nodes.md", "hostel node invite").then("grep 192.0.2.21 rack-1.json"),
-        on("docs/bring-your-own-nodes.md", "delete machine"),
-        on("docs/backup.md", "hostel backup")
+        on("docs/guides/bring-your-own-nodes.md", "hostel node invite").then("grep 192.0.2.21 rack-1.json"),
+        on("docs/guides/bring-your-own-nodes.md", "delete machine"),
+        on("docs/guides/backup.md", "hostel backup")
             .except("hostel restore -f demo.tar.gz    ", RESTORE)
             .except("hostel restore -f demo.tar.gz --replace", RESTORE)
             .then("tar -xzf demo.tar.gz; sha256sum -c SHA256SUMS"),
-        on("docs/production.md", "podman build")
+        on("docs/guides/production.md", "podman build")
             .except("podman", ENGINE)
             .then("kubectl --kubeconfig team-a.kubeconfig get namespace default; hostel destroy cluster --name team-a"),
     ]
@@ -90,7 +90,7 @@ fn with_the_operator() -> Vec<Step> {
 /// Other tests follow what these objects lead to. Here they would only start nodes and control planes.
 fn without_it() -> Vec<Step> {
     vec![
-        on("docs/tuning.md", "hostel tuning render").given("hostel up --no-operator"),
+        on("docs/guides/tuning.md", "hostel tuning render").given("hostel up --no-operator"),
         on("examples/tuning-hugepages.yaml", ""),
         on("examples/tuning-performance.yaml", ""),
         on("examples/tuning-sysctl.yaml", ""),
@@ -99,26 +99,26 @@ fn without_it() -> Vec<Step> {
         on("examples/node-config.yaml", ""),
         on("examples/numa/pool.yaml", ""),
         on("examples/numa/topology.yaml", ""),
-        on("docs/numa.md", "hostel numa show"),
-        on("docs/numa.md", "hostel numa operator"),
-        on("docs/production.md", "hostel:0.2.0")
+        on("docs/guides/numa.md", "hostel numa show"),
+        on("docs/guides/numa.md", "hostel numa operator"),
+        on("docs/guides/production.md", "hostel:0.2.0")
             .then("kubectl -n hostel get deployment hostel-operator -o wide | grep hostel:0.2.0"),
-        on("docs/production.md", "--shards east,west").then("grep 'team-a .* east' printed"),
-        on("docs/production.md", "--controllers scaler,numa").given("hostel install --reset --image a:1"),
-        on("docs/security.md", "watch-limit-mib"),
+        on("docs/guides/production.md", "--shards east,west").then("grep 'team-a .* east' printed"),
+        on("docs/guides/production.md", "--controllers scaler,numa").given("hostel install --reset --image a:1"),
+        on("docs/reference/security.md", "watch-limit-mib"),
         // The management plane has an installation by now.
-        on("docs/production.md", "helm install").given("export KUBECONFIG=demo.kubeconfig"),
-        on("docs/scaler-standalone.md", "instascale-config --from-literal")
+        on("docs/guides/production.md", "helm install").given("export KUBECONFIG=demo.kubeconfig"),
+        on("docs/guides/scaler-standalone.md", "instascale-config --from-literal")
             .given("echo dummy > token")
             .except("hostel scaler", SCALER),
-        on("docs/aws-machines.md", "create configmap"),
-        on("docs/aws.md", "hostel create infra aws")
+        on("docs/reference/aws-machines.md", "create configmap"),
+        on("docs/guides/aws.md", "hostel create infra aws")
             .on_aws()
             .then("grep vpc- infra.json"),
-        on("docs/aws.md", "hostel create iam aws")
+        on("docs/guides/aws.md", "hostel create iam aws")
             .on_aws()
             .then("grep role/prod-1-node-pool iam.json"),
-        on("docs/aws.md", "\"vpcID\"")
+        on("docs/guides/aws.md", "\"vpcID\"")
             .on_aws()
             .by("hostel create cluster aws --name prod --infra-json block.json --iam-json iam.json --node-pool-replicas 1 --render")
             .then("grep subnet-0123456789abcdef0 printed; kubectl apply --dry-run=server -f printed"),
@@ -131,17 +131,17 @@ fn elsewhere() -> Vec<Step> {
         on("examples/scaling/README.md", "").not_run(DoneBy(
             "hostel/tests/e2e/scaling.rs: simulated_gpus_serve_the_walk_through_and_instascales_examples",
         )),
-        on("docs/aws.md", "hostel create cluster aws").not_run(AWS_CLUSTER),
-        on("docs/aws.md", "\"Statement\"").not_run(DoneBy("aws/tests/it: the_documented_policy_is_exactly_what_is_called")),
-        on("docs/bring-your-own-nodes.md", "hostel node join").not_run(DoneBy(
+        on("docs/guides/aws.md", "hostel create cluster aws").not_run(AWS_CLUSTER),
+        on("docs/guides/aws.md", "\"Statement\"").not_run(DoneBy("aws/tests/it: the_documented_policy_is_exactly_what_is_called")),
+        on("docs/guides/bring-your-own-nodes.md", "hostel node join").not_run(DoneBy(
             "hostel/tests/e2e/own_machine.rs: an_invited_machine_joins_runs_pods_and_goes_with_its_pool",
         )),
-        on("docs/control-planes.md", "hostel create cluster").not_run(DoneBy(
+        on("docs/reference/control-planes.md", "hostel create cluster").not_run(DoneBy(
             "hostel/tests/e2e/commands.rs: clusters_and_pools_are_created_shown_and_destroyed",
         )),
-        on("docs/control-planes.md", "delete pvc").not_run(PODS),
-        on("docs/install.md", "HOSTEL_PROGRAMS=").not_run(Needs("a Kubernetes release that hostel does not pin")),
-        on("docs/scaler-standalone.md", "--template").not_run(SCALER),
-        on("docs/scaling.md", "kind: ProvisioningRequestConfig").not_run(Needs("Kueue's CRD")),
+        on("docs/reference/control-planes.md", "delete pvc").not_run(PODS),
+        on("docs/guides/install.md", "HOSTEL_PROGRAMS=").not_run(Needs("a Kubernetes release that hostel does not pin")),
+        on("docs/guides/scaler-standalone.md", "--template").not_run(SCALER),
+        on("docs/guides/scaling.md", "kind: ProvisioningRequestConfig").not_run(Needs("Kueue's CRD")),
     ]
 }

@@ -35,7 +35,7 @@ const KUBECONFIG: &str = "/api/v1/namespaces/clusters/secrets/demo-admin-kubecon
 const BUDGETS: [(usize, usize); 3] = [(1, 0), (1, 1), (0, 1)];
 /// In one step. After the last the operator has to recover by itself, without a fresh start.
 const MOST_KILLS: usize = 4;
-/// Longer than the pause between two passes over a healthy control plane.
+/// Longer than the pause between two reconciles over a healthy control plane.
 const QUIET: Duration = Duration::from_secs(6);
 
 fn setting(variable: &str) -> u64 {

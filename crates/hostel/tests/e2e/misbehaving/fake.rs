@@ -83,7 +83,7 @@ fn node(index: usize, version: usize) -> Value {
     })
 }
 
-/// Annotated as its Machine wants it, so that no pass waits for a write to it.
+/// Annotated as its Machine wants it, so that no reconcile waits for a write to it.
 fn flapping(version: usize) -> Value {
     let mut node = node(0, version);
     node["metadata"]["annotations"] =

@@ -82,7 +82,7 @@ fn clusters_that_hang_flood_and_garble_keep_no_other_from_scaling() {
         let log = hostel_local::supervisor::log_path(&host.home, "operator");
         let log = std::fs::read_to_string(log).unwrap();
         for told in [
-            "cannot watch /api/v1/nodes: there is too much of it to hold",
+            "cannot watch /api/v1/nodes: its watched objects pass their memory limit",
             "Node node-0 is malformed",
         ] {
             assert!(log.contains(told), "{told}");

@@ -66,8 +66,8 @@ pub async fn pods_talk_across_a_router(host: &Host, guest: &Cluster, nodes: &[St
         .await
         .ok();
     let service = format!("{service}:80").parse().unwrap();
-    let patience = std::time::Duration::from_secs(30);
-    insides[1].enter(|| std::net::TcpStream::connect_timeout(&service, patience).unwrap());
+    let time_limit = std::time::Duration::from_secs(30);
+    insides[1].enter(|| std::net::TcpStream::connect_timeout(&service, time_limit).unwrap());
 
     isolate_ports("off");
     on_each(&format!("ip route replace {subnet} dev eth0 scope link"));

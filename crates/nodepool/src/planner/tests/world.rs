@@ -171,7 +171,7 @@ impl World {
         log
     }
 
-    /// One pass, after which a second must find nothing to do.
+    /// One reconcile, after which a second must find nothing to do.
     pub fn settle(&mut self) -> Vec<String> {
         let log = self.pass();
         assert_eq!(self.pass(), [""; 0], "a second pass, after {log:?}");

@@ -7,7 +7,7 @@ use regex::Regex;
 
 use super::facts::Facts;
 
-const DOCUMENT: &str = include_str!("../../../../../docs/compatibility.md");
+const DOCUMENT: &str = include_str!("../../../../../docs/reference/compatibility.md");
 
 /// One fact of one row, at one step or everywhere.
 struct Difference {

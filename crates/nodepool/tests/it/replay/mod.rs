@@ -17,7 +17,7 @@ use self::facts::{History, KINDS};
 use crate::harness::{Operator, name, text};
 
 /// How long a step may take to reach what is expected of it.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIME_LIMIT: Duration = Duration::from_secs(300);
 
 #[tokio::test(flavor = "multi_thread")]
 async fn every_recorded_scenario_agrees_or_differs_as_documented() {
@@ -119,7 +119,7 @@ async fn replay(
             Some(facts::show(&rollout))
         );
 
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIME_LIMIT;
         loop {
             let (state, mut history) = (replay.state().await, replay.ours.clone());
             match differences.check(scenario, step, &expected, &history.facts(&state, rejected)) {

@@ -1,11 +1,11 @@
-//! Where hostel's CRDs deliberately differ from upstream's. `docs/api.md` lists the same.
+//! Where hostel's CRDs deliberately differ from upstream's. `docs/reference/api.md` lists the same.
 
 use serde_json::Value;
 
 use super::mutations::Mutation;
 
 pub struct Exception {
-    /// Words of its row in `docs/api.md`.
+    /// Words of its row in `docs/reference/api.md`.
     pub documented_as: &'static str,
     /// Whether hostel accepts what upstream refuses, or the reverse.
     pub hostel_accepts: bool,

@@ -218,9 +218,12 @@ async fn our_definitions_agree_with_upstreams_except_as_documented() {
     let offline = Admission::hosted_clusters();
     seen.extend(compare_kind::<HostedCluster>(&server, &upstream, offline).await);
 
-    let docs = include_str!("../../../../../docs/api.md");
+    let docs = include_str!("../../../../../docs/reference/api.md");
     for exception in EXCEPTIONS.iter().map(|exception| exception.documented_as) {
         assert!(seen.contains(exception), "no longer differs: {exception}");
-        assert!(docs.contains(exception), "not in docs/api.md: {exception}");
+        assert!(
+            docs.contains(exception),
+            "not in docs/reference/api.md: {exception}"
+        );
     }
 }

@@ -229,7 +229,7 @@ fn a_request_keeps_its_nodes_while_they_are_used() {
         finished: true,
         ..Usage::default()
     };
-    for (history, patience) in [
+    for (history, grace_period) in [
         (&[][..], BOOKING),
         (&[active, finished], AFTER_FINISHING),
         (
@@ -245,7 +245,7 @@ fn a_request_keeps_its_nodes_while_they_are_used() {
             world.run();
             world.wait(if usage.active { 9999 } else { 0 });
         }
-        world.wait(patience.as_secs() - 1);
+        world.wait(grace_period.as_secs() - 1);
         world.run();
         assert_eq!(world.sizes(), [(SMALL, 1)]);
         world.wait(1);

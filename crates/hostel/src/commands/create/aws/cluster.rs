@@ -19,7 +19,7 @@ use crate::context::Context;
 use crate::output;
 
 /// What the user brings, and what is therefore not made.
-struct Brought {
+struct UserProvided {
     network: Option<infra::Description>,
     identity: Option<iam::Description>,
     region: String,
@@ -27,11 +27,11 @@ struct Brought {
 }
 
 enum Source<Description, Request> {
-    Brought(Description),
+    UserProvided(Description),
     New(Request),
 }
 
-impl Brought {
+impl UserProvided {
     fn read(shared: &Flags, flags: &ClusterFlags) -> Result<Self> {
         let network = flags
             .infra_json
@@ -76,8 +76,8 @@ pub async fn create_cluster(shared: Flags, flags: ClusterFlags, context: &Contex
         flags.issuer.oidc_issuer_url.is_none() || flags.sa_token_issuer_private_key_path.is_some(),
         "--oidc-issuer-url needs that issuer's key; give --sa-token-issuer-private-key-path"
     );
-    let brought = Brought::read(&shared, &flags)?;
-    let region = &brought.region;
+    let provided = UserProvided::read(&shared, &flags)?;
+    let region = &provided.region;
     // Read once, since a file may be a pipe.
     let base = shared.without_pools(
         PlatformType::Aws,
@@ -91,16 +91,16 @@ pub async fn create_cluster(shared: Flags, flags: ClusterFlags, context: &Contex
     } else {
         Some(submit.connect(context).await?)
     };
-    let infra_id = match brought.infra_id {
+    let infra_id = match provided.infra_id {
         Some(id) => id,
         None => default_infra_id(management.as_ref(), &key).await?,
     };
-    let network = match brought.network {
-        Some(description) => Source::Brought(description),
+    let network = match provided.network {
+        Some(description) => Source::UserProvided(description),
         None => Source::New(flags.network.request(&infra_id, &key.name, tags.clone())?),
     };
-    let identity = match brought.identity {
-        Some(description) => Source::Brought(description),
+    let identity = match provided.identity {
+        Some(description) => Source::UserProvided(description),
         None => {
             let issuer = match &management {
                 Some(management) => flags.issuer.or_the_operators(management).await?,
@@ -126,11 +126,11 @@ pub async fn create_cluster(shared: Flags, flags: ClusterFlags, context: &Contex
             );
         }
         let network = match network {
-            Source::Brought(description) => description,
+            Source::UserProvided(description) => description,
             Source::New(request) => request.outline(region),
         };
         let identity = match identity {
-            Source::Brought(description) => description,
+            Source::UserProvided(description) => description,
             Source::New(request) => request.outline(
                 region,
                 &Caller {
@@ -146,7 +146,7 @@ pub async fn create_cluster(shared: Flags, flags: ClusterFlags, context: &Contex
     let (aws, caller) = &flags.account.connect(region).await?;
     let mut preview = Preview::default();
     let (network, network_plan) = match network {
-        Source::Brought(description) => description
+        Source::UserProvided(description) => description
             .verify(aws)
             .await
             .map(|()| (description.clone(), None))?,
@@ -156,7 +156,7 @@ pub async fn create_cluster(shared: Flags, flags: ClusterFlags, context: &Contex
             .map(|plan| (plan.description.clone(), Some(plan)))?,
     };
     let (identity, identity_plan) = match identity {
-        Source::Brought(description) => (description, None),
+        Source::UserProvided(description) => (description, None),
         Source::New(request) => request
             .plan(aws, caller)
             .await

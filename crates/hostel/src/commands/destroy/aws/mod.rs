@@ -18,7 +18,7 @@ use crate::output::OutputArgs;
 pub(super) use resources::{destroy_cluster, destroy_iam, destroy_infra};
 
 #[derive(clap::Args)]
-pub struct Manner {
+pub struct Options {
     /// List what would go, and remove nothing
     #[arg(long)]
     pub dry_run: bool,
@@ -41,7 +41,7 @@ pub struct IamFlags {
     #[command(flatten)]
     pub output: OutputArgs,
     #[command(flatten)]
-    pub manner: Manner,
+    pub options: Options,
 }
 
 #[derive(clap::Args)]
@@ -83,5 +83,5 @@ pub struct ClusterFlags {
     #[command(flatten)]
     pub leftovers: Leftovers,
     #[command(flatten)]
-    pub manner: Manner,
+    pub options: Options,
 }

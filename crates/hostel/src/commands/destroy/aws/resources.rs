@@ -11,7 +11,7 @@ use hostel_reconcile::{Connection, Filter, ObjectKey};
 use kube::ResourceExt;
 use serde::Serialize;
 
-use super::{ClusterFlags, IamFlags, InfraFlags, Manner};
+use super::{ClusterFlags, IamFlags, InfraFlags, Options};
 use crate::commands::create::aws::{default_infra_id, refuse_other_users, show_progress};
 use crate::commands::destroy::{
     HOLD, Target, left_of_cluster, protection, release, remove_all_attachments,
@@ -35,7 +35,7 @@ struct Report {
     outcome: Outcome,
 }
 
-impl Manner {
+impl Options {
     fn ask(&self, confirmation: Confirmation, question: fmt::Arguments) -> Result<()> {
         if self.dry_run {
             return Ok(());
@@ -79,15 +79,15 @@ pub async fn destroy_infra(flags: InfraFlags, _: &Context) -> Result<()> {
         infra_id,
         confirmation,
         output,
-        manner,
+        options,
     } = flags.common;
     let (destruction, region) = (
-        manner.destruction(&infra_id, flags.leftovers.delete_volumes),
-        manner.account.region(None)?,
+        options.destruction(&infra_id, flags.leftovers.delete_volumes),
+        options.account.region(None)?,
     );
-    let (aws, _) = manner.account.connect(&region).await?;
+    let (aws, _) = options.account.connect(&region).await?;
     refuse_wrong_region(&destruction, &aws).await?;
-    manner.ask(
+    options.ask(
         confirmation,
         format_args!("Remove the network and the instances of infra ID {infra_id} in {region}?"),
     )?;
@@ -100,20 +100,20 @@ pub async fn destroy_iam(
         infra_id,
         confirmation,
         output,
-        manner,
+        options,
     }: IamFlags,
     _: &Context,
 ) -> Result<()> {
     let (destruction, region) = (
-        manner.destruction(&infra_id, false),
-        manner.account.region(None)?,
+        options.destruction(&infra_id, false),
+        options.account.region(None)?,
     );
-    manner.ask(
+    options.ask(
         confirmation,
         format_args!("Remove the roles and the OIDC provider of infra ID {infra_id}?"),
     )?;
     let outcome = destruction
-        .of_iam(&manner.account.connect(&region).await?.0, &show_progress)
+        .of_iam(&options.account.connect(&region).await?.0, &show_progress)
         .await?;
     Report::new(destruction, region, outcome).finish(output)
 }
@@ -122,9 +122,9 @@ pub(in crate::commands::destroy) async fn destroy_cluster(
     (target, flags): (Target, ClusterFlags),
     context: &Context,
 ) -> Result<()> {
-    let (key, manner) = (target.key(), &flags.manner);
+    let (key, options) = (target.key(), &flags.options);
     let management = context
-        .management(if manner.dry_run {
+        .management(if options.dry_run {
             Intent::Read
         } else {
             Intent::Change
@@ -155,15 +155,15 @@ pub(in crate::commands::destroy) async fn destroy_cluster(
         (None, None) => default_infra_id(Some(&management), &key).await?,
     };
     ensure!(
-        cluster.is_some() || manner.account.region.is_some() || target.ignore_not_found,
+        cluster.is_some() || options.account.region.is_some() || target.ignore_not_found,
         "there is no cluster {key}; to remove what it left on AWS, give --region, and --infra-id if it was created with one"
     );
     refuse_other_users(&management, &key, &infra_id).await?;
-    let region = manner
+    let region = options
         .account
         .region(platform.map(|it| it.region.as_str()))?;
-    let (aws, caller) = manner.account.connect(&region).await?;
-    // In another account there would be nothing to find, and that would pass for success.
+    let (aws, caller) = options.account.connect(&region).await?;
+    // In another account there would be nothing to find, and that would be taken for success.
     let role = platform.and_then(|it| it.roles_ref.as_ref()?.node_pool_management.as_deref());
     if let Some(account) = role
         .and_then(|arn| arn.split(':').nth(4))
@@ -176,9 +176,9 @@ pub(in crate::commands::destroy) async fn destroy_cluster(
         );
     }
 
-    let destruction = manner.destruction(&infra_id, flags.leftovers.delete_volumes);
+    let destruction = options.destruction(&infra_id, flags.leftovers.delete_volumes);
     refuse_wrong_region(&destruction, &aws).await?;
-    manner.ask(
+    options.ask(
         target.confirmation,
         format_args!(
             "Destroy cluster {key} with its data, and all that infra ID {infra_id} has in {region}?"
@@ -186,7 +186,7 @@ pub(in crate::commands::destroy) async fn destroy_cluster(
     )?;
 
     let mut is_unfinished = false;
-    if cluster.is_some() && !manner.dry_run {
+    if cluster.is_some() && !options.dry_run {
         output::note(format_args!("The infra ID is {infra_id}"));
         match delete_and_hold(&management, &target).await {
             Err(error) if flags.force => {
@@ -209,7 +209,7 @@ pub(in crate::commands::destroy) async fn destroy_cluster(
         outcome.extend(destruction.of_iam(&aws, &show_progress).await?);
     }
     let mut existed = cluster.is_some() || outcome != Outcome::default();
-    if !manner.dry_run && outcome.left.is_empty() {
+    if !options.dry_run && outcome.left.is_empty() {
         existed |= remove_all_attachments(&management, &key).await? > 0;
         release(&management, &key).await?;
     }
@@ -224,7 +224,7 @@ pub(in crate::commands::destroy) async fn destroy_cluster(
     .finish(target.output)
 }
 
-/// Finding nothing in the wrong region would pass for success. A failure to look is reported by the destruction itself.
+/// Finding nothing in the wrong region would be taken for success. A failure to look is reported by the destruction itself.
 async fn refuse_wrong_region(destruction: &Destruction, aws: &Aws) -> Result<()> {
     match destruction.other_region(aws).await {
         Ok(Some(region)) => bail!(

@@ -87,7 +87,7 @@ pub async fn a_real_kubelet_fails_and_is_then_refused(site: &Site<'_>) {
     site.node_of("cpus").await;
 }
 
-/// The pool has its one available node throughout, which must not pass for all being well.
+/// The pool has its one available node throughout, which must not be taken for all being well.
 pub async fn a_rollouts_new_host_fails(site: &Site<'_>) {
     site.pool("stuck", "Replace", json!({})).await;
     let old = site.node_of("stuck").await;
