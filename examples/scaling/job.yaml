@@ -1,4 +1,4 @@
-# For the hosted cluster: the job that request.yaml asked for. It takes ten seconds, on paper.
+# For the hosted cluster: the job that request.yaml asked for. It takes ten simulated seconds.
 apiVersion: batch/v1
 kind: Job
 metadata: {name: train, namespace: default}

@@ -40,7 +40,7 @@ pub const GROUP: &str = "infrastructure.hostel.dev";
     json_path = ".metadata.creationTimestamp"
 ))]
 pub struct LocalMachineSpec {
-    /// Registers a Node that runs pods on paper, instead of starting a kubelet.
+    /// Registers a Node that simulates its pods, instead of starting a kubelet.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub simulated: bool,
     /// The instance type whose capacity a simulated node reports.

@@ -68,7 +68,7 @@ pub fn sha256_of(path: &Path) -> io::Result<String> {
 }
 
 impl Toolchain {
-    /// The programs of a node of this machine's architecture, with this very program as its agent.
+    /// The programs of a node of this machine's architecture, with `hostel-node` as its agent.
     pub async fn bundle(&self, version: KubeVersion) -> Result<Bundle, Error> {
         let here = self.node_programs(version).await?;
         let mut layout = Layout::default();

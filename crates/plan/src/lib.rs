@@ -1,6 +1,6 @@
 //! Runs the domains' planners over files or a live cluster, and explains the difference.
 //!
-//! An [`Input`] is applied, on paper, to a [`Baseline`] read from files or from the API server.
+//! An [`Input`] is applied, in memory, to a [`Baseline`] read from files or from the API server.
 //! [`plan`] then asks the operator's planners about each pool and cluster, before and after.
 
 pub mod admission;

@@ -57,7 +57,7 @@ impl fmt::Display for Plan {
         for object in &self.unlisted {
             writeln!(
                 f,
-                "Only in --from: {}. It stays; --prune plans its deletion.",
+                "Only in --from, and kept without --prune: {}",
                 printable(object)
             )?;
         }

@@ -249,17 +249,23 @@ mod tests {
         json!({"metadata": {"name": name, "resourceVersion": revision.to_string()}})
     }
 
-    fn list(revision: u64, items: &[Value]) -> Option<Value> {
-        Some(json!({"metadata": {"resourceVersion": revision.to_string()}, "items": items}))
+    fn list(revision: u64, items: &[Value]) -> Option<String> {
+        Some(
+            json!({"metadata": {"resourceVersion": revision.to_string()}, "items": items})
+                .to_string(),
+        )
     }
 
-    fn added(name: &str, revision: u64) -> Option<Value> {
-        Some(json!({"type": "ADDED", "object": object(name, revision)}))
+    fn added(name: &str, revision: u64) -> Option<String> {
+        Some(format!(
+            r#"{{"type": "ADDED", "object": {}}}"#,
+            object(name, revision)
+        ))
     }
 
     /// Lists `a`, delivers `b`, loses the connection, and then gives `replies`. Returns the kinds
     /// of the requests since the loss, and the names that the cache ends with.
-    async fn after_a_break(replies: Vec<Option<Value>>) -> (Vec<String>, Vec<String>) {
+    async fn after_a_break(replies: Vec<Option<String>>) -> (Vec<String>, Vec<String>) {
         let before = [list(5, &[object("a", 1)]), added("b", 6), None];
         let replies = Mutex::new(VecDeque::from_iter(before.into_iter().chain(replies)));
         let (replies, requests) = (Arc::new(replies), Arc::new(Mutex::new(Vec::new())));
@@ -301,7 +307,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn expired_events_bring_a_list() {
-        let gone = json!({"type": "ERROR", "object": {"status": "Failure", "code": 410}});
+        let gone = r#"{"type": "ERROR", "object": {"status": "Failure", "code": 410}}"#.to_owned();
         let replies = vec![list(9, &[]), Some(gone), list(9, &[object("c", 9)])];
         let (requests, names) = after_a_break(replies).await;
         assert_eq!(requests, ["revision", "watch 6", "list", "watch 9"]);

@@ -1,7 +1,5 @@
 //! `hostel plan`: its exit codes, and that what it predicts is what happens.
 
-use serde_json::{Value, json};
-
 use hostel_testkit::eventually;
 use serde_json::{Value, json};
 
@@ -140,7 +138,7 @@ fn the_exit_code_tells_what_a_change_in_a_subfolder_would_do() {
             None,
             "--from old --fail-on replace",
             0,
-            "Only in --from: NodePool clusters/b",
+            "kept without --prune: NodePool clusters/b",
         ),
         (None, "--from old --prune --fail-on replace", 3, "delete"),
         (

@@ -1,4 +1,4 @@
-//! Simulated machines: tasks in the operator that join a cluster as real ones do, and run pods on paper.
+//! Simulated machines: tasks in the operator that join a cluster as real ones do, and only report their pods as running.
 
 mod disk;
 mod identity;

@@ -1,4 +1,4 @@
-//! Runs a simulated Node's pods on paper.
+//! Reports a simulated Node's pods as a kubelet would.
 
 use std::{collections::HashSet, time::Duration};
 

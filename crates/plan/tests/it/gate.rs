@@ -17,7 +17,11 @@ fn a_file_that_is_gone_is_named_or_pruned() {
     let both = [demo.clone(), a.clone()];
     let kept = plan(&both, &both[..1]);
     assert_eq!(kept.unlisted, ["NodePool clusters/a"]);
-    expect(&kept, ("none", 0, 0), "Only in --from: NodePool clusters/a");
+    expect(
+        &kept,
+        ("none", 0, 0),
+        "kept without --prune: NodePool clusters/a",
+    );
     assert!(!kept.is_disruptive());
 
     let pruned = pruning(&both, &both[..1]);

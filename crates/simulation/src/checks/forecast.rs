@@ -100,11 +100,12 @@ impl World {
     /// Where every edit is followed by a rest, the numbers must be right too.
     pub(super) fn check_forecasts(&mut self) {
         for (pool, forecasts) in std::mem::take(&mut self.ledger.forecasts) {
+            let deletion = forecasts.iter().find(|it| it.plan.action == Action::Delete);
             // An earlier one paused the pool or broke its configuration, and the last one undid that.
             let Forecast {
                 plan,
                 machines: before,
-            } = forecasts.last().unwrap();
+            } = deletion.or(forecasts.last()).unwrap();
             let after = self.revisions_of(&pool);
             let added = after.keys().filter(|it| !before.contains_key(*it)).count() as u32;
             let removed = before.keys().filter(|it| !after.contains_key(*it)).count() as u32;

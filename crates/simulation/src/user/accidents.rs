@@ -160,7 +160,12 @@ pub fn mend(world: &mut World) {
     let good = Some([("config".to_owned(), fixtures::machine_config(0))].into());
     for map in world.store.objects.all::<ConfigMap>() {
         if map.data != good {
-            (world.store).edit(&map.name_any(), |it: &mut ConfigMap| it.data = good.clone());
+            let mended = ConfigMap {
+                data: good.clone(),
+                ..ConfigMap::clone(&map)
+            };
+            world.plan_edit(Some(&*map), &mended);
+            world.store.replace(mended).unwrap();
         }
     }
     for pool in world.store.objects.all::<NodePool>() {

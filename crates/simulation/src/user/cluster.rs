@@ -5,7 +5,7 @@ use hostel_control_plane::Role;
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::json;
 
-use super::{Action, TIME_PASSES, create, delete, patch};
+use super::{Action, TIME_PASSES, delete, patch};
 use crate::fixtures::{CLUSTER, KEYS, KUBECONFIG, NAMESPACE, parse};
 use crate::world::World;
 
@@ -60,9 +60,9 @@ pub const ACTIONS: &[Action] = &[
 pub fn begin(world: &mut World) {
     let cluster: HostedCluster = parse(json!({
         "metadata": {"namespace": NAMESPACE, "name": CLUSTER},
-        "spec": {"release": {"image": "1.34.1"}, "platform": {"type": "Local"}},
+        "spec": {"release": {"image": "1.34.1"}, "platform": {"type": "Local"}, "clusterID": "00000000-0000-4000-8000-000000000000"},
     }));
-    create(world, cluster);
+    world.store.create(cluster).unwrap();
 }
 
 /// Ends a pause, and restores what was lost.

@@ -87,7 +87,7 @@ pub const ACTIONS: &[Action] = &[
         let machine = any_machine(world)?;
         Some(delete(world, &*machine))
     }),
-    ("fault: host dies", 2, |world| {
+    ("fault: host dies", 4, |world| {
         let name = any_machine(world)?.name_any();
         let host = world.hosts.by_name.get(&name).filter(|it| !it.is_dead())?;
         world.ledger.lose(&host.pool, &name);
@@ -126,7 +126,11 @@ pub fn mend(world: &mut World) {
             patch(world, &*pool, json!({"spec": {"pausedUntil": null}}));
         }
     }
-    for map in world.store.objects.all::<ConfigMap>() {
+    for map in world
+        .store
+        .objects
+        .select::<ConfigMap>(|it| pool_of(it.object.meta()).is_some())
+    {
         let text = config_text(&map);
         if text.starts_with(GARBAGE) {
             let text = text.trim_start_matches(GARBAGE);

@@ -78,7 +78,7 @@ enum On<Shared: clap::Args, Aws: clap::Args> {
     Local {
         #[command(flatten)]
         shared: Shared,
-        /// Simulated nodes, which run pods on paper and need no root
+        /// Simulated nodes, which start no containers and need no root
         #[arg(long)]
         simulated: bool,
         /// The EC2 instance type whose capacity simulated nodes report

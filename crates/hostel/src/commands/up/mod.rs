@@ -37,7 +37,7 @@ pub struct Args {
     /// The Kubernetes version of cluster demo [default: the newest known]
     #[arg(long, value_name = "V")]
     kubernetes_version: Option<KubeVersion>,
-    /// Simulated nodes, which run pods on paper and need no root
+    /// Simulated nodes, which start no containers and need no root
     #[arg(long)]
     simulated: bool,
     /// Create no cluster. A management plane that has lost its data starts empty
@@ -94,7 +94,7 @@ async fn start(args: &Args, home: &Home, toolchain: &Toolchain) -> Result<Summar
         .filter(|_| with_demo && !args.simulated)
     {
         output::note(format_args!(
-            "Using simulated nodes, which run pods on paper only: {why}"
+            "Using simulated nodes, which start no containers: {why}"
         ));
     }
 

@@ -130,7 +130,10 @@ impl fmt::Display for Cluster {
                 output.trim_end()
             ),
             Some(PodRun { node, output: None }) => {
-                write!(f, "\nA pod ran on {node}, on paper, so it printed nothing.")
+                write!(
+                    f,
+                    "\nA pod ran on {node}, which is simulated, so it printed nothing."
+                )
             }
             None => Ok(()),
         }

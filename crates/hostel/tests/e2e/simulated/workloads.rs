@@ -1,4 +1,4 @@
-//! Pods on paper.
+//! Simulated pods.
 
 use k8s_openapi::api::{batch::v1::Job, core::v1::Pod};
 

@@ -1,4 +1,4 @@
-//! An API server on paper, for tests of the planner.
+//! An API server in memory, for tests of the planner.
 
 use std::sync::Arc;
 

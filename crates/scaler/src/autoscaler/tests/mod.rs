@@ -1,4 +1,4 @@
-//! The planner, against a cluster on paper whose nodes have 4 CPUs.
+//! The planner, against a cluster in memory whose nodes have 4 CPUs.
 
 mod growing;
 mod shrinking;

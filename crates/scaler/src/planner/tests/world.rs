@@ -1,4 +1,4 @@
-//! A cluster and a back end on paper, in which every write succeeds.
+//! A cluster and a back end in memory, in which every write succeeds.
 
 use crate::{
     packing::{PodGroup, PodShape, Resources},
