@@ -14,7 +14,7 @@ use crate::{
     admission::Admission,
     baseline::Baseline,
     fields,
-    proposal::{Proposal, pruned},
+    proposal::{Proposal, key_secrets, pruned},
     report::{Action, ClusterPlan, Reason, Restart},
 };
 
@@ -67,7 +67,8 @@ fn explain(
     if !observed.is_orchestrated && old.is_none_or(|old| old.object.spec.release != *release) {
         observed.unsupported_release = baseline.lacks_programs(&release.image);
     }
-    let problems = planner::check(&observed).refusals();
+    let mut problems = planner::check(&observed).refusals();
+    problems.extend(secret_problem(&mut observed, baseline, proposal));
     if !problems.is_empty() {
         return Err(problems);
     }
@@ -86,7 +87,20 @@ fn explain(
     plan.reasons.extend(skew(key, &observed.cluster, proposal)?);
     let [was, is] =
         [old, new].map(|it| Admission::hosted_clusters().with_all_defaults(&it.document.value));
-    let differences = fields::differences("spec", &was["spec"], &is["spec"]);
+    let mut differences = fields::differences("spec", &was["spec"], &is["spec"]);
+    if old.object.spec.release.image.parse::<Release>() == release.image.parse() {
+        differences.retain(|it| it.path != "spec.release.image");
+    }
+    for secret in key_secrets(&new.object) {
+        let [was, is] = [&baseline.objects, &proposal.objects]
+            .map(|it| Some(&it.secrets.get(&secret)?.object.data));
+        if was.is_some() && was != is {
+            plan.reasons.push(Action::Update.because(format_args!(
+                "Secret {} changed, which restarts the API server",
+                secret.name
+            )));
+        }
+    }
     plan.reasons.extend(
         differences
             .iter()
@@ -105,6 +119,27 @@ fn explain(
             .push(Action::Update.because("metadata.annotations changed"));
     }
     Ok(())
+}
+
+fn secret_problem(
+    observed: &mut Observed,
+    baseline: &Baseline,
+    proposal: &Proposal,
+) -> Option<String> {
+    for key in key_secrets(&observed.cluster) {
+        if proposal.is_pruned("Secret", &key) {
+            return Some(format!(
+                "Secret {key} would be deleted, and the cluster still uses it"
+            ));
+        }
+        match proposal.objects.secrets.get(&key) {
+            Some(secret) => observed.user_secrets.push(secret.object.clone()),
+            // Files often leave Secrets out.
+            None if !baseline.is_live => return None,
+            None => {}
+        }
+    }
+    observed.secret_problem()
 }
 
 /// An upgrade waits for pools that are on their way to a later version, and for others for ever.

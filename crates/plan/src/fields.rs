@@ -77,7 +77,8 @@ impl fmt::Display for Difference<'_> {
 fn show(value: &Value) -> String {
     match value {
         Value::Null => "unset".to_owned(),
-        Value::String(text) if !text.is_empty() => text.clone(),
+        Value::String(text) if text.is_empty() => "unset".to_owned(),
+        Value::String(text) => text.clone(),
         Value::Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(show)).join(", ")),
         Value::Object(fields) => match fields.get("name") {
             Some(name) if fields.len() == 1 => show(name),

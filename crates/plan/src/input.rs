@@ -36,7 +36,9 @@ impl Input {
                 "HostedCluster" => (&mut input.clusters, HostedCluster::api_version(&())),
                 "ConfigMap" => (&mut input.config_maps, ConfigMap::api_version(&())),
                 "Secret" => (&mut input.secrets, Secret::api_version(&())),
-                kind if is_misspelt(kind) => {
+                kind if is_misspelt(kind)
+                    || document.api_version() == NodePool::api_version(&()) =>
+                {
                     let kinds = KINDS.join(", ");
                     return Err(document.error(format_args!("no such kind; pools use {kinds}")));
                 }

@@ -43,16 +43,19 @@ pub fn plan(input: &Input, baseline: &Baseline, now: Timestamp) -> Result<Plan, 
     let proposal = Proposal::new(input, baseline)?;
     let mut planner = Planner::new(baseline, &proposal, now);
     let pools = proposal.concerned_pools(input).into_iter();
-    let pruned =
-        (baseline.objects.clusters.keys()).filter(|key| proposal.is_pruned("HostedCluster", key));
-    let clusters = input.clusters.keys().chain(pruned);
-    let unlisted = (proposal.unlisted.iter()).filter(|_| !input.prunes && !baseline.is_live);
+    let clusters = proposal.concerned_clusters(input).into_iter();
+    let lacking = (proposal.unlisted.iter()).filter(|_| input.prunes || !baseline.is_live);
+    let lacking = lacking.map(|(kind, key)| format!("{kind} {key}")).collect();
+    let (pruned, unlisted) = if input.prunes {
+        (lacking, Vec::new())
+    } else {
+        (Vec::new(), lacking)
+    };
     Ok(Plan {
         pools: pools.map(|key| planner.plan(key)).collect(),
         clusters: (clusters.map(|key| cluster::plan(key, baseline, &proposal))).collect(),
         skipped: input.skipped.clone(),
-        unlisted: unlisted
-            .map(|(kind, key)| format!("{kind} {key}"))
-            .collect(),
+        unlisted,
+        pruned,
     })
 }

@@ -18,7 +18,7 @@ use crate::{
     Error,
     baseline::{Baseline, Kind, Objects, Store, Stored},
     input::Input,
-    proposal::{Dependency, Proposal},
+    proposal::{Dependency, Proposal, key_secrets},
     running::PlaneObjects,
 };
 
@@ -51,7 +51,14 @@ impl Baseline {
             BTreeSet::from_iter(used.map(|(_, key)| key))
         };
         baseline.objects.config_maps = get_each(server, of_kind("ConfigMap")).await?;
-        baseline.objects.secrets = get_each(server, of_kind("Secret")).await?;
+        let clusters = proposal.concerned_clusters(input).into_iter();
+        let keys = Vec::from_iter(
+            clusters
+                .filter_map(|key| proposal.objects.clusters.get(key))
+                .flat_map(|it| key_secrets(&it.object)),
+        );
+        baseline.objects.secrets =
+            get_each(server, of_kind("Secret").into_iter().chain(&keys).collect()).await?;
 
         for cluster in of_kind("HostedCluster") {
             if baseline.objects.clusters.contains_key(cluster) {

@@ -12,7 +12,7 @@ use hostel_reconcile::ObjectKey;
 use kube::{Resource, ResourceExt};
 
 use crate::{
-    admission::Admission,
+    admission::{self, Admission},
     apply,
     baseline::{Baseline, Kind, Objects, Store, Stored},
     input::{Documents, Input},
@@ -141,6 +141,19 @@ impl Proposal {
         (self.refusals.get(&(kind, key.clone()))).map_or(&[], Vec::as_slice)
     }
 
+    /// The clusters that the input names or prunes, and those whose keys it does.
+    pub fn concerned_clusters<'a>(&'a self, input: &'a Input) -> BTreeSet<&'a ObjectKey> {
+        let is_touched =
+            |key: ObjectKey| input.secrets.contains_key(&key) || self.is_pruned("Secret", &key);
+        let touched = (self.objects.clusters.iter()).filter(|(key, it)| {
+            self.is_pruned("HostedCluster", key) || key_secrets(&it.object).any(is_touched)
+        });
+        touched
+            .map(|(key, _)| key)
+            .chain(input.clusters.keys())
+            .collect()
+    }
+
     /// The pools that the input names, and those that use something that it names or prunes.
     pub fn concerned_pools<'a>(&'a self, input: &'a Input) -> BTreeSet<&'a ObjectKey> {
         let uses_input = |pool: &NodePool| {
@@ -156,6 +169,13 @@ impl Proposal {
             .chain(input.pools.keys())
             .collect()
     }
+}
+
+/// The Secrets that hold a cluster's signing and encryption keys, and its way into an unmanaged etcd.
+pub(crate) fn key_secrets(cluster: &HostedCluster) -> impl Iterator<Item = ObjectKey> {
+    let namespace = cluster.namespace().unwrap_or_default();
+    hostel_control_plane::planner::secret_names(cluster)
+        .map(move |name| ObjectKey::new(&namespace, name))
 }
 
 /// The reason for deleting `object`, or why admission would refuse that.
@@ -235,6 +255,8 @@ impl Server {
             if let Some(admission) = admission {
                 admission.default(&mut value);
                 problems = admission.problems(&value, old_value);
+            } else {
+                problems.extend(admission::core_problems(&value));
             }
             if problems.is_empty() {
                 let origin = file.origin.clone();

@@ -105,12 +105,13 @@ pub struct Restart {
 pub struct Plan {
     /// Every pool that the input names or that uses something in it, by namespace and name.
     pub pools: Vec<PoolPlan>,
-    /// The control planes that the input names.
+    /// The control planes that the input names, or whose keys it does.
     pub clusters: Vec<ClusterPlan>,
     /// Objects of the input whose kinds have no bearing on pools.
     pub skipped: Vec<String>,
     /// Offline and without pruning, the objects that only the old files have.
     pub unlisted: Vec<String>,
+    pub pruned: Vec<String>,
 }
 
 impl Plan {

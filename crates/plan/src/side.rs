@@ -49,6 +49,9 @@ impl Side {
         pool.spec
             .taints
             .sort_by(|a, b| (&a.key, a.effect.as_str()).cmp(&(&b.key, b.effect.as_str())));
+        for taint in &mut pool.spec.taints {
+            taint.value.take_if(|value| value.is_empty());
+        }
         let (mut cluster, mut sources) = (None, Sources::default());
         for (role, key) in Dependency::of(&pool, objects) {
             let name = key.name.to_string();

@@ -10,6 +10,8 @@ use crate::running::Running;
 pub(crate) struct Size {
     least: i32,
     pub most: i32,
+    /// Offline, the pool has no size in its spec and so may have any.
+    pub is_unbounded: bool,
 }
 
 impl Size {
@@ -24,7 +26,14 @@ impl Size {
                 (size, size)
             }
         };
-        Self { least, most }
+        let is_unbounded = [observed, reported, pool.spec.replicas] == [None; 3]
+            && pool.spec.auto_scaling.is_none()
+            && pool.platform().makes_machines();
+        Self {
+            least,
+            most,
+            is_unbounded,
+        }
     }
 
     pub fn is_known(self) -> bool {

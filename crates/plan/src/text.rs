@@ -61,6 +61,9 @@ impl fmt::Display for Plan {
                 printable(object)
             )?;
         }
+        for object in &self.pruned {
+            writeln!(f, "Pruned: {}", printable(object))?;
+        }
         self.summary(f)
     }
 }
@@ -87,7 +90,7 @@ impl Plan {
         let mut disturbed = 0;
         for pool in &self.pools {
             *tally.entry(pool.action).or_default() += 1;
-            if matches!(pool.action, Action::InPlace | Action::Replace) {
+            if pool.waves > 0 {
                 disturbed += u64::from(pool.nodes);
             }
         }

@@ -112,6 +112,12 @@ impl<'a, Key: QueueKey> Controller<'a, Key> {
         Self { workers, ..self }
     }
 
+    /// For reconciles that also check health, which a lasting failure must not make rarer.
+    pub fn retrying_within(mut self, longest: std::time::Duration) -> Self {
+        self.queue.longest_retry = longest;
+        self
+    }
+
     /// Limits the rate of each key's reconciles. Use it where a reconcile copies what a hosted
     /// cluster says to the management cluster: that write wakes the key again, so a cluster that
     /// never says the same twice would be written about as fast as the server can store it.

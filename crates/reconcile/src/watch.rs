@@ -22,11 +22,12 @@ const PAUSE_WHEN_FULL: Duration = Duration::from_secs(10);
 const PAGE_SIZE: u32 = 100;
 /// The API server's own limit for a request.
 const ANSWER_LIMIT: Duration = Duration::from_secs(60);
-/// The server is asked to end a watch after this long, so a longer silence is a dead connection.
 const WATCH_SECONDS: u32 = 290;
-const SILENCE_LIMIT: Duration = Duration::from_secs(WATCH_SECONDS as u64 + 10);
-/// A server sends the events that a resumed watch has missed at once, so this much silence ends them.
-const CAUGHT_UP: Duration = Duration::from_millis(250);
+/// A server sends a bookmark two seconds before it ends a watch, after all the events that it has.
+/// So a short watch tells when a resumed one has caught up.
+const CATCH_UP_SECONDS: u32 = 4;
+/// After a longer break, the server's etcd may have been restored and have other events under the same revisions.
+const RESUME_WITHIN: Duration = Duration::from_secs(10);
 
 pub(crate) enum Event {
     /// A list is about to be asked for.
@@ -57,6 +58,8 @@ enum Break {
     Request(#[from] kube::core::request::Error),
     #[error("no answer")]
     Silence(#[from] Elapsed),
+    #[error("the resumed watch did not catch up")]
+    Behind,
 }
 
 impl Break {
@@ -64,8 +67,9 @@ impl Break {
     fn is_transient(&self) -> bool {
         match self {
             Self::Server(kube::Error::Api(status)) => status.code == 429 || status.code >= 500,
-            Self::Server(kube::Error::SerdeError(_)) | Self::Full(_) | Self::Request(_) => false,
-            Self::Server(_) | Self::Silence(_) => true,
+            Self::Server(kube::Error::SerdeError(_)) => false,
+            Self::Server(_) => true,
+            Self::Full(_) | Self::Request(_) | Self::Silence(_) | Self::Behind => false,
         }
     }
 }
@@ -85,12 +89,14 @@ impl Watch {
     pub async fn keep_going(self) {
         let (mut backoff, mut reported) = (Backoff::new(FIRST_RETRY, LONGEST_RETRY), false);
         // The revision up to which the handler has every event. Without one, a list is needed.
-        let mut position = None;
+        let (mut position, mut broke) = (None, Instant::now());
         loop {
             let began = Instant::now();
+            position = position.filter(|_| broke.elapsed() < RESUME_WITHIN);
             let why = match self.start(&mut position).await {
                 Ok((revision, behind)) => {
                     let Err(why) = self.follow(revision, behind, &mut position).await;
+                    broke = Instant::now();
                     backoff.reset_if_steady(began.elapsed());
                     reported &= backoff.is_at_limit();
                     why
@@ -182,12 +188,15 @@ impl Watch {
         mut behind: Option<u64>,
         position: &mut Option<u64>,
     ) -> Result<Infallible, Break> {
-        let params = WatchParams {
-            label_selector: self.filter.labels.clone(),
-            field_selector: self.filter.fields.clone(),
-            ..WatchParams::default().timeout(WATCH_SECONDS)
-        };
         loop {
+            let seconds = behind.map_or(WATCH_SECONDS, |_| CATCH_UP_SECONDS);
+            let params = WatchParams {
+                label_selector: self.filter.labels.clone(),
+                field_selector: self.filter.fields.clone(),
+                ..WatchParams::default().timeout(seconds)
+            };
+            // The server is asked to end the watch, so a longer silence is a dead connection.
+            let silence = Duration::from_secs(u64::from(seconds) + 10);
             let (earliest_again, version) = (Instant::now() + FIRST_RETRY, revision.to_string());
             let request = match self.metadata_only {
                 true => self.request().watch_metadata(&params, &version)?,
@@ -201,21 +210,17 @@ impl Watch {
                     (self.handle)(Some(Event::Resumed))?;
                 }
                 *position = behind.is_none().then_some(revision);
-                let silence = behind.map_or(SILENCE_LIMIT, |_| CAUGHT_UP);
-                let event = match timeout(silence, events.next()).await {
-                    Ok(Some(event)) => event?,
-                    Ok(None) => break,
-                    Err(_) if behind.is_some() => {
-                        behind = Some(revision);
-                        continue;
-                    }
-                    Err(elapsed) => return Err(elapsed.into()),
+                let event = match timeout(silence, events.next()).await? {
+                    Some(event) => event?,
+                    None if behind.is_some() => return Err(Break::Behind),
+                    None => break,
                 };
                 let (raw, event): (_, fn(Raw) -> Event) = match event {
                     WatchEvent::Added(raw) | WatchEvent::Modified(raw) => (raw, Event::Apply),
                     WatchEvent::Deleted(raw) => (raw, Event::Delete),
                     WatchEvent::Bookmark(mark) => {
                         revision = mark.metadata.resource_version.parse().unwrap_or(revision);
+                        behind = behind.map(|_| revision);
                         continue;
                     }
                     WatchEvent::Error(status) => return Err(kube::Error::Api(status).into()),
@@ -303,6 +308,17 @@ mod tests {
         let (requests, names) = after_a_break(vec![None, list(9, &[]), added("c", 9)]).await;
         assert_eq!(requests, ["revision", "revision", "watch 6", "watch 9"]);
         assert_eq!(names, ["a", "b", "c"]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn only_a_bookmark_shows_that_a_quiet_kind_has_caught_up() {
+        let bookmark = r#"{"type": "BOOKMARK", "object": {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"resourceVersion": "7"}}}"#;
+        let (requests, _) = after_a_break(vec![list(9, &[]), Some(bookmark.to_owned())]).await;
+        assert_eq!(requests, ["revision", "watch 6", "watch 7"]);
+        let (requests, names) =
+            after_a_break(vec![list(9, &[]), added("c", 7), list(9, &[])]).await;
+        assert_eq!(requests, ["revision", "watch 6", "list", "watch 9"]);
+        assert!(names.is_empty());
     }
 
     #[tokio::test(start_paused = true)]

@@ -76,6 +76,7 @@ pub async fn run(
         .sharded(shard, reconciler.clusters.tenancy())
         .releasing(|key| reconciler.forget(key))
         .rate_limited()
+        .retrying_within(planner::HEALTH_INTERVAL)
         .workers(WORKERS)
         .run(|key| reconciler.reconcile(key))
         .await;

@@ -91,10 +91,20 @@ impl Observed {
         (refusal.or_else(|| release::skew_problem(&self.cluster, &pools))).map_or(Ok(release), Err)
     }
 
+    /// Why the [`secret_names`] cannot be used, if they cannot.
+    pub fn secret_problem(&self) -> Option<String> {
+        settings(self, &release::wanted(&self.cluster).ok()?).err()
+    }
+
     /// The fields and annotations that have no effect.
     pub fn unsupported(&self) -> Vec<String> {
         checks::without_effect(&self.cluster, self.is_orchestrated)
     }
+}
+
+/// The Secrets beside a cluster that hold keys of its control plane.
+pub fn secret_names(cluster: &HostedCluster) -> impl Iterator<Item = &str> {
+    crate::settings::secret_names(&cluster.spec)
 }
 
 /// What can be said of the spec without asking a server.

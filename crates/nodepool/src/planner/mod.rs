@@ -89,6 +89,8 @@ pub struct Reasons {
     pub target: Option<Target>,
     /// How many machines it is to have. `None` where users bring them.
     pub size: Option<i32>,
+    /// Whether some node runs another revision than the target.
+    pub has_outdated_nodes: bool,
     /// Why a rollout that has begun is not getting on.
     pub stuck: Option<String>,
     /// The fields that have no effect.
@@ -194,6 +196,8 @@ pub fn plan(observed: &Observed, now: Timestamp, mint: &mut dyn FnMut() -> Crede
         stuck: blocked
             .filter(|_| choice.hold.is_none())
             .map(|it| it.message.clone()),
+        has_outdated_nodes: (choice.target.iter().flat_map(|it| &it.revision))
+            .any(|it| choice.has_nodes_off(&it.id)),
         unsupported: choice.unsupported(),
         hold: choice.hold,
         wanted: choice.wanted,

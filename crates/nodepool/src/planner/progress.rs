@@ -82,7 +82,7 @@ impl Choice<'_> {
     }
 
     /// Whether some node runs another revision than `revision`.
-    fn has_nodes_off(&self, revision: &str) -> bool {
+    pub(super) fn has_nodes_off(&self, revision: &str) -> bool {
         if self.fleet.updates_in_place() {
             return self.state.as_ref().is_some_and(|state| !state.finished);
         }

@@ -9,7 +9,7 @@ use hostel_api::{capi, deletion, keys};
 use jiff::Timestamp;
 use kube::ResourceExt;
 
-use super::{Plan, machines, not_ready};
+use super::{Plan, machines, not_ready, settling};
 use crate::owned::{Owned, boots_from};
 use crate::tokens::lifecycle;
 
@@ -58,7 +58,12 @@ pub fn plan(pool: &Arc<NodePool>, owned: &Owned, now: Timestamp) -> Plan {
     let message = format!("waiting for these to go: {}", left.join("; "));
     let plan = match (left.is_empty(), writes.0.is_empty()) {
         (false, _) => not_ready(pool, now, "Deleting", &message),
-        (true, false) => Plan::default(),
+        (true, false) => settling(
+            pool,
+            pool.metadata.clone(),
+            pool.status.clone().unwrap_or_default(),
+            now,
+        ),
         (true, true) => released(pool),
     };
     Plan {

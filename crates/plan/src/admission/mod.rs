@@ -4,7 +4,10 @@ mod structure;
 
 use std::{collections::HashMap, sync::LazyLock};
 
-use hostel_api::{crds, name_syntax::is_subdomain};
+use hostel_api::{
+    crds,
+    name_syntax::{is_label_value, is_qualified_name, is_subdomain},
+};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube_cel::{CompiledSchema, Validator};
 use regex::Regex;
@@ -58,16 +61,7 @@ impl Admission {
     /// Why a defaulted object would be refused, as new or as an update of `old`. Empty if it is fine.
     pub fn problems(&self, object: &Value, old: Option<&Value>) -> Vec<String> {
         let mut problems = structure::problems(&self.schema, &self.patterns, object);
-        for field in ["name", "namespace"] {
-            if object["metadata"][field]
-                .as_str()
-                .is_some_and(|it| !is_subdomain(it))
-            {
-                problems.push(format!(
-                    "metadata.{field}: use lowercase letters, digits and, between them, dashes"
-                ));
-            }
-        }
+        problems.extend(metadata_problems(object));
         if !problems.is_empty() {
             // The CEL rules assume the right types and required fields.
             return problems;
@@ -81,4 +75,47 @@ impl Admission {
             })
             .collect()
     }
+}
+
+/// Why a ConfigMap or a Secret would be refused, as far as their types do not tell.
+pub(crate) fn core_problems(object: &Value) -> Vec<String> {
+    let own: &[&str] = match object["kind"].as_str() {
+        Some("Secret") => &["stringData", "type"],
+        _ => &["binaryData"],
+    };
+    let known = [
+        &["apiVersion", "kind", "metadata", "data", "immutable"],
+        own,
+    ]
+    .concat();
+    let fields = object
+        .as_object()
+        .into_iter()
+        .flatten()
+        .map(|(name, _)| name);
+    let unknown = fields.filter(|name| !known.contains(&name.as_str()));
+    let unknown = unknown.map(|name| {
+        format!(
+            "{name}: unknown field; the known ones are {}",
+            known.join(", ")
+        )
+    });
+    unknown.chain(metadata_problems(object)).collect()
+}
+
+fn metadata_problems(object: &Value) -> Vec<String> {
+    let (metadata, mut problems) = (&object["metadata"], Vec::new());
+    for field in ["name", "namespace"] {
+        if metadata[field].as_str().is_some_and(|it| !is_subdomain(it)) {
+            problems.push(format!(
+                "metadata.{field}: use lowercase letters, digits and, between them, dashes"
+            ));
+        }
+    }
+    for (key, value) in metadata["labels"].as_object().into_iter().flatten() {
+        if !is_qualified_name(key) || value.as_str().is_some_and(|it| !is_label_value(it)) {
+            problems.push(format!("metadata.labels.{key}: use up to 63 letters, digits and, between them, dashes, dots and underscores"));
+        }
+    }
+    problems
 }

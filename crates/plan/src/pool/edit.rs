@@ -81,7 +81,7 @@ impl Edit<'_> {
             Action::Replace | Action::InPlace => {
                 plan.nodes = all.saturating_sub(self.machines_on_target());
                 plan.waves = size::waves(pool, size, plan.nodes);
-                plan.disruptive = plan.waves > 0;
+                plan.disruptive = plan.waves > 0 || size.is_unbounded;
                 plan.notes
                     .extend(size::left_to_user(pool).map(str::to_owned));
             }
@@ -103,9 +103,16 @@ impl Edit<'_> {
         {
             let key = &taint.key;
             plan.notes.push(format!("taint {key} evicts the pods that do not tolerate it, whatever their disruption budgets say"));
-            plan.disruptive |= all > 0;
+            plan.disruptive |= all > 0 || size.is_unbounded;
         }
         plan.disruptive |= plan.removed > 0;
+        if size.is_unbounded && changes.iter().any(|it| it.effect == Effect::Scale) {
+            plan.notes.push(
+                "the old file gives no size, so the pool may have more nodes, which would go"
+                    .to_owned(),
+            );
+            plan.disruptive = true;
+        }
         if self.rollout() == Action::InPlace && self.from.template != self.to.template {
             plan.notes.push(
                 "in an InPlace pool, only new machines get the new machine template".to_owned(),
@@ -228,11 +235,20 @@ impl Edit<'_> {
             reasons.push(Action::Replace.because("the machine template changes"));
         }
         let machines = self.running.map_or(0, |running| running.machines().count());
-        if size::left_to_user(old).is_some()
-            && size::left_to_user(new).is_none()
-            && (self.machines_on_target() as usize) < machines
-        {
-            reasons.push(Action::Replace.because("machines that strategy OnDelete left outdated"));
+        let is_unfinished = match self.rollout() {
+            Action::InPlace => self.from.has_outdated_nodes,
+            _ => (self.machines_on_target() as usize) < machines,
+        };
+        if is_unfinished && size::left_to_user(new).is_none() {
+            if size::left_to_user(old).is_some() {
+                reasons
+                    .push(Action::Replace.because("machines that strategy OnDelete left outdated"));
+            } else if self.from.is_paused && !self.to.is_paused && !self.rolls() {
+                reasons.push(
+                    self.rollout()
+                        .because("a rollout that the pause had stopped goes on"),
+                );
+            }
         }
         reasons
     }

@@ -46,6 +46,8 @@ struct Target {
     tuning: Rc<Preview>,
     /// `None` offline, and where users bring the machines.
     size: Option<i32>,
+    is_paused: bool,
+    has_outdated_nodes: bool,
 }
 
 impl<'a> Planner<'a> {
@@ -244,8 +246,12 @@ impl<'a> Planner<'a> {
 
         let maps = generated(tuning.as_ref().ok());
         let mut next = self.after.pool(after, &maps, owned, now);
-        if next.is_paused {
-            notes.push("paused: no machine changes until spec.pausedUntil ends".to_owned());
+        let stays_paused = next.is_paused;
+        if stays_paused {
+            notes.push(
+                "paused: machines wait until spec.pausedUntil ends, but labels and taints do not"
+                    .to_owned(),
+            );
             next = self.after.pool(&after.resumed(), &maps, owned, now);
         }
         let tuning = match (tuning, next.refusals.is_empty()) {
@@ -272,17 +278,26 @@ impl<'a> Planner<'a> {
         let runs = runs.or(last.wanted.filter(|_| {
             before.is_none_or(|it| it.pool.spec.tuning_config.is_empty()) || old_tuning.is_some()
         }));
-        let mut target =
-            |it: Option<hostel_nodepool::planner::Target>, tuning, size: Option<i32>| Target {
-                revision: it
-                    .as_ref()
-                    .and_then(|it| self.after.unpack(it.revision.as_ref()?)),
-                template: it.as_ref().and_then(|it| it.template()).map(str::to_owned),
-                tuning,
-                size: size.filter(|_| running.is_some()),
-            };
-        let mut from = target(runs, old_tuning.unwrap_or_default(), last.size);
-        let to = target(next.wanted, tuning, next.size);
+        let mut target = |it: Option<hostel_nodepool::planner::Target>,
+                          tuning,
+                          size: Option<i32>,
+                          is_paused| Target {
+            revision: it
+                .as_ref()
+                .and_then(|it| self.after.unpack(it.revision.as_ref()?)),
+            template: it.as_ref().and_then(|it| it.template()).map(str::to_owned),
+            tuning,
+            size: size.filter(|_| running.is_some()),
+            is_paused,
+            has_outdated_nodes: last.has_outdated_nodes,
+        };
+        let mut from = target(
+            runs,
+            old_tuning.unwrap_or_default(),
+            last.size,
+            last.is_paused,
+        );
+        let to = target(next.wanted, tuning, next.size, stays_paused);
         if from.revision.is_none() {
             from.template = before.map_or(to.template.clone(), |it| {
                 capi::template(&it.cluster, &it.pool)

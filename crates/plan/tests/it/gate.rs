@@ -170,3 +170,57 @@ fn a_clusters_values_are_shown_unless_they_may_be_secret() {
         "{text}"
     );
 }
+
+#[test]
+fn a_clusters_keys_may_not_be_pruned_or_be_unusable() {
+    let encrypted = cluster(
+        json!({"secretEncryption": {"type": "aescbc", "aescbc": {"activeKey": {"name": "k"}}}}),
+    );
+    let both = [encrypted, secret("k", "key", &"k".repeat(32))];
+    assert_eq!(plan(&both, &both[..1]).heaviest(), Action::None);
+    let pruned = pruning(&both, &both[..1]);
+    assert_eq!(pruned.pruned, ["Secret clusters/k"]);
+    assert_eq!(pruned.heaviest(), Action::Invalid);
+    assert_eq!(
+        plan(&both, &[secret("k", "misspelt", "k")]).heaviest(),
+        Action::Invalid
+    );
+    assert_eq!(
+        plan(&both, &[secret("k", "key", &"x".repeat(32))]).heaviest(),
+        Action::Update
+    );
+}
+
+#[test]
+fn a_pool_without_a_size_may_have_any() {
+    let plan = plan(
+        &[pool(json!({"replicas": null}))],
+        &[pool(json!({"replicas": 1}))],
+    );
+    assert!(plan.is_disruptive(), "{plan}");
+}
+
+#[test]
+fn what_the_api_server_would_refuse_does_not_pass() {
+    let both = [
+        pool(json!({"config": [{"name": "c"}]})),
+        kernel_arguments("c", &["quiet"]),
+    ];
+    for (index, slip, words) in [
+        (
+            0,
+            json!({"metadata": {"labels": {"a b": "c"}}}),
+            "metadata.labels.a b",
+        ),
+        (1, json!({"Data": {"k": "v"}}), "Data: unknown field"),
+    ] {
+        expect(
+            &plan(&both, &[patched(both[index].clone(), slip)]),
+            ("invalid", 0, 0),
+            words,
+        );
+    }
+    let misspelt = text(&[patched(pool(json!({})), json!({"kind": "NodPool"}))]);
+    let documents = hostel_api::manifest::parse("a.yaml", misspelt.as_bytes()).unwrap();
+    assert!(hostel_plan::Input::new(documents, "clusters").is_err());
+}

@@ -179,6 +179,17 @@ async fn the_controller_does_what_was_predicted() {
         ("replace", 2, 2),
         "a rollout is already stuck: Machine old",
     );
+    // The pool's template is the new one, and only that Machine shows that the rollout is unfinished.
+    apply(&patched(
+        spec.clone(),
+        json!({"spec": {"pausedUntil": "true"}}),
+    ))
+    .await;
+    expect(
+        &site.plan(&[spec]).await,
+        ("replace", 3, 3),
+        "the pause had stopped",
+    );
     controller.abort();
 }
 

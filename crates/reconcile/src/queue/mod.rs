@@ -20,7 +20,8 @@ use tokio::{sync::Notify, time::Instant};
 use self::schedule::{Group, Schedule};
 use crate::{Cache, Object, ObjectKey, metrics, rate_limit::RateLimiter};
 
-const RETRIES: Backoff = Backoff::new(Duration::from_millis(25), Duration::from_secs(15));
+const FIRST_RETRY: Duration = Duration::from_millis(25);
+const LONGEST_RETRY: Duration = Duration::from_secs(15);
 
 /// When a key needs another reconcile although nothing has changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,6 +55,7 @@ type Grouping<Key> = Arc<dyn Fn(&Key) -> Group + Send + Sync>;
 pub struct Queue<Key = ObjectKey> {
     pub(crate) name: &'static str,
     grouping: Option<Grouping<Key>>,
+    pub(crate) longest_retry: Duration,
     shared: Arc<(Mutex<Schedule<Key>>, Notify)>,
 }
 
@@ -70,6 +72,7 @@ impl<Key: QueueKey> Queue<Key> {
         Self {
             name,
             grouping: None,
+            longest_retry: LONGEST_RETRY,
             shared: Arc::new((Mutex::new(schedule), Notify::new())),
         }
     }
@@ -182,7 +185,7 @@ impl<Key: QueueKey> Queue<Key> {
     ) -> Duration {
         let failures = all.entry(key.clone()).or_insert(Failures {
             count: 0,
-            backoff: RETRIES,
+            backoff: Backoff::new(FIRST_RETRY, self.longest_retry),
             logged: String::new(),
         });
         failures.count = failures.count.saturating_add(1);
