@@ -160,6 +160,10 @@ pub fn adopt(
 }
 
 /// A stage's result, or the write whose outcome it needs first.
+#[expect(
+    clippy::large_enum_variant,
+    reason = "it is matched at once, and never stored"
+)]
 pub enum Stage<T> {
     Write(Write),
     Done(T),

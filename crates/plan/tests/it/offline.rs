@@ -459,5 +459,6 @@ fn a_misspelt_kind_is_an_error_and_another_kind_is_skipped() {
         let error = Input::new(documents, "clusters").err().unwrap();
         assert!(error.to_string().contains("no such kind"), "{error}");
     }
-    assert_eq!(plan(&[], &[of_kind("Namespace")]).skipped, ["Namespace a"]);
+    let namespace = patched(of_kind("Namespace"), json!({"apiVersion": "v1"}));
+    assert_eq!(plan(&[], &[namespace]).skipped, ["Namespace a"]);
 }
