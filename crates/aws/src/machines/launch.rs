@@ -29,36 +29,59 @@ pub(super) async fn launch(
             request.user_data.len()
         )));
     }
+    // Without `..`, so that a new field does not compile until it is sent or is said to need no sending.
+    let AWSMachineSpec {
+        instance_type,
+        ami,
+        iam_instance_profile,
+        subnet: wanted_subnet,
+        additional_security_groups,
+        public_ip,
+        tenancy,
+        // The functions below read these.
+        root_volume: _,
+        instance_metadata_options: _,
+        market_type: _,
+        spot_market_options: _,
+        capacity_reservation_id: _,
+        capacity_reservation_preference: _,
+        // They are among `tags`.
+        additional_tags: _,
+        // These are for Cluster API's own provider, or say what a launch has made.
+        uncompressed_user_data: _,
+        cloud_init: _,
+        other: _,
+        provider_id: _,
+    } = spec;
     let (image, subnet, groups) = tokio::try_join!(
-        image(aws, spec.ami.as_ref()),
-        subnet(aws, cluster, spec.subnet.as_ref(), &request.id.uid),
-        groups(aws, cluster, &spec.additional_security_groups),
+        image(aws, ami.as_ref()),
+        subnet(aws, cluster, wanted_subnet.as_ref(), &request.id.uid),
+        groups(aws, cluster, additional_security_groups),
     )?;
     let interface = ec2::InstanceNetworkInterfaceSpecification::builder()
         .device_index(0)
         .delete_on_termination(true)
         .subnet_id(subnet)
         .set_groups(Some(groups).filter(|groups| !groups.is_empty()))
-        .set_associate_public_ip_address(spec.public_ip);
+        .set_associate_public_ip_address(*public_ip);
     let tagged = [
         ec2::ResourceType::Instance,
         ec2::ResourceType::Volume,
         ec2::ResourceType::NetworkInterface,
     ];
-    let tenancy = spec
-        .tenancy
+    let tenancy = tenancy
         .as_deref()
         .map(|it| ec2::Placement::builder().tenancy(it.into()).build());
     let run = (aws.ec2().run_instances())
         .client_token(&request.id.uid)
         .min_count(1)
         .max_count(1)
-        .instance_type(spec.instance_type.as_str().into())
+        .instance_type(instance_type.as_str().into())
         .block_device_mappings(root_volume(spec, &image)?)
         .set_image_id(image.image_id)
         .network_interfaces(interface.build())
         .user_data(BASE64_STANDARD.encode(&request.user_data))
-        .set_iam_instance_profile(spec.iam_instance_profile.as_deref().map(profile))
+        .set_iam_instance_profile(iam_instance_profile.as_deref().map(profile))
         .metadata_options(metadata_options(spec))
         .set_placement(tenancy)
         .set_instance_market_options(market(spec))
