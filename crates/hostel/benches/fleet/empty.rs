@@ -47,9 +47,14 @@ async fn answer(request: Request<Incoming>) -> hyper::Result<Response<BoxBody<By
             json!({"kind": "Status", "status": "Failure", "reason": "NotFound", "code": 404});
         (StatusCode::NOT_FOUND, status)
     } else {
+        let is_patch = request.method() == Method::PATCH;
         let sent = request.collect().await?.to_bytes();
         let mut stored: Value = serde_json::from_slice(&sent).unwrap();
         stored["metadata"]["resourceVersion"] = "2".into();
+        // A server answers a patch with the whole object, and a reply without a spec would be retried for ever.
+        if is_patch && stored["spec"].is_null() {
+            stored["spec"] = json!({});
+        }
         (StatusCode::OK, stored)
     };
     let mut response = Response::new(Full::from(reply.to_string()).boxed());
