@@ -47,6 +47,7 @@ struct Target {
     /// `None` offline, and where users bring the machines.
     size: Option<i32>,
     is_paused: bool,
+    /// Whether some node runs another revision than new machines get today. The same on both sides.
     has_outdated_nodes: bool,
 }
 
@@ -168,16 +169,14 @@ impl<'a> Planner<'a> {
             !self.baseline.is_live
         });
         let mut after = after.ok_or_else(Vec::new)?;
-        if let Some(before) = &mut before {
-            before.programs = reported_programs(&before.pool);
-        }
         if new.hardware().programs().is_the_operator()
             && old.is_none_or(|old| old.spec.release != new.spec.release)
             && let Some(why) = self.baseline.lacks_programs(&new.spec.release.image)
         {
             after.programs = Programs::Unavailable(format!("spec.release.image: {why}"));
         }
-        if let Some(before) = &before {
+        if let Some(before) = &mut before {
+            before.programs = reported_programs(&before.pool);
             look_ahead(before, &mut after, notes);
         }
         Ok((before, after))
