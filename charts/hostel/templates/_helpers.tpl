@@ -1,29 +1,23 @@
-{{- define "hostel.labels" -}}
-app.kubernetes.io/name: hostel
-hostel.dev/managed-by: install
+{{/* Renders a list of files/objects.yaml. Takes (list ENTRIES VARIABLES). */}}
+{{- define "hostel.objects" }}
+{{- $variables := index . 1 }}
+{{- range index . 0 }}
+{{- if or (not .when) (get $variables (default "" .when)) }}
+{{- $json := toJson .object }}
+{{- range $name, $value := $variables }}
+{{- /* With its dollar signs escaped, a user's text is never taken for a variable. */}}
+{{- $json = replace (printf "\"$%s\"" $name) (toJson $value | replace "$" "\\u0024") $json }}
+{{- end }}
+{{- $labels := dict "app.kubernetes.io/name" "hostel" "hostel.dev/managed-by" "install" }}
+---
+{{ merge (fromJson $json) (dict "metadata" (dict "labels" $labels)) | toYaml }}
+{{- end }}
+{{- end }}
 {{- end }}
 
-{{/* The labels of an operator's pods. Takes the name of a shard, or "" for the first operator. */}}
-{{- define "hostel.selector" -}}
-app.kubernetes.io/name: hostel
-{{- if . }}
-app.kubernetes.io/component: shard
-hostel.dev/shard: {{ quote . }}
-{{- else }}
-app.kubernetes.io/component: operator
-{{- end }}
-{{- end }}
-
-{{/* The name of an operator's objects. Takes the same. */}}
+{{/* The name of an operator's objects. Takes the name of a shard, or "" for the first operator. */}}
 {{- define "hostel.operator" -}}
 hostel-operator{{ if . }}-{{ . }}{{ end }}
-{{- end }}
-
-{{/* The metadata of an object in the release's namespace. Takes (list $ NAME). */}}
-{{- define "hostel.metadata" -}}
-name: {{ index . 1 }}
-namespace: {{ (index . 0).Release.Namespace | quote }}
-labels: {{- include "hostel.labels" . | nindent 2 }}
 {{- end }}
 
 {{/* Not empty if the operator runs any of some controllers. Takes (list $ CONTROLLERS). */}}
@@ -49,5 +43,5 @@ labels: {{- include "hostel.labels" . | nindent 2 }}
 {{- end }}
 {{- end }}
 {{- end }}
-{{- toYaml $rules }}
+{{- toJson $rules }}
 {{- end }}

@@ -38,13 +38,10 @@ fn main() {
         }
         let (taken, freed) = rounds.into_iter().unzip();
         report(
-            "a Guaranteed pod's creation to its CPU being reported taken (target: 1 s)",
+            "a Guaranteed pod's creation to its CPU being reported taken",
             taken,
         );
-        report(
-            "its deletion to its CPU being reported free (target: 1 s)",
-            freed,
-        );
+        report("its deletion to its CPU being reported free", freed);
 
         rig.export(json!({"infoRefreshMode": "PeriodicAndEvents", "infoRefreshPeriod": "1s"}))
             .await;
@@ -96,11 +93,11 @@ async fn idling(rig: &Rig<'_>) {
     let share = (busy_ns() - busy) / IDLE.as_nanos() as f64;
     let used = usage(exporter);
     println!(
-        "{:.1} MiB resident (target: 20 MiB), peak {:.1} MiB, {:.1} MiB anonymous",
+        "{:.1} MiB resident, peak {:.1} MiB, {:.1} MiB anonymous",
         used.resident_mib, used.peak_mib, used.anonymous_mib
     );
     println!(
-        "idle for {} s: {} writes (target: 0), {:.2} % of a CPU",
+        "idle for {} s: {} writes, {:.2} % of a CPU",
         IDLE.as_secs(),
         writes(rig).await - written,
         share * 100.0

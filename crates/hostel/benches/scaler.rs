@@ -52,7 +52,7 @@ fn planning() {
         began.elapsed().as_secs_f64()
     });
     let what = format!("{PODS} pods of {POD_SHAPES} shapes over {INSTANCE_TYPES} types");
-    report(&format!("{what} (target: 100 ms)"), times.collect());
+    report(&format!("{what}"), times.collect());
 
     let groups = read();
     let one_type = Vec::from_iter(
@@ -143,5 +143,5 @@ async fn workload_to_pool(host: &Host) {
         let provisioned = format!("wait --for=condition=Provisioned provreq/{name} --timeout=60s");
         guest.kubectl(&provisioned).await.ok();
     }
-    report("workload to pool (target: 200 ms)", times);
+    report("workload to pool", times);
 }

@@ -38,7 +38,7 @@ fn main() {
         });
     }
     if !ups.is_empty() {
-        report("hostel up, two real nodes and a pod (target: 25 s)", ups);
+        report("hostel up, two real nodes and a pod", ups);
     }
 
     Host::with(async |host| {
@@ -53,7 +53,7 @@ fn main() {
         }
         let bare = report("bare etcd and kube-apiserver, ready", bare);
         let hosted = report("new HostedCluster, Available", hosted);
-        println!("ratio of the medians (target: 1.25): {:.2}", hosted / bare);
+        println!("ratio of the medians: {:.2}", hosted / bare);
     });
 }
 

@@ -1,39 +1,31 @@
-//! The objects of an installation, CRDs aside. The chart's templates make the same, and share the
-//! files that are read here.
+//! The objects of an installation, CRDs aside: the chart's `files/objects.yaml`, with its variables filled in from flags.
 
-use anyhow::Result;
+use std::collections::BTreeMap;
+
+use anyhow::{Context as _, Result};
 use hostel_api::keys;
-use k8s_openapi::{
-    ByteString,
-    api::{
-        apps::v1::Deployment,
-        core::v1::{ConfigMap, Namespace, Secret, Service, ServiceAccount},
-        policy::v1::PodDisruptionBudget,
-        rbac::v1::{ClusterRole, ClusterRoleBinding, PolicyRule, Role, RoleBinding},
-    },
-};
+use k8s_openapi::{ByteString, api::rbac::v1::PolicyRule};
 use kube::{
-    Resource,
+    ResourceExt,
     api::{ApiResource, DynamicObject, GroupVersionKind},
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    policies,
     settings::{Settings, as_map},
     shards::{self, Operator},
 };
-use crate::{Controller, ignition};
+use crate::Controller;
 
 pub const OPERATOR: &str = "hostel-operator";
 /// The value of [`keys::MANAGED_BY`] on every part.
 pub const MANAGER: &str = "install";
 pub const MONITORING_GROUP: &str = "monitoring.coreos.com";
 const CREDENTIALS_SECRET: &str = "hostel-oidc-credentials";
-const METRICS_PORT: u16 = 9000;
-const CACHE: &str = "/var/cache/hostel";
 
+const OBJECTS: &str = include_str!("../../../charts/hostel/files/objects.yaml");
+const POLICIES: &str = include_str!("../../../charts/hostel/files/policies.yaml");
 const RULES: &str = include_str!("../../../charts/hostel/files/rules.yaml");
 const ALERTS: &str = include_str!("../../../charts/hostel/files/alerts.yaml");
 const DASHBOARD: &str = include_str!("../../../charts/hostel/files/dashboard.json");
@@ -54,115 +46,148 @@ pub enum Action {
 }
 
 impl Part {
-    /// `body` is the object without its kind; its metadata, if any, is added to.
-    pub(super) fn new(
-        kind: ApiResource,
-        namespace: Option<&str>,
-        name: &str,
-        mut body: Value,
-    ) -> Result<Self> {
-        body["apiVersion"] = json!(kind.api_version);
-        body["kind"] = json!(kind.kind);
-        let metadata = &mut body["metadata"];
-        metadata["name"] = json!(name);
-        metadata["namespace"] = json!(namespace);
-        metadata["labels"]["app.kubernetes.io/name"] = json!("hostel");
-        metadata["labels"][keys::MANAGED_BY] = json!(MANAGER);
+    fn new(object: Value, wanted: bool) -> Result<Self> {
+        let mut object: DynamicObject = serde_json::from_value(object)?;
+        let labels = [
+            ("app.kubernetes.io/name", "hostel"),
+            (keys::MANAGED_BY, MANAGER),
+        ];
+        (object.labels_mut()).extend(labels.map(|(key, value)| (key.into(), value.into())));
+        let kind = GroupVersionKind::try_from(object.types.as_ref().context("it has no kind")?)?;
         Ok(Self {
-            kind,
-            object: serde_json::from_value(body)?,
-            action: Action::Apply,
+            kind: ApiResource::from_gvk(&kind),
+            object,
+            action: if wanted {
+                Action::Apply
+            } else {
+                Action::Delete
+            },
         })
     }
+}
 
-    fn when(mut self, wanted: bool) -> Self {
-        if !wanted {
-            self.action = Action::Delete;
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry {
+    when: Option<String>,
+    object: Value,
+}
+
+/// The parts of one list in [`OBJECTS`].
+fn listed(list: &str, variables: &Value) -> Result<Vec<Part>> {
+    let mut lists: BTreeMap<String, Vec<Entry>> = serde_saphyr::from_str(OBJECTS)?;
+    let part = |Entry { when, mut object }| {
+        fill_in(&mut object, variables)?;
+        Part::new(object, when.is_none_or(|name| variables[name] == true))
+    };
+    lists.remove(list).into_iter().flatten().map(part).collect()
+}
+
+fn fill_in(value: &mut Value, variables: &Value) -> Result<()> {
+    match value {
+        Value::String(text) if let Some(name) = text.strip_prefix('$') => {
+            let found = variables.get(name);
+            *value = found
+                .with_context(|| format!("no variable {name}"))?
+                .clone();
+            Ok(())
         }
-        self
+        Value::Array(items) => items.iter_mut().try_for_each(|it| fill_in(it, variables)),
+        Value::Object(fields) => fields
+            .values_mut()
+            .try_for_each(|it| fill_in(it, variables)),
+        _ => Ok(()),
     }
 }
 
-pub(super) fn kind<K: Resource<DynamicType = ()>>() -> ApiResource {
-    ApiResource::erase::<K>(&())
-}
-
-fn monitoring_kind(kind: &str) -> ApiResource {
-    ApiResource::from_gvk(&GroupVersionKind::gvk(MONITORING_GROUP, "v1", kind))
-}
-
+/// Helm makes its namespace itself.
 pub fn namespace(name: &str) -> Result<Part> {
     let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
+    let metadata = json!({"name": name, "labels": labels});
     Part::new(
-        kind::<Namespace>(),
-        None,
-        name,
-        json!({"metadata": {"labels": labels}}),
+        json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}),
+        true,
     )
 }
 
 /// Every part that an installation can have, in the order of installing. `credentials` is the text
 /// of the file that `settings` names, if it was read.
 pub fn all(settings: &Settings, namespace: &str, credentials: Option<&str>) -> Result<Vec<Part>> {
-    let mut parts = access(settings, namespace)?;
-    // Beside HyperShift the clusters and machines are its own.
-    let guarded = !settings.operator.add_ons_only();
-    parts.extend(
-        policies::parts()?
-            .into_iter()
-            .map(|part| part.when(guarded)),
-    );
-    parts.extend(aws(settings, namespace, credentials)?);
-    parts.extend(monitoring(settings, namespace)?);
-    let mut service = json!({"spec": {
-        "type": settings.service_type(),
-        "selector": Operator::First.pod_labels(),
-        "ports": [{"name": "https", "port": 443, "targetPort": "ignition"}],
-    }});
-    if !settings.ignition_service_annotation.is_empty() {
-        service["metadata"]["annotations"] = json!(as_map(&settings.ignition_service_annotation));
-    }
-    let service = Part::new(
-        kind::<Service>(),
-        Some(namespace),
-        ignition::SERVICE,
-        service,
-    )?;
-    parts.push(service.when(settings.operator.runs(Controller::Ignition)));
+    let rules = Rules::read(settings)?;
+    let variables = json!({
+        "namespace": namespace,
+        "clusterRules": rules.granted(settings, false),
+        "namespaceRules": rules.granted(settings, true),
+        "runsMachines": settings.operator.runs(Controller::Machines),
+        "clusterApiRules": rules.cluster_api,
+        "hasBucket": settings.oidc_bucket.is_some(),
+        "bucket": settings.oidc_bucket,
+        "region": settings.oidc_region,
+        "serviceMonitor": settings.service_monitor,
+        "alerts": settings.alerts,
+        "alertRules": serde_saphyr::from_str::<Value>(ALERTS)?,
+        "dashboard": settings.dashboard,
+        "dashboardText": DASHBOARD,
+        "runsIgnition": settings.operator.runs(Controller::Ignition),
+        "ignitionType": settings.service_type(),
+        "ignitionAnnotations": as_map(&settings.ignition_service_annotation),
+    });
+    let mut parts = listed("installation", &variables)?;
+    parts.extend(policies(!settings.operator.add_ons_only())?);
+    parts.push(credentials_secret(settings, namespace, credentials)?);
     for operator in Operator::all(settings) {
         parts.extend(workload(settings, namespace, operator)?);
     }
     Ok(parts)
 }
 
-/// An operator's metrics Service, budget and Deployment.
-pub fn workload(settings: &Settings, namespace: &str, operator: Operator) -> Result<[Part; 3]> {
-    let pods = operator.pod_labels();
-    let mut service = json!({
-        "metadata": {"labels": metrics_labels()},
-        "spec": {
-            "clusterIP": "None",
-            "selector": pods,
-            "ports": [{"name": "metrics", "port": METRICS_PORT, "targetPort": "metrics"}],
-        },
-    });
-    if let Operator::Shard(name) = operator {
-        service["metadata"]["labels"][shards::LABEL] = json!(name);
+/// Each admission policy, and then its binding.
+pub fn policies(wanted: bool) -> Result<Vec<Part>> {
+    let mut parts = Vec::new();
+    for (name, policy) in serde_saphyr::from_str::<BTreeMap<String, Value>>(POLICIES)? {
+        let variables = json!({"guarded": wanted, "name": name, "policy": policy});
+        parts.extend(listed("policy", &variables)?);
     }
-    let budget = json!({"spec": {"maxUnavailable": 1, "selector": {"matchLabels": pods}}});
-    let part = |kind, body| Part::new(kind, Some(namespace), &operator.name(), body);
-    Ok([
-        part(kind::<Service>(), service)?,
-        part(kind::<PodDisruptionBudget>(), budget)?,
-        part(
-            kind::<Deployment>(),
-            deployment(settings, namespace, operator)?,
-        )?,
-    ])
+    Ok(parts)
 }
 
-fn metrics_labels() -> Value {
-    json!({"app.kubernetes.io/component": "metrics"})
+/// An operator's metrics Service, budget and Deployment.
+pub fn workload(settings: &Settings, namespace: &str, operator: Operator) -> Result<Vec<Part>> {
+    let mut metrics_labels = json!({"app.kubernetes.io/component": "metrics"});
+    if let Operator::Shard(name) = operator {
+        metrics_labels[shards::LABEL] = json!(name);
+    }
+    let mut args = vec![
+        "operator".to_owned(),
+        format!("--installed-in={namespace}"),
+        format!("--lease={namespace}/{}", operator.name()),
+        "--metrics-address=0.0.0.0:9000".to_owned(),
+    ];
+    args.extend(operator.flags(settings)?);
+    let mut env = as_map(&settings.env);
+    env.entry("HOSTEL_CACHE").or_insert("/var/cache/hostel");
+    env.entry("HOSTEL_LOG_FORMAT").or_insert("json");
+    let stored = (settings.oidc_credentials.as_ref()).map(|_| CREDENTIALS_SECRET);
+    let credentials = settings.oidc_secret.as_deref().or(stored).map(|name| {
+        env.entry("AWS_SHARED_CREDENTIALS_FILE")
+            .or_insert("/etc/aws/credentials");
+        let items = json!([{"key": credentials_key(settings), "path": "credentials"}]);
+        json!({"secret": {"name": name, "items": items}})
+    });
+    let env = (env.iter()).map(|(name, value)| json!({"name": name, "value": value}));
+    let variables = json!({
+        "name": operator.name(),
+        "namespace": namespace,
+        "podLabels": operator.pod_labels(),
+        "metricsLabels": metrics_labels,
+        "replicas": settings.replicas.unwrap_or(2),
+        "image": settings.operator.image,
+        "imagePullPolicy": settings.image_pull_policy.as_deref().unwrap_or("IfNotPresent"),
+        "args": args,
+        "env": Vec::from_iter(env),
+        "credentials": credentials.as_slice(),
+    });
+    listed("operator", &variables)
 }
 
 /// Rules that some controllers need, in the whole cluster or in hostel's namespace.
@@ -184,54 +209,27 @@ struct Rules {
     cluster_api: Vec<PolicyRule>,
 }
 
-fn access(settings: &Settings, namespace: &str) -> Result<Vec<Part>> {
-    let mut all: Rules = serde_saphyr::from_str(RULES)?;
-    let rules = all.operator.iter_mut().flat_map(|grant| &mut grant.rules);
-    // Each operator has a Lease of its own name.
-    for names in rules.filter_map(|rule| rule.resource_names.as_mut()) {
-        if *names == [OPERATOR] {
-            *names = Operator::all(settings).map(Operator::name).collect();
+impl Rules {
+    fn read(settings: &Settings) -> Result<Self> {
+        let mut all: Self = serde_saphyr::from_str(RULES)?;
+        let rules = all.operator.iter_mut().flat_map(|grant| &mut grant.rules);
+        // Each operator has a Lease of its own name.
+        for names in rules.filter_map(|rule| rule.resource_names.as_mut()) {
+            if *names == [OPERATOR] {
+                *names = Operator::all(settings).map(Operator::name).collect();
+            }
         }
+        Ok(all)
     }
-    let runs = |controller: &Controller| settings.operator.runs(*controller);
-    let role = |namespaced: bool| {
-        let grants = all.operator.iter().filter(|grant| {
+
+    fn granted(&self, settings: &Settings, namespaced: bool) -> Vec<&PolicyRule> {
+        let runs = |controller: &Controller| settings.operator.runs(*controller);
+        let grants = self.operator.iter().filter(|grant| {
             grant.namespaced == namespaced
                 && (grant.controllers.is_empty() || grant.controllers.iter().any(runs))
         });
-        json!({"rules": grants.flat_map(|grant| &grant.rules).collect::<Vec<_>>()})
-    };
-    let binding = |role: &str| {
-        json!({
-            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": role, "name": OPERATOR},
-            "subjects": [{"kind": "ServiceAccount", "name": OPERATOR, "namespace": namespace}],
-        })
-    };
-    let for_cluster_api = json!({
-        "metadata": {"labels": {"cluster.x-k8s.io/aggregate-to-manager": "true"}},
-        "rules": all.cluster_api,
-    });
-    let here = Some(namespace);
-    Ok(vec![
-        // First in and last out, since it tells later runs where hostel is installed.
-        Part::new(kind::<ClusterRole>(), None, OPERATOR, role(false))?,
-        Part::new(
-            kind::<ClusterRoleBinding>(),
-            None,
-            OPERATOR,
-            binding("ClusterRole"),
-        )?,
-        Part::new(
-            kind::<ClusterRole>(),
-            None,
-            "hostel-for-cluster-api",
-            for_cluster_api,
-        )?
-        .when(runs(&Controller::Machines)),
-        Part::new(kind::<ServiceAccount>(), here, OPERATOR, json!({}))?,
-        Part::new(kind::<Role>(), here, OPERATOR, role(true))?,
-        Part::new(kind::<RoleBinding>(), here, OPERATOR, binding("Role"))?,
-    ])
+        grants.flat_map(|grant| &grant.rules).collect()
+    }
 }
 
 fn credentials_key(settings: &Settings) -> &str {
@@ -242,131 +240,16 @@ fn credentials_key(settings: &Settings) -> &str {
     own.unwrap_or("credentials")
 }
 
-fn aws(settings: &Settings, namespace: &str, credentials: Option<&str>) -> Result<[Part; 2]> {
-    let bucket = json!({"data": {"name": settings.oidc_bucket, "region": settings.oidc_region}});
-    let (public, name) = (Some("kube-public"), "oidc-storage-provider-s3-config");
-    let bucket = Part::new(kind::<ConfigMap>(), public, name, bucket)?;
-    let file = ByteString(credentials.unwrap_or_default().into());
-    let secret = json!({"data": {credentials_key(settings): file}});
-    let mut secret = Part::new(
-        kind::<Secret>(),
-        Some(namespace),
-        CREDENTIALS_SECRET,
-        secret,
-    )?;
-    if credentials.is_none() {
-        secret.action = Action::Keep;
+/// The chart takes no credentials, only the name of a Secret.
+fn credentials_secret(settings: &Settings, namespace: &str, text: Option<&str>) -> Result<Part> {
+    let secret = json!({
+        "apiVersion": "v1", "kind": "Secret",
+        "metadata": {"name": CREDENTIALS_SECRET, "namespace": namespace},
+        "data": {credentials_key(settings): ByteString(text.unwrap_or_default().into())},
+    });
+    let mut part = Part::new(secret, settings.oidc_credentials.is_some())?;
+    if part.action == Action::Apply && text.is_none() {
+        part.action = Action::Keep;
     }
-    Ok([
-        bucket.when(settings.oidc_bucket.is_some()),
-        secret.when(settings.oidc_credentials.is_some()),
-    ])
-}
-
-fn monitoring(settings: &Settings, namespace: &str) -> Result<[Part; 3]> {
-    let part = |kind, name, body| Part::new(kind, Some(namespace), name, body);
-    // The label `namespace` of a metric is that of the cluster or pool that it is about.
-    let monitor = json!({"spec": {
-        "selector": {"matchLabels": metrics_labels()},
-        "endpoints": [{"port": "metrics", "honorLabels": true}],
-    }});
-    let alerts = json!({"spec": serde_saphyr::from_str::<Value>(ALERTS)?});
-    let dashboard = json!({
-        "metadata": {"labels": {"grafana_dashboard": "1"}},
-        "data": {"hostel.json": DASHBOARD},
-    });
-    Ok([
-        part(monitoring_kind("ServiceMonitor"), OPERATOR, monitor)?.when(settings.service_monitor),
-        part(monitoring_kind("PrometheusRule"), OPERATOR, alerts)?.when(settings.alerts),
-        part(kind::<ConfigMap>(), "hostel-dashboard", dashboard)?.when(settings.dashboard),
-    ])
-}
-
-fn deployment(settings: &Settings, namespace: &str, operator: Operator) -> Result<Value> {
-    let labels = operator.pod_labels();
-    let mut args = vec![
-        "operator".to_owned(),
-        format!("--installed-in={namespace}"),
-        format!("--lease={namespace}/{}", operator.name()),
-        format!("--metrics-address=0.0.0.0:{METRICS_PORT}"),
-    ];
-    args.extend(operator.flags(settings)?);
-    let mut env = as_map(&settings.env);
-    env.entry("HOSTEL_CACHE").or_insert(CACHE);
-    env.entry("HOSTEL_LOG_FORMAT").or_insert("json");
-    // For the programs that the Ignition server hands to cloud machines, and for unpacking them.
-    let mut volumes = vec![
-        json!({"name": "scratch", "emptyDir": {}}),
-        json!({"name": "cache", "emptyDir": {}}),
-    ];
-    let mut mounts = vec![
-        json!({"name": "scratch", "mountPath": "/tmp"}),
-        json!({"name": "cache", "mountPath": CACHE}),
-    ];
-    let stored = settings
-        .oidc_credentials
-        .as_ref()
-        .map(|_| CREDENTIALS_SECRET);
-    if let Some(secret) = settings.oidc_secret.as_deref().or(stored) {
-        let items = json!([{"key": credentials_key(settings), "path": "credentials"}]);
-        volumes.push(json!({"name": "aws", "secret": {"secretName": secret, "items": items}}));
-        mounts.push(json!({"name": "aws", "mountPath": "/etc/aws", "readOnly": true}));
-        env.entry("AWS_SHARED_CREDENTIALS_FILE")
-            .or_insert("/etc/aws/credentials");
-    }
-    let env: Vec<_> = env
-        .iter()
-        .map(|(name, value)| json!({"name": name, "value": value}))
-        .collect();
-    let probe = |path: &str, period: u8, failures: u8| {
-        json!({
-            "httpGet": {"path": path, "port": "metrics"},
-            "periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures,
-        })
-    };
-    let container = json!({
-        "name": "operator",
-        "image": settings.operator.image,
-        "imagePullPolicy": settings.image_pull_policy.as_deref().unwrap_or("IfNotPresent"),
-        "args": args,
-        "env": env,
-        "ports": [
-            {"name": "metrics", "containerPort": METRICS_PORT},
-            {"name": "ignition", "containerPort": ignition::CONTAINER_PORT},
-        ],
-        "livenessProbe": probe("/healthz", 20, 6),
-        "readinessProbe": probe("/readyz", 5, 3),
-        "resources": {"requests": {"cpu": "50m", "memory": "128Mi"}},
-        "securityContext": {
-            "allowPrivilegeEscalation": false,
-            "capabilities": {"drop": ["ALL"]},
-            "readOnlyRootFilesystem": true,
-        },
-        "terminationMessagePolicy": "FallbackToLogsOnError",
-        "volumeMounts": mounts,
-    });
-    let spread = json!({
-        "maxSkew": 1,
-        "topologyKey": "kubernetes.io/hostname",
-        "whenUnsatisfiable": "ScheduleAnyway",
-        "labelSelector": {"matchLabels": labels},
-    });
-    // The user is the image's, so that a cluster that assigns users may.
-    let security = json!({"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}});
-    Ok(json!({"spec": {
-        "replicas": settings.replicas.unwrap_or(2),
-        "selector": {"matchLabels": labels},
-        "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}},
-        "template": {
-            "metadata": {"labels": labels},
-            "spec": {
-                "serviceAccountName": OPERATOR,
-                "enableServiceLinks": false,
-                "securityContext": security,
-                "topologySpreadConstraints": [spread],
-                "containers": [container],
-                "volumes": volumes,
-            },
-        },
-    }}))
+    Ok(part)
 }

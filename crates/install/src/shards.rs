@@ -99,15 +99,17 @@ pub async fn remove_others(installation: &Installation, kept: &[String]) -> Resu
     let mut changes = Vec::new();
     for name in installed.into_iter().filter(|name| !kept.contains(name)) {
         let shard = Operator::Shard(name);
-        let [service, budget, deployment] =
-            parts::workload(&Settings::default(), namespace, shard)?;
-        changes.extend(installation.delete(&deployment).await?);
+        let mut parts = parts::workload(&Settings::default(), namespace, shard)?;
+        if let Some(deployment) = parts.pop() {
+            changes.extend(installation.delete(&deployment).await?);
+        }
         rollout::wait_for_pods_to_go(installation, shard).await?;
         let lease = shard.name();
         let deleted = installation.delete_if::<Lease>(namespace, &lease, |_| true);
         changes.extend(deleted.await?);
-        changes.extend(installation.delete(&budget).await?);
-        changes.extend(installation.delete(&service).await?);
+        for part in parts.iter().rev() {
+            changes.extend(installation.delete(part).await?);
+        }
     }
     Ok(changes)
 }

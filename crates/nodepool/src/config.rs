@@ -13,10 +13,14 @@ use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::ResourceExt;
 
 use crate::mirror::{ConfigCopy, Role};
+use crate::owner::label;
 use crate::revision::{PackedRevision, Revision};
 
 /// Label `true` on a ConfigMap that a control plane provides for all its pools.
 pub const CORE_LABEL: &str = "hypershift.openshift.io/core-ignition-config";
+
+/// Annotation on a pool with the names of the core ConfigMaps that it has used, separated by commas.
+pub(crate) const CORE_ANNOTATION: &str = "hostel.dev/core-config";
 
 const CONFIG_KEY: &str = "config";
 pub const SSH_KEY: &str = "id_rsa.pub";
@@ -66,6 +70,12 @@ pub enum ConfigError {
          contents under {TRUST_BUNDLE_KEY}"
     )]
     NoTrustBundle(String),
+    #[error(
+        "core ConfigMap {0} is gone from the control plane's namespace, or has lost its label \
+         {CORE_LABEL}; restore it, or, to remove its contents from the nodes, remove the pool's \
+         annotation {CORE_ANNOTATION}"
+    )]
+    NoCoreConfigMap(String),
     #[error(transparent)]
     Document(#[from] hostel_machine_config::Error),
     #[error(
@@ -75,21 +85,22 @@ pub enum ConfigError {
     TooLarge(usize),
 }
 
-/// The revision that `pool` asks for.
-pub fn revision(
-    cluster: &HostedCluster,
-    pool: &NodePool,
-    sources: &Sources,
-) -> Result<Revision, ConfigError> {
-    let release: Release = pool.spec.release.image.parse()?;
-    let config = merged(cluster, &documents(pool, sources)?, sources)?;
-    let config = config.checked_for(release.version)?.config;
-    let revision = Revision {
-        kubernetes_version: release.version,
-        config,
-    };
-    pack(&revision)?;
-    Ok(revision)
+impl Sources {
+    pub(crate) fn core_names(&self) -> BTreeSet<String> {
+        let is_core = |map: &&Arc<ConfigMap>| label(&map.metadata, CORE_LABEL) == Some("true");
+        let core = self.generated.iter().filter(is_core);
+        core.map(|map| map.name_any()).collect()
+    }
+}
+
+/// No spec lists the core ConfigMaps, so only the pool's own record shows that one was lost.
+pub(crate) fn check_core(pool: &NodePool, present: &BTreeSet<String>) -> Result<(), ConfigError> {
+    let recorded = pool.annotations().get(CORE_ANNOTATION);
+    let mut names = recorded.iter().flat_map(|it| it.split_terminator(','));
+    match names.find(|name| !present.contains(*name)) {
+        Some(name) => Err(ConfigError::NoCoreConfigMap(name.to_owned())),
+        None => Ok(()),
+    }
 }
 
 /// All that the planner needs of a valid configuration.

@@ -11,7 +11,7 @@ use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Secret};
 use kube::ResourceExt;
 
-use crate::config::{self, Sources};
+use crate::config::Sources;
 use crate::in_place::{notes, plan as in_place};
 use crate::owned::Owned;
 use crate::owner::{PoolRef, label};
@@ -51,7 +51,7 @@ fn owned_by<K: Stored>(pool: &NodePool) -> Vec<Arc<K>> {
     objects
 }
 
-fn observe(pool: NodePool) -> (Observed, Sources) {
+fn observe(pool: NodePool) -> Observed {
     let home = control_plane_namespace(&pool);
     let cluster: HostedCluster = named(management(), &pool.spec.cluster_name);
     let mut config_maps = all_in::<ConfigMap>(&home);
@@ -66,7 +66,7 @@ fn observe(pool: NodePool) -> (Observed, Sources) {
     let secrets = all_in::<Secret>(&home);
     let ca = (secrets.iter()).find(|it| it.name_any() == keys::IGNITION_CA_SECRET);
     let ca = ca.unwrap().data.as_ref().unwrap()["tls.crt"].0.clone();
-    let observed = Observed {
+    Observed {
         ignition_ca: Some(String::from_utf8(ca).unwrap()),
         programs: Default::default(),
         inputs: Arc::new(Inputs::read(&cluster, &pool, &sources)),
@@ -90,8 +90,7 @@ fn observe(pool: NodePool) -> (Observed, Sources) {
         pool: Arc::new(pool),
         cluster: Arc::new(cluster),
         taken_names,
-    };
-    (observed, sources)
+    }
 }
 
 fn writes(plan: &Plan) -> Vec<String> {
@@ -105,10 +104,9 @@ fn pools_keep_their_revisions_and_need_no_write() {
     let pools = management::<NodePool>();
     assert_eq!(pools.len(), GOLDEN.len());
     for (name, revision, template) in GOLDEN {
-        let (observed, sources) = observe(named(pools.clone(), name));
+        let observed = observe(named(pools.clone(), name));
         let Observed { cluster, pool, .. } = &observed;
-        let found = config::revision(cluster, pool, &sources).unwrap().id();
-        assert_eq!(found, *revision, "{name}");
+        assert_eq!(observed.inputs.revision().unwrap().id, *revision, "{name}");
         let found = crate::capi::template(cluster, pool);
         assert_eq!(found.as_deref(), *template, "{name}");
 

@@ -21,6 +21,7 @@ use crate::{
     cache::{Budget, Sink, Store},
     describe, events,
     fence::Fenced,
+    http2,
     referenced::Slots,
     request::{ConcurrencyLimit, Unanswered},
     watch::Watch,
@@ -113,6 +114,20 @@ impl Connection {
 
     /// For a kubeconfig from a Secret, which must not make us run or read anything.
     pub async fn from_kubeconfig(text: &str) -> Result<Self, ConnectError> {
+        Self::from_config(Self::self_contained(text).await?)
+    }
+
+    /// [`Self::from_kubeconfig`], with all requests and watches on one HTTP/2 connection. It cannot
+    /// exec or forward ports.
+    pub(crate) async fn multiplexed(text: &str) -> Result<Self, ConnectError> {
+        let config = Self::self_contained(text).await?;
+        let client = http2::client(&config);
+        Ok(Self::new(client.map_err(|error| {
+            ConnectError::Unusable(describe(&*error))
+        })?))
+    }
+
+    async fn self_contained(text: &str) -> Result<Config, ConnectError> {
         let kubeconfig = Kubeconfig::from_yaml(text).map_err(|_| ConnectError::Unreadable)?;
         let mut users = kubeconfig
             .auth_infos
@@ -136,7 +151,7 @@ impl Connection {
         let mut config = config.map_err(|error| ConnectError::Unusable(describe(&error)))?;
         // HTTPS_PROXY is meant for downloads; control planes are reached directly.
         config.proxy_url = None;
-        Self::from_config(config)
+        Ok(config)
     }
 
     /// Lets the caches that are started from now on take about `bytes` of memory together. One

@@ -16,6 +16,11 @@ use crate::{
     shard::Sharding,
 };
 
+/// Reconciles of one key a second, and the burst, which is more than any key takes to settle.
+pub(crate) const RECONCILES: (u32, u32) = (2, 50);
+/// Objects that the reconciles of one key may read a second, and the burst.
+const OBJECTS_READ: (u32, u32) = (1000, 2000);
+
 /// Says what wakes a controller, and how its keys are worked off.
 ///
 /// No key is reconciled before every cache named here has its first list, so that a start
@@ -25,7 +30,7 @@ pub struct Controller<'a, Key = ObjectKey> {
     queue: Queue<Key>,
     caches: Vec<BoxFuture<'static, ()>>,
     workers: usize,
-    limiter: Option<PerKeyLimiter<Key>>,
+    limiter: Option<PerKeyLimiter<'a, Key>>,
     sharding: Sharding<'a, Key>,
 }
 
@@ -122,7 +127,15 @@ impl<'a, Key: QueueKey> Controller<'a, Key> {
     /// cluster says to the management cluster: that write wakes the key again, so a cluster that
     /// never says the same twice would be written about as fast as the server can store it.
     pub fn rate_limited(mut self) -> Self {
-        self.limiter = Some(PerKeyLimiter::default());
+        self.limiter = Some(PerKeyLimiter::new(RECONCILES.0, RECONCILES.1, |_| 1));
+        self
+    }
+
+    /// Debounces the reconciles of a key that reads many objects, such as a pool's Machines.
+    /// Each of those wakes the key when it changes, so the work would grow with the square of their number.
+    pub fn debounced_by(mut self, objects: impl Fn(&Key) -> usize + Send + Sync + 'a) -> Self {
+        let cost = move |key: &Key| u32::try_from(objects(key)).unwrap_or(u32::MAX);
+        self.limiter = Some(PerKeyLimiter::new(OBJECTS_READ.0, OBJECTS_READ.1, cost));
         self
     }
 
@@ -170,7 +183,7 @@ impl<'a, Key: QueueKey> Controller<'a, Key> {
         let (name, limiter) = (queue.name, &limiter);
         let observed = move |key: Key, cause: Cause| {
             async move {
-                if let Some(Err(wait)) = limiter.as_ref().map(|it| it.try_take(key.clone())) {
+                if let Some(Err(wait)) = limiter.as_ref().map(|it| it.try_take(&key)) {
                     return Ok(Next::After(wait));
                 }
                 let span = tracing::info_span!(

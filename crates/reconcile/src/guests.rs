@@ -244,7 +244,7 @@ impl Tracker {
         }
         let mut guest = None;
         if let Some((kubeconfig, digest)) = kubeconfig.zip(digest) {
-            match Connection::from_kubeconfig(&String::from_utf8_lossy(&kubeconfig)).await {
+            match Connection::multiplexed(&String::from_utf8_lossy(&kubeconfig)).await {
                 Ok(connection) => {
                     let bytes = watch_bytes(&key, limit.as_deref());
                     let connection = connection.untrusted().bounded(bytes);

@@ -16,6 +16,7 @@ mod filter;
 #[doc(hidden)]
 pub mod fuzzing;
 mod guests;
+mod http2;
 pub mod leader;
 pub mod metrics;
 mod neighbours;

@@ -6,9 +6,6 @@ use futures::future::{BoxFuture, poll_fn};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-const PASSES_PER_SECOND: u32 = 2;
-/// More than any key takes on its way from new to settled.
-const PASSES_AT_ONCE: u32 = 50;
 /// A longer step means that the process was stopped, which is not the task's doing.
 const LONGEST_STEP: Duration = Duration::from_secs(1);
 const SHORTEST_REST: Duration = Duration::from_millis(10);
@@ -47,9 +44,13 @@ impl RateLimiter {
 
     /// Takes one unit, or says when to ask again.
     pub fn try_take(&self) -> Result<(), Duration> {
+        self.try_spend(|| 1)
+    }
+
+    fn try_spend(&self, units: impl FnOnce() -> u32) -> Result<(), Duration> {
         match self.spend(0) {
             Duration::ZERO => {
-                self.spend(1);
+                self.spend(units());
                 Ok(())
             }
             wait => Err(wait),
@@ -82,34 +83,43 @@ pub(crate) async fn within(microseconds: Arc<RateLimiter>, mut task: BoxFuture<'
 }
 
 /// A rate limit for the reconciles of each key.
-pub(crate) struct PerKeyLimiter<Key>(Mutex<Recent<Key>>);
+pub(crate) struct PerKeyLimiter<'a, Key> {
+    per_second: u32,
+    burst: u32,
+    cost: Box<dyn Fn(&Key) -> u32 + Send + Sync + 'a>,
+    recent: Mutex<Recent<Key>>,
+}
 
 struct Recent<Key> {
     reconciles: HashMap<Key, RateLimiter>,
     sweep_above: usize,
 }
 
-impl<Key> Default for PerKeyLimiter<Key> {
-    fn default() -> Self {
-        Self(Mutex::new(Recent {
-            reconciles: HashMap::new(),
-            sweep_above: 0,
-        }))
+impl<'a, Key: Clone + Eq + Hash> PerKeyLimiter<'a, Key> {
+    pub fn new(per_second: u32, burst: u32, cost: impl Fn(&Key) -> u32 + Send + Sync + 'a) -> Self {
+        Self {
+            per_second,
+            burst,
+            cost: Box::new(cost),
+            recent: Mutex::new(Recent {
+                reconciles: HashMap::new(),
+                sweep_above: 0,
+            }),
+        }
     }
-}
 
-impl<Key: Clone + Eq + Hash> PerKeyLimiter<Key> {
     /// The error says when to ask again.
-    pub fn try_take(&self, key: Key) -> Result<(), Duration> {
-        let mut recent = self.0.lock();
+    pub fn try_take(&self, key: &Key) -> Result<(), Duration> {
+        let mut recent = self.recent.lock();
         if recent.reconciles.len() > recent.sweep_above {
             recent
                 .reconciles
                 .retain(|_, reconciles| !reconciles.is_full());
             recent.sweep_above = recent.reconciles.len() * 2;
         }
-        let new = || RateLimiter::new(PASSES_PER_SECOND, PASSES_AT_ONCE);
-        recent.reconciles.entry(key).or_insert_with(new).try_take()
+        let new = || RateLimiter::new(self.per_second, self.burst);
+        let limiter = recent.reconciles.entry(key.clone()).or_insert_with(new);
+        limiter.try_spend(|| (self.cost)(key))
     }
 }
 
@@ -119,7 +129,7 @@ mod tests {
     use tokio::time::timeout;
 
     use super::*;
-    use crate::{Controller, Next, Queue};
+    use crate::{Controller, Next, Queue, controller::RECONCILES};
 
     #[tokio::test(start_paused = true)]
     async fn only_one_burst_is_saved_up() {
@@ -148,8 +158,24 @@ mod tests {
         };
         let run = Controller::on(queue.clone()).rate_limited().run(reconcile);
         assert!(timeout(Duration::from_millis(10_100), run).await.is_err());
-        let allowed = 1 + PASSES_AT_ONCE + 10 * PASSES_PER_SECOND;
+        let allowed = 1 + RECONCILES.1 + 10 * RECONCILES.0;
         assert_eq!(*reconciles.lock(), [allowed, 10]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_key_that_reads_ten_times_the_objects_gets_a_tenth_of_the_reconciles() {
+        let (queue, reconciles) = (Queue::new("test"), Mutex::new([0, 0]));
+        (0..2).for_each(|key| queue.push(key, "test"));
+        let (queue, reconciles) = (&queue, &reconciles);
+        let reconcile = |key: usize| async move {
+            reconciles.lock()[key] += 1;
+            queue.push(key, "test");
+            Ok::<_, &str>(Next::Idle)
+        };
+        let controller = Controller::on(queue.clone()).debounced_by(|key| [50, 500][*key]);
+        let run = timeout(Duration::from_millis(10_010), controller.run(reconcile));
+        assert!(run.await.is_err());
+        assert_eq!(*reconciles.lock(), [241, 25]);
     }
 
     #[tokio::test(start_paused = true)]

@@ -1,38 +1,67 @@
 //! Stands in for a whole fleet of hosted clusters: an API server that takes every write, and lists nothing.
 
-use std::convert::Infallible;
+use std::{convert::Infallible, sync::Arc};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use futures::stream;
 use http_body_util::{BodyExt, Full, StreamBody, combinators::BoxBody};
 use hyper::{
     Method, Request, Response, StatusCode,
     body::{Bytes, Incoming},
-    server::conn::http1,
+    server::conn::{http1, http2},
     service::service_fn,
 };
-use hyper_util::rt::TokioIo;
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde_json::{Value, json};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
+use tokio_rustls::{Accept, TlsAcceptor, rustls};
 
 /// Returns its kubeconfig. It ends with the runtime.
 pub async fn start() -> String {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let server = format!("http://{}", listener.local_addr().unwrap());
+    let server = format!("https://{}", listener.local_addr().unwrap());
+    let own = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+    let mut tls = rustls::ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth()
+        .with_single_cert(vec![own.cert.der().clone()], own.signing_key.into())
+        .unwrap();
+    tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+    let acceptor = TlsAcceptor::from(Arc::new(tls));
     tokio::spawn(async move {
         loop {
-            let socket = TokioIo::new(listener.accept().await.unwrap().0);
-            tokio::spawn(http1::Builder::new().serve_connection(socket, service_fn(answer)));
+            let socket = listener.accept().await.unwrap().0;
+            socket.set_nodelay(true).unwrap();
+            tokio::spawn(serve(acceptor.accept(socket)));
         }
     });
+    let authority = BASE64_STANDARD.encode(own.cert.pem());
     let kubeconfig = json!({
         "current-context": "c",
         "contexts": [{"name": "c", "context": {"cluster": "c"}}],
-        "clusters": [{"name": "c", "cluster": {"server": server}}],
+        "clusters": [{"name": "c", "cluster": {"server": server, "certificate-authority-data": authority}}],
     });
     kubeconfig.to_string()
+}
+
+async fn serve(handshake: Accept<TcpStream>) -> Option<()> {
+    let stream = handshake.await.ok()?;
+    let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+    let (stream, service) = (TokioIo::new(stream), service_fn(answer));
+    let served = if is_http2 {
+        let builder = http2::Builder::new(TokioExecutor::new());
+        builder.serve_connection(stream, service).await
+    } else {
+        http1::Builder::new()
+            .serve_connection(stream, service)
+            .await
+    };
+    served.ok()
 }
 
 async fn answer(request: Request<Incoming>) -> hyper::Result<Response<BoxBody<Bytes, Infallible>>> {

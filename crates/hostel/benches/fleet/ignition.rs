@@ -60,7 +60,7 @@ pub fn run() {
             let failures: Vec<_> = outcomes.iter().filter_map(|it| it.as_ref().err()).collect();
             let kib = outcomes.iter().flatten().next().map_or(0, |it| it >> 10);
             println!(
-                "{MACHINES} fetches of {kib} KiB: {} failed (target: 0), {seconds:.1} s, {:.1} CPU s, {:.1} MiB resident before and {:.1} at the peak",
+                "{MACHINES} fetches of {kib} KiB: {} failed, {seconds:.1} s, {:.1} CPU s, {:.1} MiB resident before and {:.1} at the peak",
                 failures.len(),
                 after.cpu_seconds - before.cpu_seconds,
                 before.resident_mib,

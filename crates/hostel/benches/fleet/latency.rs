@@ -98,8 +98,5 @@ async fn compare(name: &str, server: &Server, clusters: usize, first: usize) {
     }
     let through = report(&format!("{name}: patch to MachineDeployment"), through);
     let bare = report(&format!("{name}: two bare writes"), bare);
-    println!(
-        "  ratio of the medians (target: 1.5): {:.2}",
-        through / bare
-    );
+    println!("  ratio of the medians: {:.2}", through / bare);
 }

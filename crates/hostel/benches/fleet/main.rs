@@ -29,13 +29,14 @@ mod report;
 mod server;
 mod unrelated;
 
-const PARTS: [&str; 8] = [
+const PARTS: [&str; 9] = [
     "pools",
     "large",
     "together",
     "unrelated",
     "misbehaving",
     "planes",
+    "shrink",
     "ignition",
     "plan",
 ];
@@ -60,6 +61,7 @@ fn main() {
             "unrelated" => unrelated::run(),
             "misbehaving" => misbehaving::run(),
             "planes" => planes::run(),
+            "shrink" => planes::shrink(),
             "ignition" => ignition::run(),
             "plan" => plan::run(),
             _ => panic!("there is no part {part}; choose from {PARTS:?}"),

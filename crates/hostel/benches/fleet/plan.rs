@@ -55,7 +55,7 @@ pub fn run() {
         seconds
     };
     report(
-        "1,000 pools, each with new replicas and configuration (target: 1 s)",
+        "1,000 pools, each with new replicas and configuration",
         (0..ROUNDS).map(round).collect(),
     );
 }

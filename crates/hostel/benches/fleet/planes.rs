@@ -45,15 +45,7 @@ pub fn run() {
     );
     let nodes = planes * each;
     Host::with(async |host| {
-        host.up("--empty").await;
-        let management = host.management().await;
-        management.kubectl("create namespace clusters").await.ok();
-        let fleet = Fleet {
-            clusters: management.api.cache(),
-            machines: management.api.cache(),
-            api: management.api,
-            operator: host.pid("operator").await.unwrap(),
-        };
+        let fleet = Fleet::start(host).await;
         let names: Vec<_> = (0..planes).map(|index| format!("c{index}")).collect();
 
         fleet.add_clusters(&names[..1]).await;
@@ -99,9 +91,28 @@ pub fn run() {
             between(one, empty) / further
         );
         println!(
-            "a cluster beyond its nodes' share (target: 2 MiB): {:.2} MiB",
+            "a cluster beyond its nodes' share: {:.2} MiB",
             (between(one, full) - share * nodes as f64) / further
         );
+    });
+}
+
+/// Work that grows faster than a pool shows as a difference between the two sizes.
+pub fn shrink() {
+    let largest = size("HOSTEL_BENCH_NODES", 500);
+    Host::with(async |host| {
+        let fleet = Fleet::start(host).await;
+        fleet.add_clusters(&["c".to_owned()]).await;
+        fleet.api.create(&pool("c")).await.unwrap();
+        for nodes in [largest / 10, largest] {
+            for (step, size) in [
+                (format!("to {nodes} nodes"), nodes),
+                (format!("from {nodes} to 0"), 0),
+            ] {
+                let resize = fleet.edit_pools(json!({"replicas": size}), size, HashSet::new());
+                fleet.timed(&step, resize).await;
+            }
+        }
     });
 }
 
@@ -113,6 +124,18 @@ struct Fleet {
 }
 
 impl Fleet {
+    async fn start(host: &Host) -> Self {
+        host.up("--empty").await;
+        let management = host.management().await;
+        management.kubectl("create namespace clusters").await.ok();
+        Self {
+            clusters: management.api.cache(),
+            machines: management.api.cache(),
+            api: management.api,
+            operator: host.pid("operator").await.unwrap(),
+        }
+    }
+
     async fn add_clusters(&self, names: &[String]) {
         for name in names {
             let spec =
@@ -156,7 +179,7 @@ impl Fleet {
         let (began, before) = (Instant::now(), usage(self.operator));
         step.await;
         println!(
-            "{what}: {:.1} s, with {:.1} CPU seconds of the operator",
+            "{what}: {:.1} s, with {:.2} CPU seconds of the operator",
             began.elapsed().as_secs_f64(),
             usage(self.operator).cpu_seconds - before.cpu_seconds
         );

@@ -105,14 +105,14 @@ async fn from_cold(server: &mut Server, controllers: &str, pools: usize) -> (Ope
     let seconds = began.duration_until(audit.last_deployment).as_secs_f64();
     println!("{pools} pools from cold: {seconds:.1} s to the last MachineDeployment");
     println!(
-        "  CPU: {:.2} s, {:.2} ms a pool, {:.3} of the API server's {api_server:.1} s (target: 0.2); etcd {etcd:.1} s",
+        "  CPU: {:.2} s, {:.2} ms a pool, {:.3} of the API server's {api_server:.1} s; etcd {etcd:.1} s",
         used.cpu_seconds,
         used.cpu_seconds * 1000.0 / pools as f64,
         used.cpu_seconds / api_server
     );
     println!("  memory: {}", memory(used, pools));
     println!(
-        "  {:.2} writes a pool (target: 6), {} failed, {} Events, {} reads: {:?}",
+        "  {:.2} writes a pool, {} failed, {} Events, {} reads: {:?}",
         audit.all_writes() as f64 / pools as f64,
         audit.failed,
         audit.events,
@@ -134,7 +134,7 @@ async fn restart(
     let (mut audit, used) = (Audit::default(), operator.usage());
     server.read_audit(&mut audit);
     println!(
-        "restart and the next minute: {} writes (target: 0), {:.2} CPU s (target: 1.5 for 1,000 pools)",
+        "restart and the next minute: {} writes, {:.2} CPU s",
         audit.all_writes() + audit.events,
         used.cpu_seconds
     );
@@ -160,7 +160,7 @@ pub async fn thousand() {
     let (bare, sent) = (recording.replay(&mut Server::with_clusters(count).await)).await;
     assert_eq!(sent.writes, audit.writes, "the writes are not the same");
     println!(
-        "a bare client with the same writes: {bare:.1} s; the operator took {:.2} times that (target: 1.25)",
+        "a bare client with the same writes: {bare:.1} s; the operator took {:.2} times that",
         seconds / bare
     );
 }

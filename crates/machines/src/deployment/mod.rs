@@ -48,6 +48,7 @@ pub async fn run(world: &World) {
         })
         .watches(&world.machines, deployment_of)
         .sharded(world.shard(), tenancy(&world.deployments))
+        .debounced_by(|key| world.machines.in_namespace(&key.namespace).len())
         .workers(FEW_WORKERS)
         .run(|key| reconcile(world, key))
         .await;

@@ -24,6 +24,7 @@ pub async fn run(world: &World) {
             parents::<MachineSet, _>(old, new).into_iter().flatten()
         })
         .sharded(world.shard(), tenancy(&world.sets))
+        .debounced_by(|key| world.machines.in_namespace(&key.namespace).len())
         .workers(FEW_WORKERS)
         .run(|key| reconcile(world, key))
         .await;

@@ -44,6 +44,7 @@ async fn run_with(management: Connection, toolchain: Option<Toolchain>) {
     Controller::on(view.waker.queue.clone())
         .sharded(shard, view.pools.tenancy())
         .releasing(|key| view.forget(key))
+        .debounced_by(|key| view.machines.keys(key).len())
         .workers(WORKERS)
         .run(|key| reconcile(&management, &view, key))
         .await;

@@ -39,7 +39,7 @@ pub(super) struct View {
     deployments: Index<MachineDeployment>,
     sets: Index<MachineSet>,
     health_checks: Index<MachineHealthCheck>,
-    machines: Index<Machine>,
+    pub machines: Index<Machine>,
     // Watched from the first pool that needs them, so that an unused platform needs no CRD.
     local_templates: OnceCell<Index<LocalMachineTemplate>>,
     aws_templates: OnceCell<Index<AWSMachineTemplate>>,

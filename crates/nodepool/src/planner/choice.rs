@@ -103,10 +103,9 @@ impl<'a> Choice<'a> {
         let finished = state.as_ref().filter(|state| state.finished);
         let finished = finished.and_then(|state| state.template.spec.version.as_deref());
         let mut findings = checks::of_spec(cluster, pool, finished);
-        findings.push(Finding::validated(
-            condition::VALID_MACHINE_CONFIG,
-            &inputs.config,
-        ));
+        let valid = (inputs.config.as_ref().map_err(Clone::clone))
+            .and_then(|_| config::check_core(pool, &inputs.core));
+        findings.push(Finding::validated(condition::VALID_MACHINE_CONFIG, &valid));
         findings.extend(platform.findings());
         let endpoint = endpoint(observed)
             .map_err(|finding| findings.push(finding))
@@ -159,7 +158,7 @@ impl<'a> Choice<'a> {
     }
 
     fn read_wanted(&self) -> Option<Target> {
-        let revision = self.inputs.config.as_ref().ok()?.revision.clone()?;
+        let revision = self.inputs.revision()?.clone();
         let blueprint = self
             .scope
             .platform
@@ -373,6 +372,11 @@ impl<'a> Choice<'a> {
                 owners.retain(|owner| owner.kind != cluster.kind);
                 owners.push(cluster);
             }
+        }
+        let core = &self.inputs.core;
+        if !core.is_empty() && config::check_core(self.scope.pool, core).is_ok() {
+            let names = Vec::from_iter(core.iter().map(String::as_str));
+            annotate(&mut meta, config::CORE_ANNOTATION, names.join(","));
         }
         if let Some(Target {
             revision: Some(revision),

@@ -29,6 +29,7 @@ use crate::config::{Config, ConfigError, Sources};
 use crate::mirror::{ConfigCopy, Mirror, Role};
 use crate::owned::Owned;
 use crate::owner::PoolRef;
+use crate::revision::PackedRevision;
 use crate::tokens::Credential;
 use crate::tuning::{self, TuningError};
 
@@ -36,6 +37,8 @@ use crate::tuning::{self, TuningError};
 pub struct Inputs {
     pub(crate) config: Result<Config, ConfigError>,
     pub(crate) tuning: Result<Vec<ConfigCopy>, TuningError>,
+    /// The names of the cluster's core ConfigMaps.
+    core: BTreeSet<String>,
 }
 
 impl Inputs {
@@ -43,7 +46,13 @@ impl Inputs {
         Self {
             config: Config::read(cluster, pool, sources),
             tuning: tuning::copies(pool, sources),
+            core: sources.core_names(),
         }
+    }
+
+    /// The revision that the pool asks for, if its configuration and release are valid.
+    pub fn revision(&self) -> Option<&PackedRevision> {
+        self.config.as_ref().ok()?.revision.as_ref()
     }
 
     pub(crate) fn copies(&self) -> impl Iterator<Item = &ConfigCopy> {

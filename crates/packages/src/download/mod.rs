@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use hostel_api::backoff::Backoff;
 use indicatif::ProgressBar;
-use rattler_package_streaming::ExtractError;
 use reqwest::StatusCode;
 use url::Url;
 
@@ -56,7 +55,7 @@ pub(crate) async fn package(
     claim
         .fill(move |directory| {
             download.verify()?;
-            unpack(&download.archive, directory)
+            unpack(&download.archive, directory).map_err(failed_to("unpack", &download.archive))
         })
         .await
 }
@@ -179,13 +178,14 @@ impl Download {
     }
 }
 
-fn unpack(archive: &Path, directory: &Path) -> Result<(), Error> {
-    let unpacked = rattler_package_streaming::fs::extract(archive, directory);
-    unpacked.map(drop).map_err(|error| {
-        let cause = match error {
-            ExtractError::IoError(cause) | ExtractError::CouldNotCreateDestination(cause) => cause,
-            other => io::Error::other(other),
-        };
-        failed_to("unpack", archive)(cause)
-    })
+/// A `.conda` package is a zip file that holds its files as `pkg-*.tar.zst`. Older ones are `.tar.bz2`.
+fn unpack(archive: &Path, directory: &Path) -> io::Result<()> {
+    let file = File::open(archive)?;
+    if archive.extension().is_some_and(|it| it == "bz2") {
+        return tar::Archive::new(bzip2::read::MultiBzDecoder::new(file)).unpack(directory);
+    }
+    let name = archive.file_stem().unwrap_or_default().display();
+    let mut zip = zip::ZipArchive::new(file)?;
+    let files = zip.by_name(&format!("pkg-{name}.tar.zst"))?;
+    tar::Archive::new(zstd::Decoder::new(files)?).unpack(directory)
 }

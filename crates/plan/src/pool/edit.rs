@@ -1,16 +1,13 @@
 //! The reasons, nodes and waves of a valid change to a pool that exists.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::collections::BTreeSet;
 
-use hostel_api::capi::{CLONED_FROM_ANNOTATION, Machine};
 use hostel_api::node_pool::{NodePool, Taint, TaintEffect, UpgradeType};
 use hostel_nodepool::{
     capi,
     changes::{self, Effect, FieldChange, Subject},
-    tokens,
 };
 use hostel_reconcile::ObjectKey;
-use kube::ResourceExt;
 
 use super::Target;
 use crate::{
@@ -253,23 +250,10 @@ impl Edit<'_> {
         reasons
     }
 
-    /// How many machines need no replacing, as when an unfinished rollout is taken back.
     fn machines_on_target(&self) -> u32 {
-        let (Some(running), Some(to)) = (self.running, &self.to.revision) else {
-            return 0;
-        };
-        if self.rollout() == Action::InPlace {
-            return 0;
-        }
-        let user_data = Some(tokens::user_data_secret_name(
-            &self.after.pool.name_any(),
-            &to.id(),
-        ));
-        let is_on_target = |machine: &&Arc<Machine>| {
-            let template = machine.annotations().get(CLONED_FROM_ANNOTATION);
-            machine.spec.bootstrap.data_secret_name == user_data
-                && template.or(self.from.template.as_ref()) == self.to.template.as_ref()
-        };
-        running.machines().filter(is_on_target).count() as u32
+        let running = self.running.filter(|_| self.rollout() == Action::Replace);
+        running.map_or(0, |it| {
+            (self.to).machines_on_it(&self.after.pool, it, self.from.template.as_ref())
+        })
     }
 }

@@ -1,6 +1,8 @@
 //! What the input does to one pool.
 
+mod create;
 mod edit;
+mod target;
 
 use std::{
     cmp::Reverse,
@@ -13,14 +15,13 @@ use hostel_api::{conditions, node_pool::NodePool, version::Release};
 use hostel_nodepool::{
     Owned, capi, checks,
     condition::{PROGRAMS_UNAVAILABLE, ROLLOUT_BLOCKED},
-    planner::{Programs, Reasons},
-    revision::Revision,
+    planner::{self, Programs, Reasons},
 };
 use hostel_reconcile::ObjectKey;
 use hostel_tuning::Preview;
 use jiff::Timestamp;
 
-use self::edit::Edit;
+use self::{edit::Edit, target::Target};
 use crate::{
     baseline::Baseline,
     proposal::{Dependency, Proposal, pruned},
@@ -36,19 +37,6 @@ pub(crate) struct Planner<'a> {
     now: Timestamp,
     before: Planners,
     after: Planners,
-}
-
-/// What the planners give a pool's nodes.
-struct Target {
-    /// `None` for a pool whose configuration is broken and whose nodes cannot be asked.
-    revision: Option<Rc<Revision>>,
-    template: Option<String>,
-    tuning: Rc<Preview>,
-    /// `None` offline, and where users bring the machines.
-    size: Option<i32>,
-    is_paused: bool,
-    /// Whether some node runs another revision than new machines get today. The same on both sides.
-    has_outdated_nodes: bool,
 }
 
 impl<'a> Planner<'a> {
@@ -125,12 +113,7 @@ impl<'a> Planner<'a> {
                 };
                 edit.explain(plan);
             }
-            None => {
-                plan.reasons
-                    .push(Action::Create.because("the pool does not exist yet"));
-                plan.nodes = capi::desired_replicas(&after.pool, None).unsigned_abs();
-                plan.added = plan.nodes;
-            }
+            None => create::explain(&after.pool, &to, running, plan),
         }
         Ok(())
     }
@@ -274,35 +257,35 @@ impl<'a> Planner<'a> {
         }
         // The nodes of a pool that is held or paused run something older than its spec.
         let runs = (last.target.take()).filter(|it| it.revision.is_some());
-        let runs = runs.or(last.wanted.filter(|_| {
-            before.is_none_or(|it| it.pool.spec.tuning_config.is_empty()) || old_tuning.is_some()
-        }));
-        let mut target = |it: Option<hostel_nodepool::planner::Target>,
-                          tuning,
-                          size: Option<i32>,
-                          is_paused| Target {
-            revision: it
-                .as_ref()
-                .and_then(|it| self.after.unpack(it.revision.as_ref()?)),
-            template: it.as_ref().and_then(|it| it.template()).map(str::to_owned),
-            tuning,
-            size: size.filter(|_| running.is_some()),
-            is_paused,
-            has_outdated_nodes: last.has_outdated_nodes,
-        };
-        let mut from = target(
-            runs,
-            old_tuning.unwrap_or_default(),
-            last.size,
-            last.is_paused,
-        );
-        let to = target(next.wanted, tuning, next.size, stays_paused);
+        let is_tuning_known =
+            before.is_none_or(|it| it.pool.spec.tuning_config.is_empty()) || old_tuning.is_some();
+        let runs = runs.or(last.wanted.take().filter(|_| is_tuning_known));
+        (last.size, next.size) = running.map_or((None, None), |_| (last.size, next.size));
+        next.is_paused = stays_paused;
+        let to = self.target(next.wanted.as_ref(), tuning, &next);
+        let mut from = self.target(runs.as_ref(), old_tuning.unwrap_or_default(), &last);
         if from.revision.is_none() {
             from.template = before.map_or(to.template.clone(), |it| {
                 capi::template(&it.cluster, &it.pool)
             });
         }
         Ok((from, to))
+    }
+
+    fn target(
+        &mut self,
+        target: Option<&planner::Target>,
+        tuning: Rc<Preview>,
+        reasons: &Reasons,
+    ) -> Target {
+        Target {
+            revision: target.and_then(|it| self.after.unpack(it.revision.as_ref()?)),
+            template: target.and_then(|it| it.template()).map(str::to_owned),
+            tuning,
+            size: reasons.size,
+            is_paused: reasons.is_paused,
+            has_outdated_nodes: reasons.has_outdated_nodes,
+        }
     }
 }
 

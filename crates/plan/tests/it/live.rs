@@ -190,7 +190,17 @@ async fn the_controller_does_what_was_predicted() {
         ("replace", 3, 3),
         "the pause had stopped",
     );
+
+    // The pool goes without its finalizer, and a new one of its name would take over that Machine.
     controller.abort();
+    let released = Patch::Merge(json!({"metadata": {"finalizers": null}}));
+    let (pools, params) = (site.pools(), PatchParams::default());
+    pools.patch("a", &params, &released).await.unwrap();
+    pools.delete("a", &Default::default()).await.unwrap();
+    let same = site.plan(&[pool(json!({}))]).await;
+    expect(&same, ("create", 4, 0), "takes over");
+    let other = site.plan(&[pool(json!({"config": [{"name": "k"}]}))]).await;
+    expect(&other, ("replace", 1, 1), "another configuration");
 }
 
 #[tokio::test]

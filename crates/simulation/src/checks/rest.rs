@@ -6,7 +6,7 @@ use hostel_api::conditions;
 use hostel_api::node_pool::NodePool;
 use hostel_api::node_update::NodeUpdate;
 use hostel_machines::simulation::is_deleting;
-use hostel_nodepool::config;
+use hostel_nodepool::planner::Inputs;
 use hostel_scaler::simulation::AppWrapper;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
@@ -109,9 +109,8 @@ impl World {
             return None;
         }
         let sources = sources(self.store.objects.get(&name));
-        let revision = config::revision(&self.fixtures.cluster, pool, &sources)
-            .unwrap()
-            .id();
+        let inputs = Inputs::read(&self.fixtures.cluster, pool, &sources);
+        let revision = inputs.revision().unwrap().id.clone();
         let instance_type = &pool.spec.platform.local.as_ref().unwrap().instance_type;
         let mut names = machines.iter().map(|machine| machine.name_any());
         let outdated = names.find(|name| {

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::world::{World, config_map, file};
 use crate::owned::boots_from;
-use crate::{config, tokens};
+use crate::tokens;
 
 #[derive(Clone, Debug)]
 enum Event {
@@ -95,7 +95,7 @@ proptest! {
             "apiVersion": "machineconfiguration.openshift.io/v1", "kind": "KubeletConfig",
             "metadata": {"name": "k"}, "spec": {"kubeletConfig": {"maxPods": 9, "cpuCFSQuota": false}},
         })];
-        let revision = |world: &World| config::revision(&world.cluster, &world.pool, &world.sources).unwrap().id();
+        let revision = World::revision;
         let mut plain = World::new(json!({}));
         plain.configure(documents.each_ref().map(Value::to_string).join("\n---\n"));
 

@@ -7,12 +7,6 @@ use crate::changes::{self, Effect};
 use crate::planner::Programs;
 use crate::{capi, config};
 
-fn revision(world: &World) -> String {
-    config::revision(&world.cluster, &world.pool, &world.sources)
-        .unwrap()
-        .id()
-}
-
 fn aws(options: Value) -> Value {
     let mut aws = json!({"instanceType": "m5.large", "ami": "ami-1", "subnet": {"id": "subnet-1"}});
     aws.as_object_mut()
@@ -66,8 +60,8 @@ fn revisions_and_template_names_are_pinned() {
         "placement": {"marketType": "Spot", "spot": {"maxPrice": "0.5"}},
     }));
     let identities = [
-        revision(&World::new(json!({}))),
-        revision(&configured),
+        World::revision(&World::new(json!({}))),
+        configured.revision(),
         template(json!({})),
         template(json!({"platform": simulated})),
         template(aws(json!({}))),
@@ -91,7 +85,7 @@ fn only_what_reaches_a_node_is_in_the_revision() {
     let with = |configuration| {
         let mut world = World::new(json!({}));
         world.cluster.spec.configuration = typed(configuration);
-        revision(&world)
+        world.revision()
     };
     let plain = with(json!(null));
     assert_eq!(
@@ -105,7 +99,7 @@ fn only_what_reaches_a_node_is_in_the_revision() {
 
     let mut world = World::new(json!({"release": {"image": "mirror.invalid/k8s:v1.34.3"}}));
     world.cluster.spec.release.image = "1.35.0".to_owned();
-    assert_eq!(revision(&world), plain);
+    assert_eq!(world.revision(), plain);
 }
 
 #[test]
@@ -222,6 +216,6 @@ fn a_configuration_too_large_to_store_is_refused() {
             .config_maps
             .push(super::world::config_map(name, "config", &text));
     }
-    let error = config::revision(&world.cluster, &world.pool, &world.sources).unwrap_err();
+    let error = world.inputs().config.err().unwrap();
     assert!(matches!(error, config::ConfigError::TooLarge(_)), "{error}");
 }

@@ -1,10 +1,14 @@
 //! Edits that lose something by mistake, none of which may cost a node.
 
+use std::sync::Arc;
+
 use jiff::SignedDuration;
+use kube::ResourceExt;
 use serde_json::json;
 
 use super::world::{World, config_map, file, typed};
 use crate::condition::*;
+use crate::config::{CORE_ANNOTATION, CORE_LABEL};
 
 #[test]
 fn a_slip_in_the_configuration_holds_the_rollout_until_it_is_taken_out() {
@@ -30,6 +34,24 @@ fn a_slip_in_the_configuration_holds_the_rollout_until_it_is_taken_out() {
         world.settle();
         assert_eq!(world.tokens().len(), 2);
     }
+}
+
+#[test]
+fn a_core_config_map_that_vanishes_holds_the_rollout_until_the_pool_lets_it_go() {
+    let mut core = config_map("core", "config", &file("a", "text").to_string());
+    let label = (CORE_LABEL.to_owned(), "true".to_owned());
+    Arc::make_mut(&mut core).metadata.labels = Some([label].into());
+    let mut world = World::new(json!({}));
+    world.sources.generated = vec![core];
+    world.settle();
+
+    world.sources.generated.clear();
+    assert_eq!(world.settle(), ["status"]);
+    assert!(world.message(ROLLOUT_BLOCKED).contains("ConfigMap core"));
+
+    world.pool.annotations_mut().remove(CORE_ANNOTATION);
+    world.settle();
+    assert_eq!(world.tokens().len(), 2);
 }
 
 #[test]

@@ -14,7 +14,7 @@ use kube::ResourceExt;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::config::{GENERATED_LABEL, Sources};
+use crate::config::{CORE_LABEL, GENERATED_LABEL, Sources};
 use crate::owned::Owned;
 use crate::planner::{self, Inputs, Observed, Programs, teardown};
 use crate::tokens::{Credential, Token, lifecycle};
@@ -108,6 +108,14 @@ impl World {
         self.set(json!({"config": [{"name": "config"}]}));
     }
 
+    pub fn inputs(&self) -> Inputs {
+        Inputs::read(&self.cluster, &self.pool, &self.sources)
+    }
+
+    pub fn revision(&self) -> String {
+        self.inputs().revision().unwrap().id.clone()
+    }
+
     /// Plans once and applies it. Returns the writes, those to the pool included.
     pub fn pass(&mut self) -> Vec<String> {
         let generated = self
@@ -115,7 +123,8 @@ impl World {
             .config_maps
             .iter()
             .filter(|it| it.labels().contains_key(GENERATED_LABEL));
-        self.sources.generated = generated.cloned().collect();
+        (self.sources.generated).retain(|it| it.labels().contains_key(CORE_LABEL));
+        self.sources.generated.extend(generated.cloned());
         let plan = if self.pool.metadata.deletion_timestamp.is_some() {
             teardown::plan(&Arc::new(self.pool.clone()), &self.owned, self.now)
         } else {
@@ -124,7 +133,7 @@ impl World {
                 cluster: Arc::new(self.cluster.clone()),
                 ignition_ca: Some("CA".to_owned()),
                 programs: self.programs.clone(),
-                inputs: Arc::new(Inputs::read(&self.cluster, &self.pool, &self.sources)),
+                inputs: Arc::new(self.inputs()),
                 owned: self.owned.clone(),
                 taken_names: self
                     .owned

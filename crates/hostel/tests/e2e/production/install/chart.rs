@@ -46,14 +46,14 @@ async fn the_chart_renders_what_install_renders() {
         ("--shards east,7 --cluster-selector tier=gold".to_owned(), json!({"shards": ["east", 7], "clusterSelector": "tier=gold"})),
         ("--node-address 192.0.2.1 --alerts".to_owned(), json!({"nodeAddress": "192.0.2.1", "alerts": true})),
         (
-            "--image-pull-policy Always --replicas 3 --env HOSTEL_LOG_FORMAT=text --env NO=no:#{{x}} \
+            "--image-pull-policy Always --replicas 3 --env HOSTEL_LOG_FORMAT=text --env NO=no:#{{x}} --env A=$name \
              --ignition-address boot.example:8443 --ignition-service-type ClusterIP \
              --ignition-service-annotation example.com/internal=true --image-mirror mirror.example/k8s \
              --dns-image mirror.example/dns:1 --certificate-lifetime 720h --machine-controllers built-in \
              --service-monitor --dashboard"
                 .to_owned(),
             json!({
-                "imagePullPolicy": "Always", "replicas": 3, "env": {"HOSTEL_LOG_FORMAT": "text", "NO": "no:#{{x}}"},
+                "imagePullPolicy": "Always", "replicas": 3, "env": {"HOSTEL_LOG_FORMAT": "text", "NO": "no:#{{x}}", "A": "$name"},
                 "ignitionAddress": "boot.example:8443", "ignitionServiceType": "ClusterIP",
                 "ignitionServiceAnnotations": {"example.com/internal": true}, "imageMirror": "mirror.example/k8s",
                 "dnsImage": "mirror.example/dns:1", "certificateLifetime": "720h", "machineControllers": "built-in",
