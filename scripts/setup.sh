@@ -70,6 +70,13 @@ need_build_tools() {
     need_rust
 }
 
+need_vm_tools() {
+    need qemu-system-x86_64 qemu-system-x86 qemu-system-x86
+    need qemu-img qemu-utils qemu-img
+    need dnsmasq dnsmasq-base dnsmasq
+    need mmdebstrap "mmdebstrap debian-archive-keyring e2fsprogs" mmdebstrap
+}
+
 # Naming the whole workspace selects the same features as the tests do, so the two share their dependencies' builds.
 build_hostel() {
     cargo build --manifest-path "$root/Cargo.toml" --locked --workspace --bin hostel --bin hostel-node "$@"

@@ -12,7 +12,7 @@ use kube::{CustomResource, CustomResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{capi::MachineAddress, conditions::Condition};
+use crate::{capi::MachineAddress, conditions::Condition, node_pool::LocalVm};
 
 pub const GROUP: &str = "infrastructure.hostel.dev";
 
@@ -46,6 +46,9 @@ pub struct LocalMachineSpec {
     /// The instance type whose capacity a simulated node reports.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub instance_type: Option<String>,
+    /// Makes the node a virtual machine.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub vm: Option<LocalVm>,
     /// Set by the machine controller.
     #[serde(rename = "providerID", skip_serializing_if = "Option::is_none")]
     pub provider_id: Option<String>,

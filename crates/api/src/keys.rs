@@ -19,6 +19,12 @@ pub const APPLIED: &str = "hostel.dev/applied";
 pub const INITIALIZING_TAINT: &str = "hostel.dev/initializing";
 /// Label `true` on simulated Nodes.
 pub const SIMULATED: &str = "hostel.dev/simulated";
+/// Annotation on a NodePool that the scaler made: the pool that it was made from.
+pub const SCALER_TEMPLATE: &str = "hostel.dev/scaler-template";
+/// Annotation on a NodePool. A new value rolls it onto today's programs and defaults.
+pub const REFRESH: &str = "hostel.dev/refresh";
+/// The controller's copy of [`REFRESH`], which counts once that is removed.
+pub const REFRESHED: &str = "hostel.dev/refreshed";
 
 /// Annotation on a restored Machine with the UID that its host was made under.
 pub const HOST_UID: &str = "hostel.dev/host-uid";

@@ -57,6 +57,11 @@ pub struct NodeSpec {
     pub manage_pod_network: bool,
     #[serde(default)]
     pub kernel_arguments: Vec<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub real_time_kernel: bool,
+    /// A digest of the disks, file systems and groups that only a first boot makes, if there are any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first_boot: Option<String>,
     /// KubeletConfiguration fields to merge over the agent's defaults.
     #[serde(default)]
     pub kubelet: serde_json::Map<String, serde_json::Value>,

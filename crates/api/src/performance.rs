@@ -5,7 +5,14 @@ use std::collections::BTreeMap;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
+use crate::manifest::{self, Document};
+
 pub const API_VERSION: &str = "performance.openshift.io/v2";
+/// They lack some of the later fields, and have no others.
+const OLDER_VERSIONS: [&str; 2] = [
+    "performance.openshift.io/v1",
+    "performance.openshift.io/v1alpha1",
+];
 pub const KIND: &str = "PerformanceProfile";
 
 /// Splits a node's CPUs and memory between the system and latency-sensitive pods.
@@ -19,6 +26,24 @@ pub struct PerformanceProfile {
     /// Present in objects that were exported from a cluster.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub status: Option<serde_json::Value>,
+}
+
+impl PerformanceProfile {
+    pub fn is_version(api_version: &str) -> bool {
+        api_version == API_VERSION || OLDER_VERSIONS.contains(&api_version)
+    }
+
+    /// Converts the older versions, which always kept interrupts off the isolated CPUs.
+    pub fn read(document: &Document) -> Result<Self, manifest::Error> {
+        let mut profile: Self = document.decode()?;
+        if profile.api_version != API_VERSION {
+            profile
+                .spec
+                .globally_disable_irq_load_balancing
+                .get_or_insert(true);
+        }
+        Ok(profile)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

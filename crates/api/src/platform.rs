@@ -9,7 +9,8 @@ pub use crate::common::PlatformType;
 use crate::{
     aws_machine::{AWSMachine, AWSMachineTemplate},
     infra::{LocalMachine, LocalMachineTemplate, UserMachine},
-    node_pool::{NodePool, NodePoolPlatform},
+    keys,
+    node_pool::{LocalVm, NodePool, NodePoolPlatform},
 };
 
 /// What a simulated pool has if it names no type.
@@ -79,6 +80,8 @@ pub enum Hardware<'a> {
         instance_type: &'a str,
         disk_gib: Option<u64>,
     },
+    /// A virtual machine on the operator's machine.
+    LocalVm(&'a LocalVm),
     /// Machines that users bring.
     Unknown,
 }
@@ -90,7 +93,7 @@ impl<'a> Hardware<'a> {
             Self::Simulated { instance_type } | Self::VirtualMachine { instance_type, .. } => {
                 Some(instance_type)
             }
-            Self::ManagementHost | Self::Unknown => None,
+            Self::ManagementHost | Self::LocalVm(_) | Self::Unknown => None,
         }
     }
 
@@ -98,7 +101,7 @@ impl<'a> Hardware<'a> {
     pub fn programs(self) -> ProgramSource {
         match self {
             Self::ManagementHost => ProgramSource::OperatorCache,
-            Self::VirtualMachine { .. } => ProgramSource::IgnitionServer,
+            Self::VirtualMachine { .. } | Self::LocalVm(_) => ProgramSource::IgnitionServer,
             Self::Unknown => ProgramSource::OwnDownload,
             Self::Simulated { .. } => ProgramSource::NotNeeded,
         }
@@ -126,7 +129,60 @@ impl ProgramSource {
     }
 }
 
+/// What the operating system of a pool's nodes can do with their configuration.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct NodeSystem {
+    /// Ignition runs at the first boot, and so can make partitions and file systems.
+    pub runs_ignition: bool,
+    /// The agent can boot another kernel, if the machine has it.
+    pub chooses_kernel: bool,
+    /// A file there would stop the boot.
+    pub has_read_only_usr: bool,
+}
+
 impl NodePool {
+    pub fn node_system(&self) -> NodeSystem {
+        let has_own_image = (self.spec.platform.aws.as_ref()).is_some_and(|it| it.ami.is_some());
+        let (runs_ignition, chooses_kernel, has_read_only_usr) = match self.hardware() {
+            Hardware::ManagementHost | Hardware::Simulated { .. } => (false, false, false),
+            // The default image is Flatcar.
+            Hardware::VirtualMachine { .. } => (true, has_own_image, !has_own_image),
+            Hardware::LocalVm(_) => (true, true, false),
+            Hardware::Unknown => (false, true, false),
+        };
+        NodeSystem {
+            runs_ignition,
+            chooses_kernel,
+            has_read_only_usr,
+        }
+    }
+
+    /// The value of the last refresh that was asked for. Removing the annotation asks for nothing.
+    pub fn refresh(&self) -> Option<&str> {
+        let given = |key| {
+            self.metadata
+                .annotations
+                .as_ref()?
+                .get(key)
+                .filter(|it| !it.is_empty())
+        };
+        given(keys::REFRESH)
+            .or(given(keys::REFRESHED))
+            .map(String::as_str)
+    }
+
+    /// What, beside its own text, makes the pool's tuning be worked out anew when it changes.
+    pub fn tuning_basis(&self) -> Option<String> {
+        let hardware = match self.hardware() {
+            Hardware::LocalVm(vm) => Some(format!("{} CPUs in {} sockets", vm.cpus, vm.numa_nodes)),
+            _ => self.named_instance_type().map(str::to_owned),
+        };
+        match self.refresh() {
+            Some(refresh) => Some(format!("{}\n{refresh}", hardware.unwrap_or_default())),
+            None => hardware,
+        }
+    }
+
     pub fn platform(&self) -> Platform {
         self.spec.platform.type_.describe()
     }
@@ -148,9 +204,10 @@ impl NodePoolPlatform {
                 let local = self.local.as_ref();
                 let named = local.and_then(|it| it.instance_type.as_deref());
                 let instance_type = named.unwrap_or(DEFAULT_SIMULATED_TYPE);
-                match local.is_some_and(|it| it.simulated) {
-                    true => (named, Hardware::Simulated { instance_type }),
-                    false => (named, Hardware::ManagementHost),
+                match local.map(|it| (it.simulated, &it.vm)) {
+                    Some((true, _)) => (named, Hardware::Simulated { instance_type }),
+                    Some((_, Some(vm))) => (named, Hardware::LocalVm(vm)),
+                    _ => (named, Hardware::ManagementHost),
                 }
             }
             PlatformType::Aws => {

@@ -69,14 +69,11 @@ impl Verdict {
 }
 
 /// Identifies what a verdict depends on: the `tuning` texts of the pool's mirrored ConfigMaps,
-/// in any order, and the pool's instance type.
-pub fn input_hash<'a>(
-    texts: impl IntoIterator<Item = &'a str>,
-    instance_type: Option<&'a str>,
-) -> String {
+/// in any order, and its [`tuning_basis`](crate::node_pool::NodePool::tuning_basis).
+pub fn input_hash<'a>(texts: impl IntoIterator<Item = &'a str>, basis: Option<&'a str>) -> String {
     let mut parts: Vec<&str> = texts.into_iter().collect();
     parts.sort_unstable();
-    parts.push(instance_type.unwrap_or_default());
+    parts.push(basis.unwrap_or_default());
     digest(parts)
 }
 

@@ -2,6 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
+use jiff::civil::{Date, date};
 use serde::{Deserialize, Serialize};
 
 /// How many minor versions a kubelet may be behind its API server.
@@ -22,6 +23,17 @@ impl KubeVersion {
             major,
             minor,
             patch,
+        }
+    }
+
+    /// Whether the Kubernetes project had stopped patching this minor version by `today`.
+    pub fn has_ended(self, today: Date) -> bool {
+        match self.minor {
+            ..=34 => true,
+            35 => today > date(2027, 2, 28),
+            36 => today > date(2027, 6, 28),
+            37 => today > date(2027, 10, 28),
+            _ => false,
         }
     }
 }

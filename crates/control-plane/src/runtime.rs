@@ -243,7 +243,7 @@ impl From<hostel_reconcile::Error> for RuntimeError {
 #[async_trait]
 pub trait Runtime: Send + Sync {
     /// Refuses a version that it cannot run.
-    fn supports(&self, version: KubeVersion) -> Result<(), RuntimeError>;
+    async fn supports(&self, version: KubeVersion) -> Result<(), RuntimeError>;
 
     /// Whether components run as [`Plane`] asks, behind Services, probed, and with copies side by
     /// side. Otherwise each runs once.

@@ -10,9 +10,10 @@ use hostel_api::conditions::{self, Condition};
 use hostel_api::hosted_cluster::{HostedCluster, recovery};
 use hostel_api::keys;
 use hostel_api::node_pool::{AutoScaling, NodePool, PlatformType};
+use hostel_api::version::Release;
 use hostel_reconcile::ObjectKey;
 use hostel_scaler::Claim;
-use jiff::Timestamp;
+use jiff::{Timestamp, tz::TimeZone};
 use kube::api::ObjectMeta;
 use serde::Serialize;
 
@@ -305,6 +306,15 @@ fn cluster_view(cluster: &HostedCluster, pools: Vec<PoolView>) -> ClusterView {
     });
     if cluster.data_loss().is_some() && standing.state == State::Pending {
         standing.state = State::Blocked;
+    }
+    // A local cluster runs the pinned packages, for which there is nothing later.
+    if let Ok(Release { version, .. }) = cluster.spec.release.image.parse()
+        && version.has_ended(TimeZone::UTC.to_datetime(Timestamp::now()).date())
+        && cluster.spec.platform.type_ != PlatformType::Local
+    {
+        let warning =
+            format!("Kubernetes {version} is past its end of life and gets no fixes; upgrade it");
+        standing.warnings.push(warning);
     }
     ClusterView {
         standing,

@@ -33,7 +33,12 @@ impl Software for Agent {
 
     async fn run(&self, connection: Connection, machine: PaperMachine) {
         let name = machine.node_name.clone();
-        let tuned = tuning::Host::paper(machine.shape.cpus, machine.spec.kernel_arguments.clone());
+        let arch = serde_json::from_value(machine.shape.arch.into()).ok();
+        let tuned = tuning::Host::paper(
+            machine.shape.cpus,
+            arch,
+            machine.spec.kernel_arguments.clone(),
+        );
         tokio::join!(
             tuning::run(connection.clone(), name.clone(), tuned),
             update::run(connection, name, PaperHost(machine)),

@@ -128,6 +128,16 @@ impl Netlink {
         added.map_err(to_io).to(format_args!("add the link {name}"))
     }
 
+    /// Makes a link a port of a bridge, and brings it up.
+    pub async fn plug_into(&self, link: u32, bridge: u32) -> Result<()> {
+        let port = LinkUnspec::new_with_index(link)
+            .controller(bridge)
+            .up()
+            .build();
+        let set = self.handle.link().set(port).execute().await;
+        set.map_err(to_io).to("plug a link into the bridge")
+    }
+
     /// Brings a link up, and returns its index.
     pub async fn set_up(&self, name: &str) -> Result<u32> {
         let index = self.index(name).await?;
@@ -288,7 +298,8 @@ fn route_message(destination: Ipv4Net, hop: Hop) -> RouteMessage {
     .build()
 }
 
-fn hardware_address(address: Ipv4Addr) -> Vec<u8> {
+/// The MAC address that goes with a node's IP address.
+pub fn hardware_address(address: Ipv4Addr) -> Vec<u8> {
     const LOCALLY_ADMINISTERED: [u8; 2] = [0x02, 0x68];
     [&LOCALLY_ADMINISTERED[..], &address.octets()].concat()
 }

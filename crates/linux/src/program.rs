@@ -2,7 +2,10 @@
 
 use std::{io, process::Stdio};
 
+use nix::sys::{prctl::set_pdeathsig, signal::Signal};
 use tokio::{io::AsyncWriteExt, process::Command};
+
+use crate::Attempt;
 
 /// Gives `input` to the command and returns its output. A failure carries what it complained of.
 pub async fn run(command: impl Into<Command>, input: &str) -> io::Result<String> {
@@ -31,6 +34,24 @@ pub async fn run(command: impl Into<Command>, input: &str) -> io::Result<String>
         complaint.trim(),
         output.status
     )))
+}
+
+/// [`run`] without input, with an error that names the command. No word may be a secret.
+pub async fn call(words: &[&str]) -> crate::Result<String> {
+    let mut command = Command::new(words.first().unwrap_or(&""));
+    command.args(words.iter().skip(1));
+    run(command, "")
+        .await
+        .to(format_args!("run `{}`", words.join(" ")))
+}
+
+/// Has the kernel end the command's process with the thread that starts it, however that ends.
+pub fn end_with_parent(command: &mut Command) {
+    // SAFETY: between fork and exec the closure makes one system call and touches no shared memory.
+    #[allow(unsafe_code)]
+    unsafe {
+        command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?));
+    }
 }
 
 /// An nftables script that removes the table, whether or not it exists. Followed by the table's

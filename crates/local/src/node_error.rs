@@ -37,6 +37,8 @@ pub enum NodeError {
     NameInUse(String),
     #[error("the Machine has no user data to boot from")]
     NoUserData,
+    #[error("HOSTEL_VM_ACCELERATOR must be kvm or tcg")]
+    UnknownAccelerator,
     #[error("there is no node at {}", .0.display())]
     NoSuchNode(PathBuf),
     #[error("{} is not an image archive: {reason}; make one with `docker save` or `podman save`", path.display())]

@@ -53,8 +53,13 @@ impl LocalProvider {
     ) -> Result<Instance, NodeError> {
         let id = &request.id;
         let sandbox = sandbox_of(&self.home, id);
-        Network::load(&self.home)?.ok_or(NodeError::NoNetwork)?;
+        let network = Network::load(&self.home)?.ok_or(NodeError::NoNetwork)?;
         let supervisor = self.supervisor().await?;
+        if spec.vm.is_some() {
+            supervisor
+                .ensure(&network.dhcp_unit(&self.toolchain)?)
+                .await?;
+        }
         let is_ours = match owner(&sandbox)? {
             Some(owner) if owner != *id => return Err(NodeError::NameInUse(id.name.clone())),
             owner => owner.is_some(),
@@ -114,6 +119,7 @@ impl LocalProvider {
                 hostname: id.name.clone(),
                 command: vec!["node".to_owned(), "agent".to_owned()],
                 images: Some(images::directory(&self.home, &id.namespace)),
+                vm: spec.vm.clone(),
                 ..Spec::default()
             })
             .await?;
@@ -123,7 +129,7 @@ impl LocalProvider {
             address: address.into(),
             provider_id: provider_id(id),
             instance_type: spec.instance_type,
-            shares_kernel: true,
+            shares_kernel: spec.vm.is_none(),
             labels: Default::default(),
         };
         let identity = serde_json::to_vec(&identity).to("encode the machine's identity")?;

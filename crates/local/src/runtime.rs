@@ -255,8 +255,8 @@ impl ProcessRuntime {
 
 #[async_trait]
 impl Runtime for ProcessRuntime {
-    fn supports(&self, version: KubeVersion) -> Result<(), RuntimeError> {
-        self.toolchain.check_version(version).map_err(failed)
+    async fn supports(&self, version: KubeVersion) -> Result<(), RuntimeError> {
+        self.toolchain.check_version(version).await.map_err(failed)
     }
 
     fn is_orchestrated(&self) -> bool {

@@ -35,6 +35,11 @@ pub struct NodeConfig {
     pub(crate) pull_secret_name: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub(crate) trust_bundle_name: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) real_time_kernel: bool,
+    /// The pool's `hostel.dev/refresh`. It means nothing but that the revision is another.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub refresh: Option<String>,
 }
 
 impl NodeConfig {
@@ -85,15 +90,10 @@ impl NodeConfig {
         units.chain(users).chain(paths).collect()
     }
 
-    /// What has no effect on a machine that its user brings, where the agent only writes files.
-    pub fn not_applied_when_joining(&self) -> Vec<String> {
-        let users = self.system.users.keys();
-        let users =
-            users.map(|name| format!("user {name} (accounts and SSH keys are yours to set up)"));
-        let arguments = (!self.kernel_arguments().is_empty()).then(|| {
-            let arguments = self.kernel_arguments().join(" ");
-            format!("kernel arguments {arguments} (the boot loader is yours to edit)")
-        });
-        users.chain(arguments).collect()
+    /// This without what the first release reported as having no effect.
+    pub fn without_disks_and_kernel(&self) -> Self {
+        let mut config = self.clone();
+        (config.system.first_boot, config.real_time_kernel) = Default::default();
+        config
     }
 }

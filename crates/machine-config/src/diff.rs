@@ -33,6 +33,8 @@ impl NodeConfig {
             proxy,
             pull_secret_name,
             trust_bundle_name,
+            real_time_kernel,
+            refresh,
         } = self;
         let mut changes = Vec::new();
         for (path, before, after) in differing(&system.entries, &new.system.entries) {
@@ -44,6 +46,16 @@ impl NodeConfig {
             &system.kernel_arguments,
             &new.system.kernel_arguments,
         ));
+        if *real_time_kernel != new.real_time_kernel {
+            let kind = if new.real_time_kernel {
+                "realtime"
+            } else {
+                "default"
+            };
+            changes.push(format!("kernel type changed to {kind}"));
+        }
+        let first_boot = [system, &new.system].map(|it| it.first_boot.named());
+        changes.extend(named("Ignition's", &first_boot[0], &first_boot[1]));
         changes.extend(named("kubelet setting", kubelet, &new.kubelet));
         changes.extend(named("mirrors of registry", registries, &new.registries));
         for (what, before, after) in [
@@ -54,6 +66,7 @@ impl NodeConfig {
             ),
             ("pull secret", pull_secret_name, &new.pull_secret_name),
             ("trust bundle", trust_bundle_name, &new.trust_bundle_name),
+            ("annotation hostel.dev/refresh", refresh, &new.refresh),
         ] {
             if before != after {
                 let [before, after] = [before, after].map(|v| v.as_deref().unwrap_or("none"));

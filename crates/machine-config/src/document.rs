@@ -62,6 +62,8 @@ const MACHINE_CONFIG_API: &str = "machineconfiguration.openshift.io/v1";
 pub(crate) const NO_FIPS: &str =
     "hostel cannot run nodes in FIPS mode, and will not run them without it unasked; remove this";
 
+pub(crate) const KERNEL_TYPE: &str = "spec.kernelType";
+
 const TO_REMOVE: &str = "put the configuration back, or, to remove it from the nodes, take the \
     ConfigMap out of the pool's spec.config";
 
@@ -73,6 +75,7 @@ pub(crate) struct Fragment {
     pub kubelet: Map<String, Value>,
     pub runtime_log_level: Option<String>,
     pub registries: Registries,
+    pub real_time_kernel: bool,
 }
 
 /// A document whose kind and name are known.
@@ -233,8 +236,17 @@ fn machine_config(
     if spec.take("fips")? {
         return Err(Error::at("spec.fips", NO_FIPS));
     }
-    if !matches!(spec.take::<String>("kernelType")?.as_str(), "" | "default") {
-        unused.push("spec.kernelType".to_owned());
+    let kernel_type: String = spec.take("kernelType")?;
+    match kernel_type.as_str() {
+        "" | "default" => {}
+        // Whether a node can have the real-time kernel is decided for the merged whole.
+        "realtime" | "64k-pages" => unused.push(KERNEL_TYPE.to_owned()),
+        _ => {
+            return Err(Error::at(
+                KERNEL_TYPE,
+                "must be default, realtime or 64k-pages",
+            ));
+        }
     }
     let config = Value::Object(spec.take("config")?);
     let ignition::Read {
@@ -262,6 +274,7 @@ fn machine_config(
     Ok(Fragment {
         system,
         appends,
+        real_time_kernel: kernel_type == "realtime",
         ..Fragment::default()
     })
 }

@@ -10,6 +10,7 @@ mod document;
 mod error;
 mod fields;
 mod ignition;
+mod inventory;
 mod invitation;
 mod kernel;
 mod kubelet;
@@ -29,6 +30,7 @@ pub use diff::Change;
 pub use document::{Kind, Source};
 pub use error::Error;
 pub use fields::check_metadata;
+pub use inventory::{INVENTORY_PATH, Inventory, UnitState};
 pub use invitation::{Invitation, InvitationError};
 pub use limits::MAX_PAYLOAD_BYTES;
 pub use merge::{ClusterSettings, Merged, merge};
@@ -39,5 +41,5 @@ pub use proxy::Proxy;
 pub use software::{
     AGENT_SERVICE, Download, PROGRAMS_PATH, PROGRAMS_URL_PATH, Software, agent_unit,
 };
-pub use system::{Account, Contents, Entry, EntryKind};
+pub use system::{Account, Contents, Entry, EntryKind, User};
 pub use user_data::UserData;

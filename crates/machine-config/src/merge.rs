@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use hostel_api::version::KubeVersion;
+use hostel_api::{platform::NodeSystem, version::KubeVersion};
 
 use crate::{
     config::NodeConfig,
-    document::{Fragment, Kind, NO_FIPS, Source},
+    document::{Fragment, KERNEL_TYPE, Kind, NO_FIPS, Source},
     error::{Error, Result},
     fields::canonical_json,
-    ignition::Budget,
+    ignition::{Budget, FirstBoot},
     kubelet,
     limits::{
         MAX_CONTENT_BYTES, MAX_DOCUMENTS, MAX_ENTRIES, MAX_KERNEL_ARGUMENT_BYTES, MAX_WEIGHT,
@@ -48,6 +48,27 @@ pub struct Merged {
 }
 
 impl Merged {
+    /// Drops what nodes with this `system` cannot act on, and refuses what would stop their boot.
+    /// Returns the fields that depend on the system and do take effect, which it takes out of `unsupported`.
+    pub fn fit_to(&mut self, system: NodeSystem) -> Result<Vec<String>> {
+        let config = &mut self.config;
+        let mut paths = config.system.entries.keys();
+        if let Some(path) = paths.find(|path| system.has_read_only_usr && paths::is_under_usr(path))
+        {
+            let problem = "lies in /usr, which is read-only in the pool's image; use /etc or /opt";
+            return Err(Error::at(format!("path {path}"), problem));
+        }
+        config.real_time_kernel &= system.chooses_kernel;
+        if !system.runs_ignition {
+            config.system.first_boot = FirstBoot::default();
+        }
+        let takes_effect = |field: &mut String| match field.ends_with(KERNEL_TYPE) {
+            true => config.real_time_kernel,
+            false => system.runs_ignition && FirstBoot::has_field(field),
+        };
+        Ok(self.unsupported.extract_if(.., takes_effect).collect())
+    }
+
     /// Checks the kubelet's settings as the kubelet of `version` would.
     pub fn checked_for(mut self, version: KubeVersion) -> Result<Self> {
         if let Some(label) = &self.kubelet_config {
@@ -200,7 +221,9 @@ fn overlay(config: &mut NodeConfig, fragment: Fragment) -> Result<()> {
         kubelet,
         runtime_log_level,
         registries,
+        real_time_kernel,
     } = fragment;
+    config.real_time_kernel |= real_time_kernel;
     config.system.overlay(system);
     for (path, more) in appends {
         let Some(Entry {

@@ -31,13 +31,19 @@ const RESERVED: &[(&str, &str)] = &[
     ("/dev", "choose another path"),
 ];
 
-/// Whether a local node sees `path` of its host, which it cannot write.
-pub(crate) fn is_the_hosts(path: &str) -> bool {
-    let is_below = |directory: &&str| Path::new(path).starts_with(directory);
-    let shared = [
+/// Whether `path` is in `/usr`, or in one of the directories that link there.
+pub(crate) fn is_under_usr(path: &str) -> bool {
+    let merged = [
         "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32",
     ];
-    shared.iter().any(is_below) && !is_below(&"/usr/local")
+    merged
+        .iter()
+        .any(|directory| Path::new(path).starts_with(directory))
+}
+
+/// Whether a local node sees `path` of its host, which it cannot write.
+pub(crate) fn is_the_hosts(path: &str) -> bool {
+    is_under_usr(path) && !Path::new(path).starts_with("/usr/local")
 }
 
 /// `path` without repeated slashes and `.` components.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use hostel_api::names::digest;
 use hostel_api::node_spec::{NODE_SPEC_PATH, NodeSpec, REGISTRATION_PATH, Registration};
 use serde::de::DeserializeOwned;
 
@@ -9,12 +10,13 @@ use crate::{
     config::NodeConfig,
     error::{Error, Result},
     fields::{canonical_json, typed},
-    ignition::{self, Budget},
+    ignition::{self, Budget, FirstBoot},
+    inventory::{INVENTORY_PATH, Inventory},
     limits::MAX_PAYLOAD_BYTES,
     mirrors,
     paths::{self, PULL_SECRET_PATH, TRUST_DIR},
     software::{Download, Downloads, Software},
-    system::{Entry, System},
+    system::{Entry, System, is_default},
     units, user_data,
 };
 
@@ -39,6 +41,9 @@ pub struct Payload {
 pub fn render(config: &NodeConfig, facts: &ClusterFacts) -> Result<Payload> {
     let mut node = facts.node.clone();
     node.kernel_arguments = config.system.kernel_arguments.clone();
+    node.real_time_kernel = config.real_time_kernel;
+    let first_boot = &config.system.first_boot;
+    node.first_boot = (!is_default(first_boot)).then(|| digest(&canonical_json(first_boot), 16));
     node.kubelet = config.kubelet.clone();
     node.container_runtime.log_level = config.runtime_log_level.clone();
     node.environment = config.proxy.environment(&node);
@@ -93,6 +98,18 @@ impl Payload {
             endpoint: endpoint.to_owned(),
             authorization: user_data::authorization(token).into_bytes().into(),
         };
+        self.with_inventory()
+    }
+
+    pub fn inventory(&self) -> Inventory {
+        Inventory::of(&self.system, &self.entries())
+    }
+
+    /// This payload with its own [`inventory`](Self::inventory) as a file.
+    pub fn with_inventory(mut self) -> Self {
+        // Private, since it holds password hashes.
+        let file = Entry::file(canonical_json(&self.inventory()), 0o600);
+        self.system.entries.insert(INVENTORY_PATH.to_owned(), file);
         self
     }
 
@@ -111,7 +128,7 @@ impl Payload {
         {
             files.extend(self.downloads.to_files());
         }
-        ignition::to_json(&config)
+        ignition::to_json(&config, &self.system.first_boot)
     }
 
     /// Reads what [`to_json`](Self::to_json) wrote, and refuses what it could not apply in full.
@@ -126,7 +143,11 @@ impl Payload {
             serde_json::from_slice(json).map_err(|error| Error::at("payload", error))?;
         let downloads = Downloads::take_from(&mut value)?;
         let read = ignition::read(value, "payload", &mut Budget::new(MAX_PAYLOAD_BYTES))?;
-        if let Some(field) = read.unused.first().or(read.appends.keys().next()) {
+        let unknown = read
+            .unused
+            .iter()
+            .find(|field| !FirstBoot::has_field(field));
+        if let Some(field) = unknown.or(read.appends.keys().next()) {
             return Err(Error::at(
                 field,
                 "this release of hostel cannot apply it; upgrade hostel",

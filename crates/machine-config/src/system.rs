@@ -12,6 +12,8 @@ use std::{
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde::{Deserialize, Serialize};
 
+use crate::ignition::FirstBoot;
+
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
@@ -29,6 +31,8 @@ pub(crate) struct System {
     /// In order and with repeats: `hugepages` belongs to the `hugepagesz` before it.
     #[serde(skip_serializing_if = "is_default")]
     pub kernel_arguments: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub first_boot: FirstBoot,
 }
 
 /// Something in the file system.
@@ -98,7 +102,7 @@ pub enum Account {
 pub struct Contents(Arc<[u8]>);
 
 impl Contents {
-    pub(crate) fn text(&self) -> String {
+    pub fn text(&self) -> String {
         String::from_utf8_lossy(&self.0).into_owned()
     }
 }
@@ -159,7 +163,7 @@ impl Unit {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub(crate) struct User {
+pub struct User {
     #[serde(skip_serializing_if = "is_default")]
     pub ssh_keys: BTreeSet<String>,
     #[serde(skip_serializing_if = "is_default")]
@@ -176,7 +180,7 @@ pub(crate) struct User {
 
 impl User {
     /// Adds the keys of an `authorized_keys` text.
-    pub fn authorize(&mut self, text: &str) {
+    pub(crate) fn authorize(&mut self, text: &str) {
         let keys = text
             .lines()
             .map(str::trim)
@@ -184,7 +188,7 @@ impl User {
         self.ssh_keys.extend(keys.map(str::to_owned));
     }
 
-    pub fn overlay(&mut self, later: Self) {
+    fn overlay(&mut self, later: Self) {
         self.ssh_keys.extend(later.ssh_keys);
         self.groups.extend(later.groups);
         self.password_hash = later.password_hash.or(self.password_hash.take());
@@ -205,5 +209,6 @@ impl System {
             self.users.entry(name).or_default().overlay(user);
         }
         self.kernel_arguments.extend(later.kernel_arguments);
+        self.first_boot.overlay(later.first_boot);
     }
 }

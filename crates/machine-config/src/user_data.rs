@@ -88,7 +88,7 @@ impl UserData {
             }),
             timeouts: None,
         };
-        ignition::to_json(&spec::Config::new(ignition))
+        ignition::to_json(&spec::Config::new(ignition), &Default::default())
     }
 
     pub fn from_json(json: &[u8]) -> Result<Self> {

@@ -14,11 +14,11 @@ pub async fn run() -> anyhow::Result<ExitCode> {
     );
     if !node::is_provisioned() {
         let user_data = drive.join(boot::USER_DATA);
-        node::provision(&std::fs::read(&user_data).on("read", &user_data)?).await?;
+        node::provision(&std::fs::read(&user_data).on("read", &user_data)?, None).await?;
         return Ok(boot::PROVISIONED.into());
     }
     let identity = node::read_json(drive.join(boot::IDENTITY))?;
     let programs = node::read_json(drive.join(boot::PROGRAMS))?;
-    node::run_until_reboot(identity, programs, ProgramSource::Sandbox).await?;
+    node::run_until_reboot(identity, programs, ProgramSource::Sandbox, None).await?;
     Ok(boot::REBOOT.into())
 }

@@ -8,16 +8,12 @@ use std::{
 };
 
 use anyhow::ensure;
-use hostel_agent::{
-    ec2::Document,
-    node::{self, ProgramSource},
-    payload,
-};
-use hostel_linux::{Attempt, boot};
+use hostel_agent::{ec2::Document, node};
+use hostel_linux::Attempt;
 use hostel_machine_config::PROGRAMS_PATH;
 use hostel_packages::Installed;
 
-use super::system::{has_systemd, shares_kernel, systemctl};
+use super::{installed, system::own_os};
 
 const METADATA_SERVICE: &str = "http://169.254.169.254";
 
@@ -46,25 +42,12 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
             Document::ask(METADATA_SERVICE).await?
         }
     };
-    let installed: Installed = node::read_json(PROGRAMS_PATH)?;
-    // Between an update and its reboot, the earlier ones are still in use.
-    if env::current_exe()? == fs::canonicalize(&installed.agent)?
-        && let Err(error) = payload::remove_other_programs(&installed)
-    {
-        tracing::warn!("{error}");
-    }
-    let identity = document.into_identity(shares_kernel());
-    node::run_until_reboot(identity, installed.programs, ProgramSource::Payload).await?;
-    if !has_systemd() {
-        return Ok(boot::REBOOT.into());
-    }
-    systemctl(&["reboot"]).await?;
-    Ok(ExitCode::SUCCESS)
+    installed::run(document.into_identity(own_os(true).is_none())).await
 }
 
 async fn hand_over(user_data: &Path, identity: Option<&Path>) -> anyhow::Result<ExitCode> {
     if !node::is_provisioned() {
-        node::provision(&fs::read(user_data).on("read", user_data)?).await?;
+        node::provision(&fs::read(user_data).on("read", user_data)?, own_os(true)).await?;
     }
     let Installed { agent, .. } = node::read_json(PROGRAMS_PATH)?;
     let mut command = Command::new(&agent);

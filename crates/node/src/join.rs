@@ -1,7 +1,7 @@
 //! `hostel node join`: the agent, on a machine that the user brings.
 
 use std::{
-    fs::{self, File},
+    fs::File,
     io,
     net::UdpSocket,
     path::{Path, PathBuf},
@@ -9,8 +9,11 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context as _, bail, ensure};
-use hostel_agent::node::{self, ProgramSource};
+use anyhow::{Context as _, anyhow, bail, ensure};
+use hostel_agent::{
+    node::{self, NodeError, ProgramSource},
+    os::has_systemd,
+};
 use hostel_api::node_spec::MachineIdentity;
 use hostel_linux::{Attempt, Error};
 use hostel_machine_config::{AGENT_SERVICE as SERVICE, Invitation, agent_unit};
@@ -18,10 +21,10 @@ use hostel_packages::{NodePrograms, Toolchain};
 use nix::unistd::geteuid;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::system::{has_systemd, shares_kernel, systemctl};
+use super::system::{own_os, systemctl};
 
-const ACCEPTED: &str = "/var/lib/hostel/invitation.json";
-const LOCK: &str = "/run/hostel-node.lock";
+pub const ACCEPTED: &str = "/var/lib/hostel/invitation.json";
+pub const LOCK: &str = "/run/hostel-node.lock";
 const FETCH_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Make this machine a node, from the invitation that `hostel node invite` printed
@@ -38,7 +41,7 @@ pub struct Args {
     /// Install and start a systemd service instead of running in the foreground
     #[arg(long)]
     service: bool,
-    /// Reboot this machine when an update in place asks for it, instead of restarting the node's programs
+    /// Reboot this machine for kernel arguments, and for updates in place instead of restarting the node's programs
     #[arg(long)]
     allow_reboot: bool,
 }
@@ -77,15 +80,18 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         eprintln!("Fetching the pool's configuration");
         tokio::time::timeout(
             FETCH_TIMEOUT,
-            node::provision(invitation.user_data.as_bytes()),
+            node::provision(invitation.user_data.as_bytes(), own_os(args.allow_reboot)),
         )
         .await
         .context(
             "the cluster's Ignition server did not answer; check that this machine can reach it",
         )?
-        .context(
-            "cannot join with this invitation; if it is hours old, run `hostel node invite` again",
-        )?;
+        .map_err(|error| match error {
+            NodeError::Fetch(_) => anyhow!(error).context(
+                "cannot join with this invitation; if it is hours old, run `hostel node invite` again",
+            ),
+            _ => error.into(),
+        })?;
         node::write_json(ACCEPTED, &invitation)?;
     }
 
@@ -135,8 +141,7 @@ fn choose(given: Option<Invitation>) -> anyhow::Result<Invitation> {
         (Some(given), _) if !node::has_kubelet_credentials() => Ok(given),
         (Some(given), Some(accepted)) if given.is_for_same_machine(&accepted) => Ok(given),
         (Some(_), Some(accepted)) => bail!(
-            "this machine has already joined a cluster as node {}; to move it, stop the node, reboot, \
-             and remove /etc/hostel, /var/lib/hostel and /var/lib/kubelet",
+            "this machine has already joined a cluster as node {}; to move it, run `hostel node leave` first",
             accepted.machine.node_name
         ),
         (Some(_), None) => bail!(
@@ -150,11 +155,12 @@ async fn run_agent(
     toolchain: &Toolchain,
     allow_reboot: bool,
 ) -> anyhow::Result<()> {
-    identity.shares_kernel = shares_kernel();
+    let os = own_os(allow_reboot);
+    identity.shares_kernel = os.is_none();
     loop {
         let programs = fetch_programs(&identity, toolchain).await?;
         let source = ProgramSource::Toolchain(toolchain.clone());
-        node::run_until_reboot(identity.clone(), programs, source).await?;
+        node::run_until_reboot(identity.clone(), programs, source, os).await?;
         if allow_reboot {
             return systemctl(&["reboot"]).await;
         }
@@ -177,9 +183,13 @@ async fn fetch_programs(
 
 async fn install_service(toolchain: &Toolchain, allow_reboot: bool) -> anyhow::Result<()> {
     let path = Path::new("/etc/systemd/system").join(SERVICE);
-    let settings = ["HOSTEL_PROGRAMS", "HOSTEL_CONDA_CHANNEL"]
-        .into_iter()
-        .filter_map(|name| Some(format!("{name}={}", std::env::var(name).ok()?)));
+    let settings = [
+        "HOSTEL_PROGRAMS",
+        "HOSTEL_CONDA_CHANNEL",
+        "HOSTEL_KUBERNETES_MIRROR",
+    ]
+    .into_iter()
+    .filter_map(|name| Some(format!("{name}={}", std::env::var(name).ok()?)));
     let environment: Vec<_> = settings
         .chain([format!("HOSTEL_CACHE={}", toolchain.cache().display())])
         .collect();
@@ -187,7 +197,8 @@ async fn install_service(toolchain: &Toolchain, allow_reboot: bool) -> anyhow::R
     command.extend(["node", "join"].map(str::to_owned));
     command.extend(allow_reboot.then(|| "--allow-reboot".to_owned()));
     let unit = agent_unit(&command, &environment);
-    fs::write(&path, unit).on("write", &path)?;
+    // Private, since a mirror's URL may hold a password.
+    hostel_linux::file::replace(&path, unit.as_bytes(), 0o600).on("write", &path)?;
     systemctl(&["daemon-reload"]).await?;
     systemctl(&["enable", "--now", SERVICE]).await
 }

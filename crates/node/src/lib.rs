@@ -4,9 +4,12 @@
 mod agent;
 pub mod allocator;
 mod ec2;
+mod installed;
 mod join;
+mod leave;
 pub mod process;
 mod system;
+mod vm;
 
 use std::process::ExitCode;
 
@@ -16,18 +19,24 @@ use tokio::runtime::Builder;
 #[derive(clap::Subcommand)]
 pub enum Command {
     Join(join::Args),
+    Leave(leave::Args),
     /// What a local node's init runs
     #[command(hide = true)]
     Agent,
     /// What the systemd unit of an EC2 instance runs
     #[command(hide = true)]
     Ec2(ec2::Args),
+    /// What the systemd unit of a local virtual machine runs
+    #[command(hide = true)]
+    Vm,
 }
 
 impl Command {
     pub async fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Self::Join(args) => join::run(args).await,
+            Self::Leave(args) => leave::run(args).await,
+            Self::Vm => vm::run().await,
             Self::Agent => agent::run().await,
             Self::Ec2(args) => ec2::run(args).await,
         }

@@ -218,6 +218,7 @@ impl Changes {
         let LocalPlatform {
             simulated,
             instance_type,
+            vm,
         } = local.clone().unwrap_or_default();
         let old = was.local.clone().unwrap_or_default();
         self.note(
@@ -225,6 +226,7 @@ impl Changes {
             template,
             &[
                 ("spec.platform.local.simulated", simulated != old.simulated),
+                ("spec.platform.local.vm", vm != old.vm),
                 (
                     "spec.platform.local.instanceType",
                     instance_type != old.instance_type,

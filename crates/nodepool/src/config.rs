@@ -109,7 +109,9 @@ pub(crate) struct Config {
     pub revision: Option<PackedRevision>,
     pub unsupported: Vec<String>,
     pub not_applied_locally: Vec<String>,
-    pub not_applied_when_joining: Vec<String>,
+    /// The revision that the first release gave the same inputs, if that is another, and the fields
+    /// that it reported in place of acting on them.
+    pub earlier: Option<(PackedRevision, Vec<String>)>,
     pub copies: Vec<ConfigCopy>,
 }
 
@@ -126,20 +128,28 @@ impl Config {
             merged = merged.checked_for(release.version)?;
         }
         check_payload_inputs(cluster, &sources.secrets, &sources.config_maps)?;
-        let (config, unsupported) = (merged.config, merged.unsupported);
+        let newly_applied = merged.fit_to(pool.node_system())?;
+        let (mut config, unsupported) = (merged.config, merged.unsupported);
+        config.refresh = pool.refresh().map(str::to_owned);
         let not_applied_locally = config.not_applied_locally();
-        let not_applied_when_joining = config.not_applied_when_joining();
-        let revision = release.map(|it| {
-            pack(&Revision {
-                kubernetes_version: it.version,
-                config,
-            })
-        });
+        let packed = |config| {
+            let pack_for = |it: &Release| {
+                pack(&Revision {
+                    kubernetes_version: it.version,
+                    config,
+                })
+            };
+            release.as_ref().map(pack_for).transpose()
+        };
+        let earlier = match newly_applied.is_empty() {
+            true => None,
+            false => packed(config.without_disks_and_kernel())?.zip(Some(newly_applied)),
+        };
         Ok(Self {
-            revision: revision.transpose()?,
+            revision: packed(config)?,
+            earlier,
             unsupported,
             not_applied_locally,
-            not_applied_when_joining,
             copies: copies(pool, documents)?,
         })
     }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use hostel_api::conditions::Conditions;
 use hostel_api::{aws_machine::AWSMachineTemplate, infra::LocalMachineTemplate};
 use hostel_api::{capi::MachineSet, hosted_cluster::HostedCluster, keys, node_pool::NodePool};
 use hostel_machine_config::UserData;
@@ -52,6 +53,10 @@ fn owned_by<K: Stored>(pool: &NodePool) -> Vec<Arc<K>> {
 }
 
 fn observe(pool: NodePool) -> Observed {
+    observe_with(pool, Vec::new())
+}
+
+fn observe_with(pool: NodePool, more: Vec<Arc<ConfigMap>>) -> Observed {
     let home = control_plane_namespace(&pool);
     let cluster: HostedCluster = named(management(), &pool.spec.cluster_name);
     let mut config_maps = all_in::<ConfigMap>(&home);
@@ -59,7 +64,7 @@ fn observe(pool: NodePool) -> Observed {
     config_maps.retain(|it| label(&it.metadata, keys::NODE_POOL) == Some(&pool.name_any()));
     let is_generated = |it: &&Arc<ConfigMap>| it.labels().contains_key(keys::GENERATED_LABEL);
     let sources = Sources {
-        config_maps: all_in("clusters"),
+        config_maps: [all_in("clusters"), more].concat(),
         secrets: all_in("clusters"),
         generated: config_maps.iter().filter(is_generated).cloned().collect(),
     };
@@ -156,4 +161,40 @@ fn tokens_and_user_data_open_and_a_later_token_is_refused() {
         let refusal = Token::from_secret(&secret);
         assert!(matches!(refusal, Err(TokenError::Newer { .. })));
     }
+}
+
+#[test]
+fn a_file_system_that_was_only_reported_waits_for_a_rollout_that_the_user_asks_for() {
+    let config = serde_json::json!({
+        "apiVersion": "machineconfiguration.openshift.io/v1", "kind": "MachineConfig", "metadata": {"name": "data"},
+        "spec": {"config": {"ignition": {"version": "3.2.0"}, "storage": {"filesystems": [{"device": "/dev/xvdb", "format": "xfs"}]}}},
+    });
+    let map = serde_json::json!({"metadata": {"namespace": "clusters", "name": "data"}, "data": {"config": config.to_string()}});
+    let map: Arc<ConfigMap> = Arc::new(serde_json::from_value(map).unwrap());
+    let rolls = |was_reported: bool, refresh: Option<&str>| {
+        let mut pool: NodePool = named(management(), "cloud");
+        (pool.spec.config)
+            .push(serde_json::from_value(serde_json::json!({"name": "data"})).unwrap());
+        (pool.annotations_mut())
+            .extend(refresh.map(|it| (keys::REFRESH.to_owned(), it.to_owned())));
+        if was_reported {
+            let text = "these have no effect: ConfigMap data, MachineConfig data, spec.config.storage.filesystems";
+            let all = &mut pool.status.as_mut().unwrap().conditions;
+            let mut conditions = Conditions::new(all, None, released::now());
+            conditions.set("UnsupportedFields", true, "UnsupportedFields", text);
+            *all = conditions.into_vec();
+        }
+        let observed = observe_with(pool, vec![Arc::clone(&map)]);
+        let writes = writes(&planner::plan(
+            &observed,
+            released::now(),
+            &mut Credential::random,
+        ));
+        writes
+            .iter()
+            .any(|write| write.contains("MachineDeployment"))
+    };
+    assert!(!rolls(true, None));
+    assert!(rolls(true, Some("1")));
+    assert!(rolls(false, None));
 }

@@ -76,8 +76,8 @@ pub(crate) fn copies(pool: &NodePool, sources: &Sources) -> Result<Vec<ConfigCop
                     return Err(TuningError::TooLarge(tuned_bytes));
                 }
             }
-            (performance::API_VERSION, performance::KIND) => {
-                document.decode::<PerformanceProfile>()?;
+            (version, performance::KIND) if PerformanceProfile::is_version(version) => {
+                PerformanceProfile::read(document)?;
                 if let Some((first, _)) = profile.replace((name.clone(), yaml)) {
                     return Err(TuningError::TwoProfiles(first, name));
                 }
@@ -119,7 +119,7 @@ pub(crate) fn copies(pool: &NodePool, sources: &Sources) -> Result<Vec<ConfigCop
 pub(crate) fn gate(
     cluster: &HostedCluster,
     wanted: Option<&[ConfigCopy]>,
-    instance_type: Option<&str>,
+    basis: Option<&str>,
     live: &[Arc<ConfigMap>],
 ) -> Gate {
     let served = cluster
@@ -134,7 +134,7 @@ pub(crate) fn gate(
         .filter_map(|map| text(map, Role::Tuned.key()).ok())
         .collect(),
     };
-    let inputs = (!texts.is_empty()).then(|| input_hash(texts, instance_type));
+    let inputs = (!texts.is_empty()).then(|| input_hash(texts, basis));
     // One that lost its label is missing from the pool's configuration, so it must count as missing.
     let counts = |map: &&ConfigMap| {
         label(&map.metadata, ROLE_LABEL) != Some(ROLE_GENERATED)

@@ -1,7 +1,7 @@
 //! Building the objects that the operator writes.
 
-use hostel_api::{keys::MANAGED_BY, names::digest};
-use hostel_reconcile::Object;
+use hostel_api::{keys::MANAGED_BY, names::digest, numa::NodeResourceTopology};
+use hostel_reconcile::{Filter, Object};
 use k8s_openapi::{
     api::{
         core::v1::ConfigMap,
@@ -9,9 +9,11 @@ use k8s_openapi::{
     },
     apimachinery::pkg::apis::meta::v1::OwnerReference,
 };
-use kube::api::ObjectMeta;
-use serde::{Serialize, ser::Error as _};
+use kube::{Resource, api::ObjectMeta};
+use serde::{Deserialize, Serialize, ser::Error as _};
 use serde_json::{Value, json};
+
+use crate::exporter::POOL_LABEL;
 
 /// Value of the managed-by label.
 pub(crate) const OWNER: &str = "numa";
@@ -19,6 +21,18 @@ pub(crate) const RBAC: &str = "rbac.authorization.k8s.io";
 pub(crate) const TOPOLOGY_GROUP: &str = "topology.node.k8s.io";
 pub(crate) const TOPOLOGIES: &str = "noderesourcetopologies";
 pub(crate) const CONFIG_KEY: &str = "config.yaml";
+
+/// A node's report, without its contents.
+#[derive(Clone, Resource, Serialize, Deserialize)]
+#[resource(inherit = NodeResourceTopology)]
+pub(crate) struct Report {
+    metadata: ObjectMeta,
+}
+
+/// Selects the exporters' DaemonSets, ConfigMaps and reports.
+pub(crate) fn of_exporters() -> Filter {
+    Filter::labels(format!("{MANAGED_BY}={OWNER},{POOL_LABEL}"))
+}
 
 /// Where objects go, and what they go with.
 #[derive(Clone, Copy)]

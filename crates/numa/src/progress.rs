@@ -3,6 +3,7 @@
 use hostel_api::conditions::Conditions;
 
 /// The reason for a request that failed. It is tried again.
+pub(crate) const UNSUPPORTED: &str = "UnsupportedFields";
 pub(crate) const INTERNAL_ERROR: &str = "InternalError";
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -57,11 +57,23 @@ pub(crate) async fn follow<K: Object>(cache: &Cache<K>, wake: &Wake) {
     cache.ready().await;
 }
 
-/// Like [`follow`], but only for a node's labels and version.
+/// Like [`follow`], but only for objects that are new.
+pub(crate) async fn follow_arrivals<K: Object>(cache: &Cache<K>, wake: &Wake) {
+    let wake = Arc::clone(wake);
+    cache.on_change(move |old, _| {
+        if old.is_none() {
+            wake();
+        }
+    });
+    cache.ready().await;
+}
+
+/// Like [`follow`], but only for a node's labels, spec and version.
 pub(crate) async fn follow_nodes(nodes: &Cache<Node>, wake: &Wake) {
     let wake = Arc::clone(wake);
     nodes.on_change(move |old, new| {
         if old.map(Node::labels) != new.map(Node::labels)
+            || old.map(|it| &it.spec) != new.map(|it| &it.spec)
             || old.map(kubelet_version) != new.map(kubelet_version)
         {
             wake();

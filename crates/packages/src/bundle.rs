@@ -76,11 +76,8 @@ impl Toolchain {
         let for_runc = libraries(&[&here.runc], &[])?;
         let runc_libraries = layout.add("runc-libraries", "lib", for_runc).await?;
         let runc = self.runc(Some(runc_libraries)).await?;
-        let for_others = libraries(
-            &[&here.containerd, &here.ctr, &here.shim, &here.nft],
-            &here.library_dirs,
-        )?;
-        let library_dir = layout.add("libraries", "lib", for_others).await?;
+        let for_nft = libraries(&[&here.nft], &here.library_dirs)?;
+        let library_dir = layout.add("libraries", "lib", for_nft).await?;
 
         let runtime = [&here.containerd, &here.ctr, &here.shim, &here.nft, &runc];
         let runtime = layout.add("runtime", "bin", named(runtime)).await?;

@@ -12,6 +12,7 @@ use crate::error::{Error, failed_to, root_cause};
 
 const NAME: &str = "conda-forge";
 
+#[derive(Clone)]
 pub(crate) struct Channel {
     base: Url,
     extra_ca: Option<PathBuf>,
@@ -115,13 +116,7 @@ impl Channel {
                 channel_on(default.as_str()),
             )
         });
-        let base = Url::parse(&address)
-            .ok()
-            .filter(|url| ["https", "http", "file"].contains(&url.scheme()));
-        let base = base.ok_or_else(|| Error::Settings {
-            origin,
-            reason: "the conda-forge mirror must be an https://, http:// or file:// URL".to_owned(),
-        })?;
+        let base = Self::at(origin, &address)?.base;
         Ok(Self {
             proxy: proxies.remove(base.scheme()).flatten(),
             extra_ca: ssl_verify
@@ -131,10 +126,26 @@ impl Channel {
         })
     }
 
-    pub fn url_of(&self, platform: &str, file: &str) -> Url {
+    /// Any server, with none of conda's settings. `origin` says where `address` came from.
+    pub fn at(origin: String, address: &str) -> Result<Self, Error> {
+        let base = Url::parse(address)
+            .ok()
+            .filter(|url| ["https", "http", "file"].contains(&url.scheme()));
+        let base = base.ok_or_else(|| Error::Settings {
+            origin,
+            reason: "a mirror must be an https://, http:// or file:// URL".to_owned(),
+        })?;
+        Ok(Self {
+            base,
+            extra_ca: None,
+            proxy: None,
+        })
+    }
+
+    pub fn url_of(&self, directory: &str, file: &str) -> Url {
         let mut url = self.base.clone();
         if let Ok(mut path) = url.path_segments_mut() {
-            path.pop_if_empty().extend([platform, file]);
+            path.pop_if_empty().extend(directory.split('/')).push(file);
         }
         url
     }

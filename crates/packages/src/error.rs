@@ -3,19 +3,17 @@ use std::path::{Path, PathBuf};
 
 use hostel_api::version::KubeVersion;
 
+use crate::DEFAULT_VERSION;
+
 /// Each message is complete, with its cause and remedy, because it also ends up in conditions.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot tell where to keep downloads: set HOSTEL_CACHE")]
     NoCache,
     #[error(
-        "hostel has no download of {what} {version}; choose one of {known}, or add a directory with that version's programs to HOSTEL_PROGRAMS"
+        "hostel has no download of Kubernetes {version}; choose a released version, such as {DEFAULT_VERSION}, or add a directory with that version's programs to HOSTEL_PROGRAMS"
     )]
-    UnknownVersion {
-        what: &'static str,
-        version: KubeVersion,
-        known: String,
-    },
+    UnknownVersion { version: KubeVersion },
     #[error(
         "hostel has no download of {package} for {platform}; add a directory with its programs to HOSTEL_PROGRAMS"
     )]
@@ -24,7 +22,7 @@ pub enum Error {
         platform: &'static str,
     },
     #[error(
-        "cannot download {url}: {reason}; check the network, HTTPS_PROXY and SSL_CERT_FILE, or set HOSTEL_CONDA_CHANNEL to a conda-forge mirror"
+        "cannot download {url}: {reason}; check the network, HTTPS_PROXY and SSL_CERT_FILE, or name a mirror in HOSTEL_CONDA_CHANNEL or HOSTEL_KUBERNETES_MIRROR"
     )]
     Download { url: String, reason: String },
     #[error(
@@ -47,6 +45,8 @@ pub enum Error {
         "cannot fetch the package {package} with apt: {reason}; install it yourself, or add a directory with its programs to HOSTEL_PROGRAMS"
     )]
     Apt { package: String, reason: String },
+    #[error("cannot assemble the VM image; {} says why. It takes root, and a Debian mirror, which HOSTEL_DEBIAN_MIRROR can name", log.display())]
+    VmImage { log: PathBuf },
     #[error("{program} is missing from {}; delete that directory to fetch it again", directory.display())]
     Incomplete { program: String, directory: PathBuf },
 }

@@ -1,4 +1,5 @@
-//! Finds the programs that hostel runs: the user's own, else pinned conda-forge packages, else the distribution's.
+//! Finds the programs that hostel runs: the user's own, else pinned conda-forge packages, else the
+//! Kubernetes project's releases or the distribution's packages.
 //!
 //! Whatever is fetched or built lands in one cache. With a warm cache a lookup is a few `stat` calls.
 
@@ -14,8 +15,10 @@ mod image;
 mod pins;
 mod programs;
 mod progress;
+mod release;
 mod relocate;
 mod toolchain;
+mod vm_image;
 
 use std::path::PathBuf;
 
@@ -25,6 +28,7 @@ pub use image::{BUSYBOX_IMAGE, COREDNS_IMAGE, HostelImage, PAUSE_IMAGE, write_pr
 pub use pins::{DEFAULT_VERSION, known_versions};
 pub use programs::{NetworkPrograms, NodePrograms, ServerPrograms};
 pub use toolchain::Toolchain;
+pub use vm_image::VmPrograms;
 
 /// The directory that `variable` names, else `hostel` in the XDG directory `xdg_variable`, whose default is `under_home`.
 pub fn user_directory(variable: &str, xdg_variable: &str, under_home: &str) -> Option<PathBuf> {

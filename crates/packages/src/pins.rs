@@ -66,7 +66,7 @@ pub fn known_versions() -> Vec<KubeVersion> {
     versions.filter(complete).collect()
 }
 
-fn has(package: &str, version: KubeVersion) -> bool {
+pub(crate) fn has(package: &str, version: KubeVersion) -> bool {
     pins_of(package).any(|pin| pin.version.parse().ok() == Some(version))
 }
 
@@ -83,19 +83,7 @@ pub(crate) fn find(
         return Ok(first);
     };
     let found = pins_of(package).find(|pin| pin.version.parse().ok() == Some(version));
-    found.ok_or_else(|| {
-        let known: Vec<String> = known_versions().iter().map(ToString::to_string).collect();
-        let what = if has(SERVER, version) {
-            package
-        } else {
-            "Kubernetes"
-        };
-        Error::UnknownVersion {
-            what,
-            version,
-            known: known.join(", "),
-        }
-    })
+    found.ok_or(Error::UnknownVersion { version })
 }
 
 #[cfg(test)]
@@ -112,14 +100,7 @@ mod tests {
 
     #[cfg(target_arch = "x86_64")]
     #[test]
-    fn an_unknown_version_lists_the_known_ones() {
+    fn the_default_version_is_pinned() {
         assert!(known_versions().is_sorted() && known_versions().contains(&DEFAULT_VERSION));
-        let message = find(SERVER, Some(KubeVersion::new(1, 99, 0)))
-            .unwrap_err()
-            .to_string();
-        assert!(
-            message.contains("Kubernetes 1.99.0") && message.contains("1.33.4, 1.34.0"),
-            "{message}"
-        );
     }
 }

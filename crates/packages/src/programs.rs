@@ -6,7 +6,7 @@ use std::process::Command;
 use hostel_api::version::KubeVersion;
 use serde::{Deserialize, Serialize};
 
-use crate::pins;
+use crate::{pins, release};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ServerPrograms {
@@ -28,7 +28,7 @@ pub struct NodePrograms {
     pub runc: PathBuf,
     pub cni_dir: PathBuf,
     pub nft: PathBuf,
-    /// For `LD_LIBRARY_PATH`.
+    /// For nft's `LD_LIBRARY_PATH`.
     pub library_dirs: Vec<PathBuf>,
     /// OCI archives to import.
     pub images: Vec<PathBuf>,
@@ -37,10 +37,10 @@ pub struct NodePrograms {
 }
 
 impl NodePrograms {
-    /// For the front of `PATH`: containerd looks for the shim, the shim for runc, and kube-proxy for nft.
+    /// For the front of `PATH`: containerd looks for the shim, and the shim for runc.
     pub fn search_dirs(&self) -> Vec<PathBuf> {
         // runc is first because the directory of a distribution's shim may hold another.
-        [&self.runc, &self.shim, &self.nft]
+        [&self.runc, &self.shim]
             .iter()
             .filter_map(|program| program.parent())
             .map(Path::to_owned)
@@ -49,8 +49,11 @@ impl NodePrograms {
 
     /// The kubelet of `version`, if the cache that these programs came from has it by now.
     pub fn cached_kubelet(&self, version: KubeVersion) -> Option<PathBuf> {
-        let package = pins::find(pins::NODE, Some(version)).ok()?.entry_name();
-        Some(self.roots.first()?.join(package).join("bin/kubelet")).filter(|path| path.is_file())
+        let in_cache = match pins::find(pins::NODE, Some(version)) {
+            Ok(pin) => pin.entry_name() + "/bin/kubelet",
+            Err(_) => release::entry_name("kubelet", version) + "/kubelet",
+        };
+        Some(self.roots.first()?.join(in_cache)).filter(|path| path.is_file())
     }
 
     /// The cache is named whole, so that the programs of a later version appear in a node that is running.

@@ -15,25 +15,34 @@ use crate::channel::Channel;
 use crate::image::Image;
 use crate::pins::{self, CLIENT, NODE, SERVER};
 use crate::progress::Progress;
-use crate::{Error, NetworkPrograms, NodePrograms, ServerPrograms, debian, download, relocate};
+use crate::{
+    Error, NetworkPrograms, NodePrograms, ServerPrograms, debian, download, release, relocate,
+};
 
 const SHIM: &str = "containerd-shim-runc-v2";
 
-#[derive(Clone, Debug)]
+/// No `Debug`: a mirror's URL may hold a password.
+#[derive(Clone)]
 pub struct Toolchain {
-    cache: Cache,
+    pub(crate) cache: Cache,
+    /// Without one, only the pinned versions can be had.
+    pub(crate) kubernetes_mirror: Option<String>,
     /// From `HOSTEL_PROGRAMS`.
     user_dirs: Vec<PathBuf>,
     /// What the user's Kubernetes programs said their versions are.
     reported_versions: Arc<Mutex<HashMap<PathBuf, KubeVersion>>>,
-    progress: Progress,
+    pub(crate) progress: Progress,
 }
 
 impl Toolchain {
-    /// Follows `HOSTEL_CACHE` and `HOSTEL_PROGRAMS`.
+    /// Follows `HOSTEL_CACHE`, `HOSTEL_PROGRAMS` and `HOSTEL_KUBERNETES_MIRROR`.
     pub fn from_env() -> Result<Self, Error> {
         let cache = crate::user_directory("HOSTEL_CACHE", "XDG_CACHE_HOME", ".cache");
         let mut toolchain = Self::new(cache.ok_or(Error::NoCache)?);
+        let mirror = std::env::var(release::MIRROR)
+            .ok()
+            .filter(|it| !it.is_empty());
+        toolchain.kubernetes_mirror = mirror.or(Some(release::OFFICIAL.to_owned()));
         toolchain.user_dirs = directories_in("HOSTEL_PROGRAMS");
         match toolchain
             .user_dirs
@@ -57,6 +66,7 @@ impl Toolchain {
             cache: Cache {
                 root: std::path::absolute(&cache).unwrap_or(cache),
             },
+            kubernetes_mirror: None,
             user_dirs: Vec::new(),
             reported_versions: Arc::default(),
             progress: Progress::default(),
@@ -88,16 +98,23 @@ impl Toolchain {
         &self.cache.root
     }
 
-    /// Refuses, without any I/O, a version whose control plane certainly cannot be had.
-    pub fn check_version(&self, version: KubeVersion) -> Result<(), Error> {
-        if self.user_dirs.is_empty() {
-            pins::find(SERVER, Some(version))?;
+    /// Fails for a version whose control plane cannot be had. At most, it asks the mirror for a checksum.
+    pub async fn check_version(&self, version: KubeVersion) -> Result<(), Error> {
+        const PROGRAM: &str = "kube-apiserver";
+        let cached = self
+            .cache
+            .entries()
+            .join(release::entry_name(PROGRAM, version));
+        if pins::has(SERVER, version)
+            || cached.is_dir()
+            || self.users(PROGRAM, version).await.is_some()
+        {
+            return Ok(());
         }
-        Ok(())
+        self.published_checksum(PROGRAM, version).await.map(drop)
     }
 
     pub async fn server_programs(&self, version: KubeVersion) -> Result<ServerPrograms, Error> {
-        self.check_version(version)?;
         let server = |name| self.kubernetes(SERVER, name, version);
         let (kube_apiserver, etcd) =
             try_join!(server("kube-apiserver"), self.pinned("etcd", "bin", "etcd"))?;
@@ -142,7 +159,7 @@ impl Toolchain {
             runc,
             cni_dir: host_local.parent().unwrap_or(&host_local).to_owned(),
             nft: network.nft,
-            library_dirs: [containerd.1, network.library_dirs].concat(),
+            library_dirs: network.library_dirs,
             images,
             roots: Vec::new(),
         };
@@ -192,16 +209,26 @@ impl Toolchain {
     }
 
     /// The user's program counts only if it is of this version: a cluster must run what it says it runs.
+    async fn users(&self, name: &str, version: KubeVersion) -> Option<PathBuf> {
+        for program in executables(&self.user_dirs, name) {
+            if self.version_of(&program).await == Some(version) {
+                return Some(program);
+            }
+        }
+        None
+    }
+
     async fn kubernetes(
         &self,
         package: &'static str,
         name: &str,
         version: KubeVersion,
     ) -> Result<PathBuf, Error> {
-        for program in executables(&self.user_dirs, name) {
-            if self.version_of(&program).await == Some(version) {
-                return Ok(program);
-            }
+        if let Some(program) = self.users(name, version).await {
+            return Ok(program);
+        }
+        if !pins::has(package, version) {
+            return Box::pin(self.released(name, version)).await;
         }
         program_in(
             self.conda_package(package, Some(version)).await?,
@@ -222,25 +249,31 @@ impl Toolchain {
         }
     }
 
+    /// A program of the user's or of this machine's.
+    pub(crate) fn installed(&self, package: &str, name: &str) -> Result<PathBuf, Error> {
+        let on_path = directories_in("PATH")
+            .into_iter()
+            .filter(|directory| directory.is_absolute());
+        let usual = ["/usr/sbin", "/usr/bin", "/sbin"].map(PathBuf::from);
+        let directories =
+            Vec::from_iter(self.user_dirs.iter().cloned().chain(on_path).chain(usual));
+        executables(&directories, name)
+            .into_iter()
+            .next()
+            .ok_or_else(|| Error::NotInstalled {
+                program: name.to_owned(),
+                package: package.to_owned(),
+            })
+    }
+
     /// A program that conda-forge lacks, and the directories of the libraries that came with it.
     async fn distributed(
         &self,
         package: &str,
         name: &str,
     ) -> Result<(PathBuf, Vec<PathBuf>), Error> {
-        let on_path = directories_in("PATH")
-            .into_iter()
-            .filter(|directory| directory.is_absolute());
-        let usual = ["/usr/sbin", "/usr/bin", "/sbin"].map(PathBuf::from);
-        let directories: Vec<PathBuf> = self
-            .user_dirs
-            .iter()
-            .cloned()
-            .chain(on_path)
-            .chain(usual)
-            .collect();
-        if let Some(program) = executables(&directories, name).first() {
-            return Ok((program.clone(), Vec::new()));
+        if let Ok(program) = self.installed(package, name) {
+            return Ok((program, Vec::new()));
         }
         if !debian::is_this_system() {
             let package = package.trim_end_matches("-static").to_owned();
@@ -371,6 +404,5 @@ mod tests {
             .await
             .unwrap_err();
         assert!(error.to_string().contains("HOSTEL_PROGRAMS"), "{error}");
-        assert!(!toolchain.cache().exists());
     }
 }

@@ -1,14 +1,17 @@
 //! How things are before the input is applied.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use hostel_api::{
     hosted_cluster::HostedCluster,
     manifest::{self, Document},
     node_pool::NodePool,
-    version::Release,
+    version::{KubeVersion, Release},
 };
-use hostel_packages::Toolchain;
+use hostel_packages::{Error, Toolchain};
 use hostel_reconcile::ObjectKey;
 use k8s_openapi::{
     ByteString,
@@ -93,7 +96,8 @@ pub struct Baseline {
     pub(crate) running: BTreeMap<ObjectKey, Running>,
     /// Live, an object that is not here does not exist. Offline, it may just not be in the files.
     pub(crate) is_live: bool,
-    pub(crate) toolchain: Option<Toolchain>,
+    /// Why the operator could not get the programs of a version.
+    pub(crate) unavailable: BTreeMap<KubeVersion, String>,
 }
 
 impl Baseline {
@@ -111,26 +115,46 @@ impl Baseline {
         })
     }
 
-    /// Takes the operator to have the programs that `toolchain` has. Without one it has every version.
-    pub fn with_programs(self, toolchain: Toolchain) -> Self {
-        Self {
-            toolchain: Some(toolchain),
-            ..self
+    /// Finds the versions in `input` that `toolchain` certainly cannot get. A mirror that does not
+    /// answer shows nothing, since the operator may well reach it.
+    pub async fn with_programs(mut self, toolchain: &Toolchain, input: &Input) -> Self {
+        let release_of = |document: &Document| {
+            document.value["spec"]["release"]["image"]
+                .as_str()?
+                .parse::<Release>()
+                .ok()
+        };
+        let releases = input.pools.values().filter_map(release_of);
+        let mut versions = BTreeSet::from_iter(releases.map(|it| it.version));
+        for known in self
+            .objects
+            .pools
+            .values()
+            .filter(|it| it.object.hardware().programs().is_the_operator())
+        {
+            let runs = known
+                .object
+                .status
+                .as_ref()
+                .and_then(|it| it.version.as_ref()?.parse().ok());
+            versions.retain(|version| Some(*version) != runs);
         }
+        for version in versions {
+            match toolchain.check_version(version).await {
+                Err(error @ Error::UnknownVersion { .. }) => {
+                    drop(self.unavailable.insert(version, error.to_string()))
+                }
+                Err(_) => break,
+                Ok(()) => {}
+            }
+        }
+        self
     }
 
     /// Why the operator could not get the programs of a release. It has those that a pool runs.
     pub(crate) fn lacks_programs(&self, image: &str) -> Option<String> {
         let version = image.parse::<Release>().ok()?.version;
-        let problem = self.toolchain.as_ref()?.check_version(version).err()?;
-        let runs_it = |pool: &NodePool| {
-            pool.hardware().programs().is_the_operator()
-                && pool
-                    .status
-                    .iter()
-                    .any(|it| it.version == Some(version.to_string()))
-        };
-        (!self.objects.pools.values().any(|it| runs_it(&it.object))).then(|| problem.to_string())
+        self.unavailable.get(&version).cloned()
     }
 }
 

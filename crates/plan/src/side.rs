@@ -226,6 +226,8 @@ impl Planners {
             &spec.config,
             texts,
             tuned,
+            pool.refresh(),
+            pool.node_system(),
         );
         let inputs = self.inputs.entry(format!("{key:?}")).or_insert_with(|| {
             let sources = Sources {

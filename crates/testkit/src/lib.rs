@@ -30,9 +30,18 @@ const TIME_LIMIT: Duration = Duration::from_secs(300);
 /// Asks `probe` until it has an answer, and fails the test if it never does.
 pub async fn eventually<T, F: Future<Output = Option<T>>>(
     what: &str,
+    probe: impl FnMut() -> F,
+) -> T {
+    within(TIME_LIMIT, what, probe).await
+}
+
+/// [`eventually`], for what takes longer.
+pub async fn within<T, F: Future<Output = Option<T>>>(
+    limit: Duration,
+    what: &str,
     mut probe: impl FnMut() -> F,
 ) -> T {
-    let deadline = Instant::now() + TIME_LIMIT;
+    let deadline = Instant::now() + limit;
     let mut pause = Duration::from_millis(10);
     loop {
         if let Some(answer) = probe().await {
@@ -40,7 +49,7 @@ pub async fn eventually<T, F: Future<Output = Option<T>>>(
         }
         assert!(Instant::now() < deadline, "gave up waiting for: {what}");
         tokio::time::sleep(pause).await;
-        pause = (pause * 2).min(Duration::from_millis(150));
+        pause = (pause * 2).min(limit / 2000);
     }
 }
 

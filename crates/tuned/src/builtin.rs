@@ -5,6 +5,7 @@ pub(crate) fn text(name: &str) -> Option<&'static str> {
         "openshift" => Some(include_str!("profiles/openshift.conf")),
         "openshift-node" => Some(include_str!("profiles/openshift-node.conf")),
         "openshift-control-plane" => Some(include_str!("profiles/openshift-control-plane.conf")),
+        "hostel-low-latency" => Some(include_str!("profiles/hostel-low-latency.conf")),
         _ => None,
     }
 }

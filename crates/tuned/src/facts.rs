@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
+use hostel_api::node_pool::Arch;
+
 use crate::builtin;
 
 /// A question about a node. Each variant says what form its answer takes.
@@ -20,6 +22,8 @@ pub enum Fact {
     CpuInfo,
     /// The output of `lscpu`.
     Lscpu,
+    /// What `uname -m` prints. It is asked only to spare asking for all of `lscpu`.
+    Architecture,
     /// System, host name, release, version and machine, with spaces between.
     Uname,
     /// Any text in a virtual machine, and absent on bare metal.
@@ -45,6 +49,7 @@ impl fmt::Display for Fact {
             Self::Uncores => f.write_str("uncore devices"),
             Self::CpuInfo => f.write_str("/proc/cpuinfo"),
             Self::Lscpu => f.write_str("lscpu"),
+            Self::Architecture => f.write_str("architecture"),
             Self::Uname => f.write_str("uname"),
             Self::Hypervisor => f.write_str("virtual machine or bare metal"),
             Self::PmuName => f.write_str("CPU generation"),
@@ -107,6 +112,7 @@ impl<F: Fn(&Fact) -> Answer> Node for F {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Hardware {
     pub cpus: Option<u32>,
+    pub arch: Option<Arch>,
     pub is_virtual: Option<bool>,
     pub provider: Option<String>,
 }
@@ -118,6 +124,12 @@ impl Node for Hardware {
                 Answer::Text(format!("0-{}", cpus - 1))
             }
             (Fact::Hypervisor, _, Some(is_virtual)) => is_virtual.then(String::new).into(),
+            (Fact::Architecture, ..) => match self.arch {
+                Some(Arch::Amd64) => Answer::Text("x86_64".to_owned()),
+                Some(Arch::Arm64) => Answer::Text("aarch64".to_owned()),
+                Some(other) => Answer::Text(other.as_str().to_owned()),
+                None => Answer::Unknown,
+            },
             (Fact::Provider, ..) => self.provider.clone().into(),
             // Any other name is a mistake, and better reported now than by a node.
             (Fact::Profile(name), ..) if !builtin::ships_with_tuned(name) => Answer::Absent,

@@ -251,12 +251,30 @@ fn in_class(class: &[char], c: char) -> bool {
 
 /// The value after the first pattern that is found, else the odd last argument, else nothing.
 fn first_match(on: &mut Expander, fact: Fact, arguments: &[String]) -> Result<String, Stop> {
-    let text = on.ask(fact)?.unwrap_or_default();
+    let answer = on.ask(fact.clone());
+    let architecture = match (&answer, &fact) {
+        (Err(_), Fact::Lscpu) => on.ask(Fact::Architecture).ok().flatten(),
+        _ => None,
+    };
+    let line = architecture.map(|name| format!("Architecture:        {name}"));
+    let text = answer.map(Option::unwrap_or_default);
     let (pairs, fallback) = arguments.as_chunks();
     for [pattern, value] in pairs {
-        if on.regex(pattern, true)?.is_match(&text) {
+        let text = match (&text, &line) {
+            (Ok(text), _) => text,
+            (_, Some(line)) if is_about_architecture(pattern) => line,
+            _ => return Err(Stop::Needs(fact)),
+        };
+        if on.regex(pattern, true)?.is_match(text) {
             return Ok(value.clone());
         }
     }
     Ok(fallback.concat())
+}
+
+/// Whether the first line of `lscpu` decides the pattern. An alternative could match another line.
+fn is_about_architecture(pattern: &str) -> bool {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "_:.*+ ^$".contains(c);
+    let rest = pattern.trim_start_matches('^').strip_prefix("Architecture");
+    rest.is_some_and(|rest| rest.replace("\\s", "").chars().all(is_plain))
 }

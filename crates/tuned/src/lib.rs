@@ -21,6 +21,6 @@ pub use cmdline::{KernelLine, split_arguments};
 pub use cpus::{CpuList, CpuListError};
 pub use facts::{Answer, Fact, Hardware, Needs, Node};
 pub use functions::matches_wildcard;
-pub use load::{Profiles, boot_inputs, check};
+pub use load::{Profiles, boot_inputs, check, command_lines};
 pub use problem::{Location, Problem};
 pub use render::{Rendered, Section, Setting, render};

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use indexmap::IndexMap;
 
+use crate::cmdline::is_cmdline_key;
 use crate::expand::{Expander, Filling, Stop, is_hole};
 use crate::facts::Fact;
 use crate::ini::{self, Entry, Keys, Sections};
@@ -73,6 +74,18 @@ pub fn boot_inputs(name: &str, text: &str) -> Result<Vec<String>, Problem> {
         }
     }
     Ok(inputs)
+}
+
+/// The values of a profile's own `cmdline` keys, as they are written.
+pub fn command_lines(name: &str, text: &str) -> Vec<String> {
+    let keys = ini::parse_profile(name, text)
+        .ok()
+        .and_then(|mut it| it.shift_remove("bootloader"));
+    let lines = keys
+        .into_iter()
+        .flatten()
+        .filter(|(key, _)| is_cmdline_key(key));
+    lines.map(|(_, entry)| entry.text).collect()
 }
 
 fn is_profile_name(name: &str) -> bool {

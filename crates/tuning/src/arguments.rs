@@ -1,6 +1,8 @@
 //! What may become a pool's kernel arguments.
 
-use hostel_tuned::{KernelLine, Location, Problem, split_arguments};
+use std::collections::BTreeSet;
+
+use hostel_tuned::{KernelLine, Location, Problem, command_lines, split_arguments};
 
 /// Node annotation: the command line that the node's profile comes to there.
 pub(crate) const REPORTED_LINE: &str = "tuned.openshift.io/bootcmdline";
@@ -65,20 +67,32 @@ pub(crate) fn computed(line: &KernelLine) -> Result<Option<Vec<String>>, Problem
     Ok(line.text().is_ok().then_some(arguments))
 }
 
+/// The arguments that the user spelled out: in `line`, or in a profile that only a node can include.
+pub(crate) fn written<'a>(
+    line: &KernelLine,
+    profiles: impl Iterator<Item = (&'a String, &'a String)>,
+) -> BTreeSet<String> {
+    let sources = line.sources().iter().map(|(_, text)| text.clone());
+    let others = profiles.flat_map(|(name, text)| command_lines(name, text));
+    (sources.chain(others))
+        .filter(|text| !text.starts_with('-'))
+        .flat_map(|text| split_arguments(text.trim_start_matches('+')))
+        .collect()
+}
+
 /// The arguments of a node's report, if `expected` could have led to it.
-pub(crate) fn reported(expected: &KernelLine, report: &str) -> Result<Vec<String>, String> {
+pub(crate) fn reported(
+    expected: &KernelLine,
+    written: &BTreeSet<String>,
+    report: &str,
+) -> Result<Vec<String>, String> {
     let arguments = split_checked(report)?;
     if !expected.admits(report) {
         return Err("it does not fit the profile's cmdline".to_owned());
     }
-    let written: Vec<String> = expected
-        .sources()
-        .iter()
-        .flat_map(|(_, text)| split_arguments(text.trim_start_matches('+')))
-        .collect();
     match arguments
         .iter()
-        .find(|argument| is_privileged(argument) && !written.contains(argument))
+        .find(|argument| is_privileged(argument) && !written.contains(*argument))
     {
         Some(argument) => Err(format!(
             "{} may only be written in the profile itself",

@@ -141,6 +141,14 @@ fn entries(matches: &[LabelMatch]) -> Vec<&LabelMatch> {
         .collect()
 }
 
+/// On OpenShift every node of a pool has this label, and profiles use it to mean all of them.
+fn asks_only_for_a_worker(entry: &LabelMatch) -> bool {
+    entry.label == "node-role.kubernetes.io/worker"
+        && entry.value.as_deref().is_none_or(str::is_empty)
+        && entry.subject != Some(LabelSubject::Pod)
+        && entry.matches.is_empty()
+}
+
 /// What a rule can ask about a node.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Candidate {
@@ -189,6 +197,11 @@ impl Catalog {
             .flat_map(|(tuned, own)| tuned.spec.recommend.iter().map(|rule| (rule.clone(), *own)))
             .collect();
         rules.sort_by_key(|(rule, _)| rule.priority);
+        for (rule, _) in &mut rules {
+            if rule.matches.iter().any(asks_only_for_a_worker) {
+                rule.matches.clear();
+            }
+        }
         let texts = tuneds.iter().flat_map(|tuned| &tuned.spec.profile);
         let profiles: Profiles = texts
             .map(|profile| (profile.name.clone(), profile.data.clone()))

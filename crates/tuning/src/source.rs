@@ -64,8 +64,12 @@ impl Source {
                 (version, "Tuned") if version == Tuned::api_version(&()) => {
                     source.add(document.decode()?)
                 }
-                (performance::API_VERSION, performance::KIND) => {
-                    if source.performance.replace(document.decode()?).is_some() {
+                (version, performance::KIND) if PerformanceProfile::is_version(version) => {
+                    if source
+                        .performance
+                        .replace(PerformanceProfile::read(document)?)
+                        .is_some()
+                    {
                         return Err(document
                             .error("a pool can have only one PerformanceProfile")
                             .into());

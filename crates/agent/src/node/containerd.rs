@@ -1,6 +1,6 @@
 //! containerd's configuration.
 
-use std::{io, path::Path, time::Duration};
+use std::{collections::BTreeSet, fs, io, path::Path, time::Duration};
 
 use hostel_linux::{Attempt, Result};
 use hostel_machine_config::MIRRORS_DIR;
@@ -9,20 +9,45 @@ use nix::sys::statfs::{FsType, OVERLAYFS_SUPER_MAGIC, statfs};
 use serde_json::{Value, json};
 use tokio::{net::UnixStream, process::Command};
 
-use super::{Node, files, pod_network};
+use super::{Node, files, kubelet::merge, pod_network};
 
+const DROP_INS: &str = "/etc/containerd/conf.d";
 const SOCKET_POLL: Duration = Duration::from_millis(20);
 const ZFS_SUPER_MAGIC: FsType = FsType(0x2fc1_2fc1);
 
 pub(super) fn configure(node: &Node) -> Result<Command> {
     let path = files::generated("containerd.toml");
-    let text = toml::to_string(&config(node, snapshotter()))
+    let mut config = config(node, snapshotter());
+    add_drop_ins(&mut config, DROP_INS.as_ref())?;
+    let text = toml::to_string(&config)
         .map_err(io::Error::other)
         .on("encode", &path)?;
     files::write(&path, text.as_bytes())?;
     let mut command = node.command(&node.programs.containerd)?;
     command.arg("--config").arg(path);
     Ok(command)
+}
+
+/// Merges the `plugins` table of each `*.toml`, key by key. containerd's own `imports` would replace
+/// a plug-in's whole section, and could move the socket or the state.
+fn add_drop_ins(config: &mut Value, directory: &Path) -> Result<()> {
+    let files = fs::read_dir(directory)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|it| it.path());
+    for path in
+        BTreeSet::from_iter(files.filter(|it| it.extension().is_some_and(|end| end == "toml")))
+    {
+        let text = fs::read_to_string(&path).on("read", &path)?;
+        // The error's own text quotes the file, which may hold a registry's password.
+        let parsed =
+            toml::from_str::<Value>(&text).map_err(|it| io::Error::other(it.message().to_owned()));
+        if let Some(plugins) = parsed.on("parse", &path)?.get_mut("plugins") {
+            merge(&mut config["plugins"], plugins.take());
+        }
+    }
+    Ok(())
 }
 
 /// A local node has the usual paths, where DaemonSets look. A user's machine may well have a
@@ -84,6 +109,7 @@ fn config(node: &Node, snapshotter: &str) -> Value {
             // Both reach beyond a sandbox: profiles are loaded host-wide, and a low score takes a capability that it may lack.
             "disable_apparmor": node.identity.shares_kernel,
             "restrict_oom_score_adj": node.identity.shares_kernel,
+            "enable_cdi": true,
             "cni": {"bin_dir": cni_programs, "conf_dir": cni_config},
             "registry": {"config_path": MIRRORS_DIR},
             "containerd": {
@@ -123,5 +149,20 @@ mod tests {
             config["plugins"]["io.containerd.grpc.v1.cri"]["cni"]["conf_dir"].as_str(),
             Some("/etc/cni/net.d")
         );
+    }
+
+    #[test]
+    fn a_drop_in_adds_a_runtime_and_moves_nothing() {
+        let directory = tempfile::tempdir().unwrap();
+        let drop_in = "root = '/other'
+[plugins.'io.containerd.grpc.v1.cri'.containerd.runtimes.gpu]
+runtime_type = 'x'";
+        fs::write(directory.path().join("99-gpu.toml"), drop_in).unwrap();
+        let mut merged = config(&Node::example(), "native");
+        let mut expected = merged.clone();
+        add_drop_ins(&mut merged, directory.path()).unwrap();
+        let cri = &mut expected["plugins"]["io.containerd.grpc.v1.cri"];
+        cri["containerd"]["runtimes"]["gpu"] = json!({"runtime_type": "x"});
+        assert_eq!(merged, expected);
     }
 }

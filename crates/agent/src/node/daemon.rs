@@ -8,7 +8,6 @@ use std::{
 };
 
 use hostel_api::backoff::Backoff;
-use nix::sys::{prctl::set_pdeathsig, signal::Signal};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, BufReader},
     process::{ChildStderr, Command},
@@ -41,11 +40,7 @@ pub(super) async fn keep_running(
         .stdin(Stdio::null())
         .process_group(0)
         .kill_on_drop(true);
-    // SAFETY: between fork and exec the closure makes one system call and touches no shared memory.
-    #[allow(unsafe_code)]
-    unsafe {
-        command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?));
-    }
+    hostel_linux::program::end_with_parent(&mut command);
     let mut backoff = Backoff::new(FIRST_DELAY, LONGEST_DELAY);
     loop {
         let started = Instant::now();

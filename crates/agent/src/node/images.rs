@@ -9,13 +9,16 @@ use std::{
 
 use hostel_api::names::digest;
 use hostel_linux::{Attempt, Result, boot, program};
-use tokio::sync::watch;
+use hostel_packages::{BUSYBOX_IMAGE, COREDNS_IMAGE, PAUSE_IMAGE};
+use tokio::{process::Command, sync::watch, time::Instant};
 
 use super::{
     Node, containerd, files,
     problems::{Problems, Source},
 };
 
+const OWN: [&str; 3] = [PAUSE_IMAGE, BUSYBOX_IMAGE, COREDNS_IMAGE];
+const BETWEEN_CHECKS: Duration = Duration::from_secs(30);
 const POLL: Duration = Duration::from_millis(500);
 const RETRY: Duration = Duration::from_secs(2);
 /// More than one, since containerd may have been restarting.
@@ -33,6 +36,10 @@ pub(super) async fn keep_imported(
         import_own(node, archive, problems).await;
     }
     problems.resolve(Source::Images);
+    if !node.identity.shares_kernel {
+        pin_own(node).await;
+    }
+    let mut next_check = Instant::now() + BETWEEN_CHECKS;
     loop {
         for archive in loaded_archives() {
             if let Err(error) = import_loaded(node, &archive).await {
@@ -41,6 +48,43 @@ pub(super) async fn keep_imported(
         }
         imported.send_if_modified(|done| !std::mem::replace(done, true));
         tokio::time::sleep(POLL).await;
+        // Local nodes in namespaces never collect images.
+        if !node.identity.shares_kernel && Instant::now() > next_check {
+            if let Err(error) = restore_own(node).await {
+                tracing::warn!("{error}");
+            }
+            next_check = Instant::now() + BETWEEN_CHECKS;
+        }
+    }
+}
+
+/// On a full disk the kubelet deletes every image that no container uses, and no registry has
+/// these. A pin keeps it from that, but containerd knows of pins only from 1.6.22.
+async fn restore_own(node: &Node) -> Result<()> {
+    let listed = program::run(ctr(node, &["list", "--quiet"])?, "")
+        .await
+        .to("list the images")?;
+    if !OWN
+        .iter()
+        .all(|name| listed.lines().any(|line| line == *name))
+    {
+        for archive in &node.programs.images {
+            import(node, archive).await?;
+        }
+        pin_own(node).await;
+    }
+    Ok(())
+}
+
+async fn pin_own(node: &Node) {
+    for name in OWN {
+        let pin = async {
+            let label = ctr(node, &["label", name, "io.cri-containerd.pinned=pinned"])?;
+            program::run(label, "").await.to(format_args!("pin {name}"))
+        };
+        if let Err(error) = pin.await {
+            tracing::warn!("{error}");
+        }
     }
 }
 
@@ -90,19 +134,24 @@ fn loaded_archives() -> Vec<PathBuf> {
 }
 
 async fn import(node: &Node, archive: &Path) -> Result<()> {
+    let mut ctr = ctr(
+        node,
+        &["import", "--snapshotter", containerd::snapshotter()],
+    )?;
+    ctr.arg(archive);
+    program::run(ctr, "").await.map(drop).on("import", archive)
+}
+
+/// `ctr images` with further `arguments`.
+fn ctr(node: &Node, arguments: &[&str]) -> Result<Command> {
     let mut ctr = node.command(&node.programs.ctr)?;
     ctr.args([
         "--address",
         &containerd::socket(node),
         "--namespace",
         "k8s.io",
-    ])
-    .args([
         "images",
-        "import",
-        "--snapshotter",
-        containerd::snapshotter(),
-    ])
-    .arg(archive);
-    program::run(ctr, "").await.map(drop).on("import", archive)
+    ]);
+    ctr.args(arguments);
+    Ok(ctr)
 }

@@ -2,6 +2,7 @@
 
 use std::{fs, net::IpAddr, path::Path};
 
+use hostel_api::node_model::default_reserve;
 use hostel_linux::{Attempt, Error, Result, resolver::Resolver};
 use serde_json::{Map, Value, json};
 use tokio::process::Command;
@@ -120,6 +121,11 @@ pub(super) fn config(node: &Node) -> Value {
             }),
         );
     }
+    if let Some(reserve) =
+        default_reserve(&node.spec.kubelet).filter(|_| !node.identity.shares_kernel)
+    {
+        config["systemReserved"] = reserve;
+    }
     if lacks_reserved_cpu(&node.spec.kubelet) {
         merge(&mut config, json!({"systemReserved": {"cpu": "500m"}}));
     }
@@ -158,7 +164,7 @@ fn lacks_reserved_cpu(settings: &Map<String, Value>) -> bool {
 }
 
 /// Objects are merged key by key; anything else replaces.
-fn merge(base: &mut Value, over: Value) {
+pub(super) fn merge(base: &mut Value, over: Value) {
     match (base, over) {
         (Value::Object(base), Value::Object(over)) => {
             for (key, value) in over {

@@ -11,13 +11,16 @@ use kube::config::{Config, KubeConfigOptions, Kubeconfig};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 
 use super::{Node, daemon, images::Imported, kube_proxy, kubelet, pod_network::PodNetwork};
-use crate::update::{self, RealHost};
+use crate::{
+    os,
+    update::{self, RealHost},
+};
 
 const FIRST_CERTIFICATE_POLL: Duration = Duration::from_millis(50);
 const RENEWAL_POLL: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(2);
 
-pub(super) type Failure = Box<dyn std::error::Error + Send + Sync>;
+pub type Failure = Box<dyn std::error::Error + Send + Sync>;
 
 /// Starts over whenever the kubelet renews its certificate, since a client keeps the one it was made with.
 pub(super) async fn run(
@@ -71,13 +74,20 @@ async fn serve(
         wait_until_registered(connection, name).await;
         daemon::keep_running("kube-proxy", proxy, None).await
     };
+    let updated = async {
+        // With the API server in reach, a correction can come, so the kernel is good enough to keep.
+        wait_until_registered(connection, name).await;
+        os::confirm_trial().await?;
+        update::run(connection.clone(), name.clone(), updates.clone()).await;
+        Err("the update loop ended".into())
+    };
     let tuned = tuning::Host::real(std::path::Path::new("/"), node.identity.shares_kernel);
     tokio::select! {
         () = tuning::run(connection.clone(), name.clone(), tuned) => Err("the tuning loop ended".into()),
         never = pods => Ok(never),
         never = services => Ok(never),
         never = tunnel::run_agent(connection, &tls, node.identity.address) => Ok(never),
-        () = update::run(connection.clone(), name.clone(), updates.clone()) => Err("the update loop ended".into()),
+        ended = updated => ended,
     }
 }
 

@@ -6,6 +6,7 @@ mod files;
 mod images;
 mod kube_proxy;
 mod kubelet;
+mod leave;
 mod member;
 mod output;
 mod pod_network;
@@ -13,7 +14,7 @@ mod preflight;
 mod problems;
 
 use std::{
-    ffi::OsString,
+    ffi::{OsStr, OsString},
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -29,9 +30,18 @@ use tokio::{process::Command, sync::Notify};
 use self::problems::{Problems, Reporter, Source};
 pub use self::{
     files::{read_json, write_json},
+    leave::{is_registered, remove_node},
     preflight::ProgramSource,
 };
-use crate::{payload, update::RealHost};
+use crate::{
+    os::{self, Os},
+    payload,
+    update::RealHost,
+};
+
+/// Not in `/run`, from which many systems run no program.
+const LAUNCHERS: &str = "/var/lib/hostel/bin";
+const NFT: &str = "/var/lib/hostel/bin/nft";
 
 #[derive(Debug, thiserror::Error)]
 pub enum NodeError {
@@ -41,6 +51,8 @@ pub enum NodeError {
     Fetch(#[from] payload::FetchError),
     #[error(transparent)]
     Apply(#[from] payload::ApplyError),
+    #[error(transparent)]
+    Os(#[from] os::OsError),
     #[error("the cluster's {field} is {value:?}, but hostel's pod network needs an IPv4 CIDR")]
     Network { field: &'static str, value: String },
 }
@@ -58,9 +70,14 @@ pub fn has_kubelet_credentials() -> bool {
 }
 
 /// The first boot: fetches the payload that the user data points to, and writes it to `/`.
-pub async fn provision(user_data: &[u8]) -> Result<(), NodeError> {
+pub async fn provision(user_data: &[u8], os: Option<Os>) -> Result<(), NodeError> {
     let payload = payload::fetch(user_data).await?;
-    Ok(payload::apply(&payload, Path::new("/"))?)
+    let Some(os) = os else {
+        return Ok(payload::apply(&payload, Path::new("/"))?);
+    };
+    os.check(None, &payload)?;
+    os.install(&payload, true).await?;
+    Ok(())
 }
 
 /// What the payload on this machine says about it.
@@ -90,6 +107,7 @@ pub async fn run_until_reboot(
     identity: MachineIdentity,
     programs: NodePrograms,
     program_source: ProgramSource,
+    os: Option<Os>,
 ) -> Result<(), NodeError> {
     let node = Node {
         spec: spec()?,
@@ -99,15 +117,22 @@ pub async fn run_until_reboot(
         programs,
         program_source,
     };
-    let outcome = run(&node).await;
+    let outcome = run(&node, os).await;
     if let Err(error) = &outcome {
         report_failure(&node.identity.node_name, error).await;
     }
     outcome
 }
 
-async fn run(node: &Node) -> Result<(), NodeError> {
+async fn run(node: &Node, os: Option<Os>) -> Result<(), NodeError> {
     tracing::info!(node = node.identity.node_name, version = %node.spec.kubernetes_version, revision = node.spec.revision, "booting");
+    if let Some(os) = os
+        && os.start(&node.spec, member::has_certificate()).await?
+    {
+        tracing::info!("rebooting into the pool's kernel");
+        return Ok(());
+    }
+    node.write_nft_launcher()?;
     let runtime = containerd::configure(node)?;
     let kubelet = kubelet::configure(node)?;
     let network = pod_network::PodNetwork::prepare(node).await?;
@@ -117,7 +142,7 @@ async fn run(node: &Node) -> Result<(), NodeError> {
         move || reboot.notify_one()
     });
     let checker = node.clone();
-    let updates = updates.with_boot_check(move |payload| {
+    let updates = updates.with_os(os).with_boot_check(move |payload| {
         let node = checker.clone();
         Box::pin(async move { node.could_boot(&payload).await })
     });
@@ -133,6 +158,7 @@ async fn run(node: &Node) -> Result<(), NodeError> {
     };
     tokio::select! {
         () = reboot.notified() => Ok(()),
+        () = os::trial_expires() => Ok(()),
         never = daemon::keep_running("containerd", runtime, Some((Source::Runtime, &problems))) => match never {},
         never = problems.keep_reporting(node.reporter()) => match never {},
         never = with_runtime => match never {},
@@ -170,7 +196,7 @@ impl Host {
         let plain = [EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, TMPFS_MAGIC];
         Self {
             is_sandbox: Path::new(hostel_linux::boot::DRIVE).is_dir(),
-            has_systemd: Path::new("/run/systemd/system").is_dir(),
+            has_systemd: os::has_systemd(),
             has_plain_disk: statfs("/var/lib")
                 .is_ok_and(|found| plain.contains(&found.filesystem_type())),
             filters_bridges: Path::new(pod_network::BRIDGE_FILTERING).exists(),
@@ -191,14 +217,25 @@ impl Node {
     fn command(&self, program: &Path) -> hostel_linux::Result<Command> {
         let system = Vec::from_iter(std::env::split_paths(SYSTEM_PATH));
         let mut command = Command::new(program);
-        command.env_clear().envs(&self.spec.environment).env(
-            "PATH",
-            join(self.programs.search_dirs().iter().chain(&system))?,
-        );
-        if !self.programs.library_dirs.is_empty() {
-            command.env("LD_LIBRARY_PATH", join(&self.programs.library_dirs)?);
-        }
+        let launchers = [PathBuf::from(LAUNCHERS)];
+        let own = self.programs.search_dirs();
+        let path = join(launchers.iter().chain(&own).chain(&system))?;
+        command
+            .env_clear()
+            .envs(&self.spec.environment)
+            .env("PATH", path);
         Ok(command)
+    }
+
+    /// nft alone gets the libraries that came with it. In the environment of the kubelet or
+    /// containerd they would reach the machine's own iptables, which then misses its extensions.
+    fn write_nft_launcher(&self) -> hostel_linux::Result<()> {
+        let quoted = |text: &OsStr| format!("'{}'", text.to_string_lossy().replace('\'', r"'\''"));
+        let libraries = quoted(&join(&self.programs.library_dirs)?);
+        let nft = quoted(self.programs.nft.as_os_str());
+        let script = format!("#!/bin/sh\nLD_LIBRARY_PATH={libraries} exec {nft} \"$@\"\n");
+        std::fs::create_dir_all(LAUNCHERS).on("make", LAUNCHERS)?;
+        hostel_linux::file::replace(NFT.as_ref(), script.as_bytes(), 0o755).on("write", NFT)
     }
 }
 

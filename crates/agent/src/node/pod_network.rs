@@ -27,8 +27,8 @@ use super::{Node, NodeError, files};
 
 pub(super) const BRIDGE_FILTERING: &str = "/proc/sys/net/bridge/bridge-nf-call-iptables";
 const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
-const TABLE: &str = "hostel-pods";
-const OVERLAY: &str = "hostel-vxlan";
+pub(super) const TABLE: &str = "hostel-pods";
+pub(super) const OVERLAY: &str = "hostel-vxlan";
 const VXLAN_OVERHEAD: u32 = 50;
 const ETHERNET_MTU: u32 = 1500;
 /// Outside these, the address is on a link that packets do not leave by, such as loopback.
@@ -81,7 +81,7 @@ impl<'a> PodNetwork<'a> {
         })?;
         // containerd watches the directory only if it finds it.
         fs::create_dir_all(config_directory()).on("make", config_directory())?;
-        let mut nft = node.command(&node.programs.nft)?;
+        let mut nft = node.command(super::NFT.as_ref())?;
         nft.args(["-f", "-"]);
         program::run(nft, &egress_table(pods.trunc()))
             .await

@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fs, io,
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use hostel_api::node_spec::NODE_SPEC_PATH;
@@ -24,8 +24,22 @@ pub fn apply(payload: &Payload, root: &Path) -> Result<(), ApplyError> {
     apply_and_list(payload, root).map(drop)
 }
 
-/// [`apply`], returning the files and links that it changed.
-pub(crate) fn apply_and_list(
+/// [`apply`] on a thread that may block. Returns the files and links that it changed.
+pub(crate) async fn apply_off_thread(
+    payload: Payload,
+    root: PathBuf,
+) -> Result<BTreeSet<String>, ApplyError> {
+    let applied = tokio::task::spawn_blocking(move || apply_and_list(&payload, &root)).await;
+    about("/", || Ok(applied?))?
+}
+
+/// Undoes all that payloads have written below `root`.
+pub(crate) fn remove(root: &Path) -> Result<(), ApplyError> {
+    let root = about("/", || Root::open(root))?;
+    undo(&mut about(LEDGER_DIR, || Ledger::open(&root))?, |_| true)
+}
+
+pub(super) fn apply_and_list(
     payload: &Payload,
     root: &Path,
 ) -> Result<BTreeSet<String>, ApplyError> {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, io, path::Path};
 
-use hostel_machine_config::{Entry, EntryKind, Payload};
+use hostel_machine_config::{Account, Entry, EntryKind, Payload};
 use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::{
@@ -12,7 +12,12 @@ use super::{
 };
 
 /// Finds unknown owners, paths that the machine has another use for, and read-only or full disks.
-pub(crate) fn check(payload: &Payload, root: &Path) -> Result<(), ApplyError> {
+/// `new_users` will exist by then, each with a group of its name.
+pub(crate) fn check(
+    payload: &Payload,
+    root: &Path,
+    new_users: &[String],
+) -> Result<(), ApplyError> {
     let root = about("/", || Root::open(root))?;
     let ledger = about(LEDGER_DIR, || Ledger::open(&root))?;
     // All files are staged at once, so their sizes add up on each file system.
@@ -28,7 +33,12 @@ pub(crate) fn check(payload: &Payload, root: &Path) -> Result<(), ApplyError> {
         let is_below_our_file =
             above.any(|it| is_ours(it).is_some_and(|it| !it.is_for_directory()));
         about(&path, || {
-            root.owner(entry.user.as_ref(), entry.group.as_ref())?;
+            let exists =
+                |it: &&Account| !matches!(it, Account::Name(name) if new_users.contains(name));
+            root.owner(
+                entry.user.as_ref().filter(exists),
+                entry.group.as_ref().filter(exists),
+            )?;
             if is_below_our_file {
                 return Ok(());
             }

@@ -9,6 +9,7 @@ use std::{
 };
 
 use hostel_api::{names, node_spec::V1};
+use hostel_machine_config::{INVENTORY_PATH, Inventory};
 use serde::{Deserialize, Serialize};
 
 use super::root::{Owner, Root, Staged, absent_is_none, inspect, mode_of, set_attributes};
@@ -63,13 +64,15 @@ impl<'a> Ledger<'a> {
             .create(&directory)?;
         let stored = match absent_is_none(fs::read(directory.join(LEDGER_FILE)))? {
             Some(json) => serde_json::from_slice(&json)?,
-            None => Stored::default(),
+            None => written_by_ignition(root)?,
         };
+        let directory_has_ledger = directory.join(LEDGER_FILE).exists();
         Ok(Self {
             root,
             directory,
+            // Ignition's files are known only until the inventory is replaced.
+            unsaved: !directory_has_ledger,
             stored,
-            unsaved: false,
             spent: Vec::new(),
         })
     }
@@ -155,6 +158,20 @@ impl<'a> Ledger<'a> {
         }
         self.spent.drain(..).try_for_each(fs::remove_file)
     }
+}
+
+/// Ignition keeps no copy of what it replaces, so these can only be removed.
+fn written_by_ignition(root: &Root) -> io::Result<Stored> {
+    let Some(json) = absent_is_none(fs::read(root.follow(INVENTORY_PATH)?))? else {
+        return Ok(Stored::default());
+    };
+    let paths = serde_json::from_slice::<Inventory>(&json)?
+        .paths
+        .into_iter();
+    Ok(Stored {
+        version: V1,
+        paths: paths.map(|path| (path, Undo::RemoveFile)).collect(),
+    })
 }
 
 /// Whether `other` is a file or link just like `original`.

@@ -12,7 +12,7 @@ mod root;
 pub(crate) mod tests;
 
 pub use apply::apply;
-pub(crate) use apply::apply_and_list;
+pub(crate) use apply::{apply_off_thread, remove};
 pub(crate) use check::check;
 pub(crate) use fetch::Fetcher;
 pub use fetch::{FetchError, fetch};

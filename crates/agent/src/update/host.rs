@@ -8,10 +8,10 @@ use std::{
 use async_trait::async_trait;
 use futures::future::BoxFuture;
 use hostel_api::node_spec::{NODE_SPEC_PATH, NodeSpec, REGISTRATION_PATH};
-use hostel_machine_config::{MIRRORS_DIR, PULL_SECRET_PATH, Payload};
+use hostel_machine_config::{INVENTORY_PATH, MIRRORS_DIR, PULL_SECRET_PATH, Payload};
 use parking_lot::Mutex;
 
-use crate::payload;
+use crate::{os::Os, payload};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Installed {
@@ -45,6 +45,11 @@ pub trait Host: Send + Sync {
     /// Makes `payload` what the next boot runs. May be repeated, also after a failure.
     async fn install(&self, payload: &Payload) -> Result<Installed, HostError>;
 
+    /// Fails if the machine lacks some of the revision that it says it runs.
+    fn verify(&self) -> Result<(), HostError> {
+        Ok(())
+    }
+
     /// Starts a reboot.
     async fn reboot(&self) -> Result<(), HostError>;
 }
@@ -57,6 +62,7 @@ pub struct RealHost {
     root: PathBuf,
     reboot: Arc<dyn Fn() + Send + Sync>,
     boot_check: Option<Arc<BootCheck>>,
+    os: Option<Os>,
     boot: Arc<Mutex<Boot>>,
 }
 
@@ -76,8 +82,18 @@ impl RealHost {
             root,
             reboot: Arc::new(reboot),
             boot_check: None,
+            os: None,
             boot,
         }
+    }
+
+    /// With an `os`, it also applies the kernel, the accounts and the units.
+    pub fn with_os(self, os: Option<Os>) -> Self {
+        Self { os, ..self }
+    }
+
+    fn in_effect(&self) -> NodeSpec {
+        self.boot.lock().in_effect.clone()
     }
 
     /// Adds what only the node's programs can tell about a payload to [`Host::prepare`].
@@ -95,7 +111,13 @@ impl RealHost {
 /// Files that are read anew for each use, or never again after the node has joined.
 fn takes_effect_live(path: &str) -> bool {
     Path::new(path).starts_with(MIRRORS_DIR)
-        || [PULL_SECRET_PATH, REGISTRATION_PATH, NODE_SPEC_PATH].contains(&path)
+        || [
+            INVENTORY_PATH,
+            PULL_SECRET_PATH,
+            REGISTRATION_PATH,
+            NODE_SPEC_PATH,
+        ]
+        .contains(&path)
 }
 
 #[async_trait]
@@ -106,7 +128,13 @@ impl Host for RealHost {
 
     async fn prepare(&self, payload: &Payload) -> Result<(), HostError> {
         let (files, root) = (payload.clone(), self.root.clone());
-        tokio::task::spawn_blocking(move || payload::check(&files, &root))
+        let mut new_users = Vec::new();
+        if let Some(os) = self.os {
+            os.check(Some(&self.in_effect()), payload)
+                .map_err(HostError::of)?;
+            new_users.extend(payload.inventory().users.into_keys());
+        }
+        tokio::task::spawn_blocking(move || payload::check(&files, &root, &new_users))
             .await
             .map_err(HostError::of)?
             .map_err(HostError::of)?;
@@ -119,27 +147,46 @@ impl Host for RealHost {
     async fn install(&self, payload: &Payload) -> Result<Installed, HostError> {
         let spec = payload.node_spec().map_err(HostError::of)?;
         let was_stale = std::mem::replace(&mut self.boot.lock().stale, true);
-        let (payload, root) = (payload.clone(), self.root.clone());
-        let applied = tokio::task::spawn_blocking(move || payload::apply_and_list(&payload, &root));
-        let changed = applied
-            .await
-            .map_err(HostError::of)?
-            .map_err(HostError::of)?;
+        let mut before = self.in_effect();
+        let (changed, needs_boot) = match self.os {
+            None => {
+                let applied = payload::apply_off_thread(payload.clone(), self.root.clone());
+                (applied.await.map_err(HostError::of)?, false)
+            }
+            Some(os) => {
+                let changes = os
+                    .install(payload, !os.may_reboot)
+                    .await
+                    .map_err(HostError::of)?;
+                let switches = os
+                    .switch_kernel(Some(&before), &spec)
+                    .await
+                    .map_err(HostError::of)?;
+                // Whether these take a reboot has just been decided from the kernel that runs.
+                before.kernel_arguments.clone_from(&spec.kernel_arguments);
+                before.real_time_kernel = spec.real_time_kernel;
+                (changes.paths, switches || changes.units)
+            }
+        };
 
-        let mut boot = self.boot.lock();
-        let same_spec = spec
-            == NodeSpec {
-                revision: spec.revision.clone(),
-                ..boot.in_effect.clone()
-            };
-        if was_stale || !same_spec || !changed.iter().all(|path| takes_effect_live(path)) {
+        before.revision.clone_from(&spec.revision);
+        if was_stale
+            || needs_boot
+            || spec != before
+            || !changed.iter().all(|path| takes_effect_live(path))
+        {
             return Ok(Installed::NeedsReboot);
         }
-        *boot = Boot {
+        *self.boot.lock() = Boot {
             in_effect: spec,
             stale: false,
         };
         Ok(Installed::Live)
+    }
+
+    fn verify(&self) -> Result<(), HostError> {
+        let verified = self.os.map_or(Ok(()), |os| os.verify(&self.in_effect()));
+        verified.map_err(HostError::of)
     }
 
     async fn reboot(&self) -> Result<(), HostError> {

@@ -274,6 +274,9 @@ impl<H: Host> Updater<H> {
     ) -> Result<(), UpdateError> {
         (self.offer, self.drain) = (None, drain::Drain::default());
         let noted = |key| node.annotations().contains_key(key);
+        if noted(ON_DISK) {
+            self.host.verify()?;
+        }
         if noted(ON_DISK) && !update.ready {
             return Err(
                 match self

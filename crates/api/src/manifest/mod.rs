@@ -103,9 +103,12 @@ impl Document {
         (!text.is_empty()).then_some(text)
     }
 
-    /// Converts the document to a type. An error names the field.
+    /// Converts the document to a type. An error names the field. As for an API server, a field
+    /// that is null, such as a list whose items are all commented out, is one that is absent.
     pub fn decode<T: DeserializeOwned>(&self) -> Result<T, Error> {
-        serde_path_to_error::deserialize(&self.value).map_err(|error| {
+        let mut value = self.value.clone();
+        drop_nulls(&mut value);
+        serde_path_to_error::deserialize(&value).map_err(|error| {
             let mut problem = without_value(&error.inner().to_string());
             if self.kind() == "Secret" && error.path().to_string().starts_with("data.") {
                 problem = "must be base64; plain text belongs under stringData".to_owned();
@@ -128,6 +131,17 @@ impl Document {
             }
         };
         Error::new(place, problem)
+    }
+}
+
+fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        Value::Object(fields) => fields.retain(|_, field| {
+            drop_nulls(field);
+            !field.is_null()
+        }),
+        _ => {}
     }
 }
 

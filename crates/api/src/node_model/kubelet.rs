@@ -1,6 +1,6 @@
 //! What the kernel and the kubelet keep from pods.
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::resources::{CPU, HUGE_PAGES, MEMORY, PODS, Resources, STORAGE, amount_of, written};
 
@@ -22,7 +22,35 @@ pub struct NodeSettings {
     pub kernel_arguments: Vec<String>,
 }
 
+/// `systemReserved` on a machine with a kernel of its own, unless `kubelet` has a say in what is
+/// reserved. Without it, pods could take the memory that the kubelet and sshd need.
+pub fn default_reserve(kubelet: &Map<String, Value>) -> Option<Value> {
+    let own = [
+        "kubeReserved",
+        "systemReserved",
+        "reservedSystemCPUs",
+        "reservedMemory",
+    ];
+    let is_static = kubelet
+        .get("cpuManagerPolicy")
+        .is_some_and(|it| it == "static");
+    let cpu = if is_static {
+        STATIC_POLICY_RESERVE
+    } else {
+        100
+    };
+    (!own.iter().any(|key| kubelet.contains_key(*key)))
+        .then(|| json!({CPU: written(CPU, cpu), MEMORY: "400Mi"}))
+}
+
 impl NodeSettings {
+    pub(super) fn with_default_reserve(&self) -> Self {
+        let mut settings = self.clone();
+        let reserve = default_reserve(&self.kubelet);
+        (settings.kubelet).extend(reserve.map(|it| ("systemReserved".to_owned(), it)));
+        settings
+    }
+
     /// The huge pages that the kernel sets aside as it boots.
     pub fn huge_pages(&self) -> Resources {
         let arguments = || {

@@ -12,7 +12,7 @@ use kube::ResourceExt;
 use serde_json::json;
 
 pub use self::{
-    kubelet::NodeSettings,
+    kubelet::{NodeSettings, default_reserve},
     resources::{
         BadQuantity, CPU, GPU, HUGE_PAGES, MEMORY, PODS, Resources, STORAGE, amount_of, written,
     },
@@ -24,6 +24,7 @@ use crate::{
     shapes::{self, Shape},
 };
 
+const INSTANCE_TYPE: &str = "node.kubernetes.io/instance-type";
 const DEFAULT_DISK: u64 = 120 << 30;
 /// Firmware and kernel keep part of a virtual machine's memory. This errs on the safe side.
 const VISIBLE_MEMORY_PER_MILLE: u64 = 925;
@@ -40,7 +41,15 @@ pub struct NodeModel {
 
 /// The instance type of the pool's nodes, if it is a known one.
 pub fn shape_of(pool: &NodePool) -> Option<Shape> {
-    shapes::for_pool(pool, pool.hardware().instance_type()?)
+    match pool.hardware() {
+        Hardware::LocalVm(vm) => Some(Shape {
+            cpus: vm.cpus.unsigned_abs(),
+            memory_mib: vm.memory_mib(),
+            gpus: 0,
+            arch: own_arch(),
+        }),
+        hardware => shapes::for_pool(pool, hardware.instance_type()?),
+    }
 }
 
 impl NodeModel {
@@ -65,7 +74,14 @@ impl NodeModel {
             } => {
                 let name = other_type.unwrap_or(instance_type);
                 let shape = shape.or_else(|| shapes::for_pool(pool, name))?;
-                Self::virtual_machine(name, shape, disk_gib, settings)
+                Self::virtual_machine(name, shape, disk_gib, &settings.with_default_reserve())
+            }
+            Hardware::LocalVm(vm) => {
+                let (disk_gib, settings) =
+                    (Some(vm.disk_mib() >> 10), settings.with_default_reserve());
+                let mut node = Self::virtual_machine("", shape_of(pool)?, disk_gib, &settings);
+                node.labels.remove(INSTANCE_TYPE);
+                node
             }
             Hardware::Unknown => return None,
         };
@@ -133,7 +149,7 @@ impl NodeModel {
 
     fn typed(name: &str, shape: Shape, capacity: Resources, settings: &NodeSettings) -> Self {
         let mut node = Self::new(shape.arch, capacity, settings);
-        node.label("node.kubernetes.io/instance-type", name);
+        node.label(INSTANCE_TYPE, name);
         node
     }
 

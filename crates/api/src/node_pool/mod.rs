@@ -2,6 +2,7 @@
 
 mod aws;
 mod management;
+mod vm;
 
 use std::collections::BTreeMap;
 
@@ -10,7 +11,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use self::{aws::*, management::*};
+pub use self::{aws::*, management::*, vm::LocalVm};
 pub use crate::common::{
     AwsFilter, AwsResourceRef, LocalRef, OtherFields, PlatformType, ReleaseRef,
 };
@@ -179,6 +180,10 @@ pub struct NodePoolPlatform {
 /// Nodes on the management machine.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(transform = rules().rule(
+    "!has(self.vm) || !has(self.simulated) || !self.simulated",
+    "choose one of simulated and vm",
+))]
 pub struct LocalPlatform {
     /// Nodes that register and accept pods, but run no containers.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -187,6 +192,9 @@ pub struct LocalPlatform {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = rules().length(1, 63).pattern(LABEL_VALUE))]
     pub instance_type: Option<String>,
+    /// Makes each node a virtual machine. Otherwise nodes share the management machine's kernel.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub vm: Option<LocalVm>,
 }
 
 /// Bounds on the number of nodes.

@@ -127,9 +127,10 @@ impl Reconciler {
             plane_of(&key),
             cluster.spec.release.image.parse::<Release>(),
         );
-        let refusal = release
-            .ok()
-            .and_then(|it| self.runtime.supports(it.version).err());
+        let refusal = match release {
+            Ok(release) => self.runtime.supports(release.version).await.err(),
+            Err(_) => None,
+        };
         Ok(Observed {
             pools: self.pools.of_cluster(&key),
             namespace: self.cached_or_stored(&self.namespaces, "", &plane).await?,

@@ -174,7 +174,7 @@ pub(crate) fn supports(version: KubeVersion) -> Result<()> {
 
 #[async_trait]
 impl Runtime for PodRuntime {
-    fn supports(&self, version: KubeVersion) -> Result<()> {
+    async fn supports(&self, version: KubeVersion) -> Result<()> {
         supports(version)
     }
 

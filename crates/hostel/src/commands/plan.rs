@@ -67,7 +67,9 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
     } else {
         read_offline(&args, namespace.unwrap_or(OFFLINE_NAMESPACE))?
     };
-    let baseline = baseline.with_programs(Toolchain::from_env()?);
+    let baseline = baseline
+        .with_programs(&Toolchain::from_env()?, &input)
+        .await;
     let plan = hostel_plan::plan(&input, &baseline, jiff::Timestamp::now())?;
     args.output.print(&plan)?;
 

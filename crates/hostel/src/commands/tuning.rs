@@ -43,7 +43,7 @@ struct Render {
     /// How many CPUs the node has
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(limits::CPUS)))]
     cpus: Option<u32>,
-    /// The node's architecture, for a PerformanceProfile: amd64, arm64, ppc64le or s390x
+    /// The node's architecture: amd64, arm64, ppc64le or s390x
     #[arg(long, value_name = "ARCH", default_value = "amd64", value_parser = parse_arch)]
     arch: Arch,
     /// A folder of TuneD's stock profiles, each in NAME/tuned.conf
@@ -68,6 +68,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     let hardware = Hardware {
         cpus: args.cpus,
+        arch: Some(args.arch),
         ..Hardware::default()
     };
     let node = |fact: &Fact| match (fact, &args.profiles_dir) {

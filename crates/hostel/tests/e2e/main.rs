@@ -28,4 +28,5 @@ mod standalone_scaler;
 mod tuning;
 mod tunnel;
 mod two_clusters;
+mod vm;
 mod workload;

@@ -1,5 +1,6 @@
 //! The private network of one home: a bridge that its nodes and their API servers share.
 
+mod dhcp;
 mod firewall;
 mod subnet;
 
@@ -14,6 +15,7 @@ use hostel_packages::Toolchain;
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::dhcp::mac_address;
 use self::firewall::Firewall;
 use crate::{
     home::{self, Home},

@@ -1,4 +1,4 @@
-//! A machine made of namespaces: its disk in the home, its place on the bridge, its life.
+//! A machine made of namespaces, or by QEMU: its disk in the home, its place on the bridge, its life.
 //!
 //! The supervisor runs [`Sandbox::run`], which stays on the host and plays the hardware. Its child
 //! runs [`Sandbox::init`], which is process 1 of the node.
@@ -8,6 +8,7 @@ mod disk;
 mod init;
 mod mounts;
 mod power;
+mod vm;
 
 use std::{
     collections::BTreeMap,
@@ -16,6 +17,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use hostel_api::node_pool::LocalVm;
 use hostel_linux::{Attempt, Error, boot, netlink::Netlink};
 use hostel_packages::Toolchain;
 use serde::{Deserialize, Serialize};
@@ -30,7 +32,10 @@ use crate::{
 
 const STATE_VERSION: u32 = 1;
 const PROGRAM_DIRS: &str = "program-dirs.json";
-const TOOLCHAIN_SETTINGS: [&str; 5] = [
+const TOOLCHAIN_SETTINGS: [&str; 8] = [
+    "HOSTEL_DEBIAN_MIRROR",
+    "HOSTEL_KUBERNETES_MIRROR",
+    "HOSTEL_VM_ACCELERATOR",
     "HOSTEL_PROGRAMS",
     "HOSTEL_CONDA_CHANNEL",
     "CONDARC",
@@ -50,6 +55,9 @@ pub struct Spec {
     pub read_only: Vec<PathBuf>,
     /// The host directory of archives to import.
     pub images: Option<PathBuf>,
+    /// Makes it a virtual machine, which runs what its disk and its user data say, and sees only `images`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub vm: Option<LocalVm>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -104,7 +112,10 @@ impl Sandbox {
             .filter_map(|other| other.address().ok().flatten())
             .collect();
         let address = network.free_address(&self.name, &used)?;
-        disk::format(&self.root(), &spec.hostname, address)?;
+        match spec.vm {
+            Some(_) => self.order_disk()?,
+            None => disk::format(&self.root(), &spec.hostname, address)?,
+        }
         home::write_state(&self.state_path(), STATE_VERSION, &State { address, spec })?;
         Ok(address)
     }
@@ -126,6 +137,9 @@ impl Sandbox {
         unit.restart = Restart::OnExitCode(boot::REBOOT.into());
         // Before the API servers, which would wait for the nodes' watches to end.
         unit.stop_order = -10;
+        if self.state().is_ok_and(|state| state.spec.vm.is_some()) {
+            unit.stop_timeout_seconds += vm::SHUTDOWN_TIME.as_secs();
+        }
         unit
     }
 
@@ -164,7 +178,7 @@ impl Sandbox {
     }
 
     /// The host directory that the node sees as [`boot::DRIVE`].
-    pub(crate) fn drive(&self) -> PathBuf {
+    pub fn drive(&self) -> PathBuf {
         self.directory().join("drive")
     }
 

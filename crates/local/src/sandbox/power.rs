@@ -29,8 +29,8 @@ use super::{Sandbox, State, cgroups, disk};
 use crate::{home, network::Network, node_error::NodeError};
 
 const UPLINK: &str = "eth0";
-const BRIDGE_POLL: Duration = Duration::from_millis(200);
-const DOWNLOAD_RETRY: Duration = Duration::from_secs(15);
+pub(super) const BRIDGE_POLL: Duration = Duration::from_millis(200);
+pub(super) const DOWNLOAD_RETRY: Duration = Duration::from_secs(15);
 
 /// What init is told on its standard input, once its network is ready.
 #[derive(Serialize, Deserialize)]
@@ -54,9 +54,13 @@ impl Sandbox {
             .to("start a runtime")?;
         let outcome = runtime.block_on(async {
             let mut terminate = signal(SignalKind::terminate()).to("listen for signals")?;
-            let outcome = tokio::select! {
-                outcome = self.run_until_halt() => outcome,
-                _ = terminate.recv() => Ok(0),
+            let state = self.state()?;
+            let outcome = match &state.spec.vm {
+                Some(vm) => self.run_vm(&state, vm, &mut terminate).await,
+                None => tokio::select! {
+                    outcome = self.run_until_halt(&state) => outcome,
+                    _ = terminate.recv() => Ok(0),
+                },
             };
             // The next boot and the deletion try again, and a reboot must not be lost to this.
             if let Err(error) = self.power_off().await {
@@ -68,11 +72,10 @@ impl Sandbox {
         outcome
     }
 
-    async fn run_until_halt(&self) -> Result<u8, NodeError> {
-        let state = self.state()?;
+    async fn run_until_halt(&self, state: &State) -> Result<u8, NodeError> {
         loop {
             self.power_off().await?;
-            let status = self.boot(&state).await?;
+            let status = self.boot(state).await?;
             match status.code().and_then(|code| u8::try_from(code).ok()) {
                 Some(boot::PROVISIONED) => {}
                 Some(code) => return Ok(code),
@@ -142,7 +145,10 @@ impl Sandbox {
     }
 
     /// The supervisor may start a node before `up` has made the bridge again.
-    async fn wait_for_bridge(&self, host: &Netlink) -> Result<(Network, u32), NodeError> {
+    pub(super) async fn wait_for_bridge(
+        &self,
+        host: &Netlink,
+    ) -> Result<(Network, u32), NodeError> {
         loop {
             let network = Network::load(&self.home)?.ok_or(NodeError::NoNetwork)?;
             if let Some(bridge) = host.link(network.bridge()).await? {
@@ -196,7 +202,7 @@ impl Sandbox {
 }
 
 /// `eprintln!` would panic when the log's disk is full.
-fn log(line: impl std::fmt::Display) {
+pub(super) fn log(line: impl std::fmt::Display) {
     let _ = std::io::Write::write_fmt(&mut std::io::stderr(), format_args!("{line}\n"));
 }
 

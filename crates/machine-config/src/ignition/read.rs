@@ -5,7 +5,11 @@ use std::collections::BTreeMap;
 use ignition_config::{Warning, v3_3 as spec};
 use serde_json::Value;
 
-use super::contents::{Budget, decode};
+use super::{
+    FirstBoot,
+    contents::{Budget, decode},
+    version_2,
+};
 use crate::{
     error::{Error, Result},
     fields::{is_empty, prune, typed},
@@ -51,14 +55,18 @@ pub(crate) fn read(mut value: Value, path: &str, budget: &mut Budget) -> Result<
     match value.pointer_mut("/ignition/version") {
         // Within 3.x fields were only added, and those after 3.3 are reported as unused.
         Some(version) if VERSIONS.iter().any(|known| version == known) => *version = "3.3.0".into(),
+        Some(version) if version_2::VERSIONS.iter().any(|known| version == known) => {
+            *version = "3.3.0".into();
+            version_2::convert(&mut value, path)?;
+        }
         _ => {
             return Err(Error::at(
                 format!("{path}.ignition.version"),
-                "must be 3.0.0 to 3.6.0",
+                "must be 2.0.0 to 2.4.0, or 3.0.0 to 3.6.0",
             ));
         }
     }
-    let config = typed(value.clone(), path)?;
+    let config: spec::Config = typed(value.clone(), path)?;
     let mut reader = Reader {
         path,
         budget,
@@ -72,6 +80,9 @@ pub(crate) fn read(mut value: Value, path: &str, budget: &mut Budget) -> Result<
         let unknown = unknown.find(|key| !is_from_ignition_2(key));
         reader.read.unknown = unknown.map(|key| reader.place(&format!("{key:.200}")));
     }
+    let mut known = serde_json::to_value(&config).unwrap_or_default();
+    prune(&mut known, is_empty);
+    reader.read.system.first_boot = FirstBoot::read(&known, path)?;
     reader.config(config)?;
     Ok(reader.read)
 }

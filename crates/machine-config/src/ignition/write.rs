@@ -4,16 +4,17 @@ use std::collections::BTreeSet;
 
 use ignition_config::v3_3 as spec;
 
-use super::contents::inline;
+use super::{FirstBoot, contents::inline};
 use crate::{
     fields::{canonical_json, is_empty, prune},
     system::{Account, Contents, Entry, EntryKind, System, Unit, User},
 };
 
 /// Leaves out what is unset, which the schema's types would write as nulls.
-pub(crate) fn to_json(config: &spec::Config) -> Vec<u8> {
+pub(crate) fn to_json(config: &spec::Config, first_boot: &FirstBoot) -> Vec<u8> {
     let mut value = serde_json::to_value(config).unwrap_or_default();
     prune(&mut value, is_empty);
+    first_boot.add_to(&mut value);
     canonical_json(&value)
 }
 

@@ -156,3 +156,46 @@ fn the_examples_are_applied_in_full() {
         assert!(merged.unsupported.is_empty() && merged.config.not_applied_locally().is_empty());
     }
 }
+
+#[test]
+fn ignition_2_gives_what_ignition_3_does() {
+    let mut old = file("/etc/a", "text");
+    old["filesystem"] = "root".into();
+    let mut older = files("a", json!([old]));
+    older["spec"]["config"]["ignition"]["version"] = "2.2.0".into();
+    let merged = try_merge(&[older]).unwrap();
+    assert_eq!(
+        merged.config,
+        config(&[files("a", json!([file("/etc/a", "text")]))])
+    );
+    assert!(merged.unsupported.is_empty());
+}
+
+#[test]
+fn a_file_system_reaches_machines_that_run_ignition_and_is_reported_for_others() {
+    let wanted = json!([{"device": "/dev/vdb", "format": "xfs", "label": "data"}]);
+    let documents = [
+        ignition("a", json!({"storage": {"filesystems": wanted}})),
+        files("b", json!([file("/usr/local/bin/tool", "text")])),
+    ];
+    let system = |runs_ignition, has_read_only_usr| hostel_api::platform::NodeSystem {
+        runs_ignition,
+        chooses_kernel: false,
+        has_read_only_usr,
+    };
+    for runs_ignition in [true, false] {
+        let mut merged = try_merge(&documents).unwrap();
+        merged.fit_to(system(runs_ignition, false)).unwrap();
+        let payload: Value = serde_json::from_slice(&payload(&merged.config).to_json()).unwrap();
+        assert_eq!(payload["storage"]["filesystems"] == wanted, runs_ignition);
+        assert_eq!(merged.unsupported.is_empty(), runs_ignition);
+    }
+    let refusal = try_merge(&documents)
+        .unwrap()
+        .fit_to(system(true, true))
+        .unwrap_err();
+    assert!(
+        refusal.to_string().contains("/usr/local/bin/tool"),
+        "{refusal}"
+    );
+}

@@ -38,7 +38,7 @@ fn messages_name_the_config_map_the_field_and_a_remedy() {
         machine(json!({"kernelArguments": "hunter2"})),
         machine(json!({"kernelArguments": ["a=\"b"]})),
         machine(json!({"kernelArguments": ["x".repeat(2000)]})),
-        machine(json!({"config": {"ignition": {"version": "2.2.0"}}})),
+        machine(json!({"config": {"ignition": {"version": "4.0.0"}}})),
         one_file(json!({"mode": 420})),
         one_file(json!({"path": "/etc/a", "mode": 644})),
         one_file(json!({"path": "/etc/a", "user": {"id": -1}})),

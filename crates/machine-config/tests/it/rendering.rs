@@ -63,10 +63,13 @@ fn a_payload_survives_the_wire_with_its_registration() {
 
 #[test]
 fn a_payload_that_cannot_be_applied_in_full_is_refused() {
-    let disks = json!({"ignition": {"version": "3.3.0"}, "storage": {"disks": [{"device": "/d"}]}});
-    let error = Payload::from_json(disks.to_string().as_bytes()).unwrap_err();
+    let later =
+        json!({"ignition": {"version": "3.3.0"}, "kernelArguments": {"shouldNotExist": ["quiet"]}});
+    let error = Payload::from_json(later.to_string().as_bytes()).unwrap_err();
     assert!(
-        error.to_string().starts_with("payload.storage.disks"),
+        error
+            .to_string()
+            .starts_with("payload.kernelArguments.shouldNotExist"),
         "{error}"
     );
 }

@@ -9,7 +9,7 @@ use hostel_api::aws_machine::{
 use hostel_api::capi::ObjectRef;
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::keys::{IMDS_TOKENS, PUBLIC_IPS, SPOT};
-use hostel_api::node_pool::{AwsPlatform, AwsResourceRef, NodePool, PlatformType, UpgradeType};
+use hostel_api::node_pool::{AwsPlatform, AwsResourceRef, NodePool, PlatformType};
 use hostel_reconcile::{AnyObject, Write, Writes};
 use serde_json::{Value, json};
 
@@ -209,18 +209,11 @@ impl Platform for Aws<'_> {
         ]
     }
 
-    fn unsupported(&self, config: Option<&Config>) -> Vec<String> {
+    fn unsupported(&self, _: Option<&Config>) -> Vec<String> {
         let tokens = annotation(&self.pool.metadata, IMDS_TOKENS);
         let unknown = tokens.filter(|value| !["required", "optional"].contains(value));
         let unknown = unknown.map(|_| format!("{IMDS_TOKENS} (must be required or optional)"));
-        let in_place =
-            config.filter(|_| self.pool.spec.management.upgrade_type == UpgradeType::InPlace);
-        let first_boot_only = in_place
-            .into_iter()
-            .flat_map(|config| &config.not_applied_when_joining);
-        let first_boot_only =
-            first_boot_only.map(|what| format!("after an instance's first boot, {what}"));
-        unknown.into_iter().chain(first_boot_only).collect()
+        Vec::from_iter(unknown)
     }
 
     fn template(&self) -> Option<ObjectRef> {

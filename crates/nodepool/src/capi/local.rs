@@ -2,10 +2,10 @@
 
 use hostel_api::capi::ObjectRef;
 use hostel_api::infra::LocalMachineTemplate;
-use hostel_api::node_pool::{Arch, LocalPlatform, NodePool};
+use hostel_api::node_pool::{Arch, LocalPlatform, LocalVm, NodePool};
 use hostel_api::shapes;
 use hostel_reconcile::{Write, Writes};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Scope;
 use super::platform::{Platform, template_ref};
@@ -37,9 +37,21 @@ impl<'a> Local<'a> {
         let identity = [
             ("simulated", json!(self.options.simulated)),
             ("instanceType", json!(self.simulated_type())),
+            ("vm", json!(self.options.vm.as_ref().map(vm_identity))),
         ];
         template_ref::<LocalMachineTemplate>(self.pool, &identity)
     }
+}
+
+fn vm_identity(vm: &LocalVm) -> Value {
+    let LocalVm {
+        cpus,
+        memory: _,
+        numa_nodes,
+        disk: _,
+        image,
+    } = vm;
+    json!([cpus, vm.memory_mib(), numa_nodes, vm.disk_mib(), image])
 }
 
 impl Platform for Local<'_> {
@@ -52,7 +64,8 @@ impl Platform for Local<'_> {
                     known.join(", ")
                 ))
             }
-            _ => Ok(()),
+            _ => (self.options.vm.as_ref().map_or(Ok(()), LocalVm::check))
+                .map_err(|problem| format!("spec.platform.local.vm.{problem}")),
         };
         vec![Finding::validated(VALID_PLATFORM_CONFIG, &known)]
     }
@@ -65,7 +78,10 @@ impl Platform for Local<'_> {
         if self.pool.spec.arch != Arch::default() && !self.options.simulated {
             fields.push("spec.arch (a local node has its host's)".into());
         }
-        let skipped = config.iter().flat_map(|config| &config.not_applied_locally);
+        let in_namespaces = config.filter(|_| self.options.vm.is_none());
+        let skipped = in_namespaces
+            .iter()
+            .flat_map(|config| &config.not_applied_locally);
         fields.extend(skipped.map(|what| format!("on local nodes, {what}")));
         fields
     }
@@ -81,6 +97,8 @@ impl Platform for Local<'_> {
         writes.push(Write::ensure(live.as_ref(), new, |template| {
             let spec = &mut template.spec.template.spec;
             spec.simulated = self.options.simulated;
+            // The name is the same for every spelling, so the first one stays.
+            spec.vm = spec.vm.take().or(self.options.vm.clone());
             spec.instance_type = self.simulated_type().map(str::to_owned);
         }));
     }

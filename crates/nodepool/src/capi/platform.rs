@@ -74,11 +74,8 @@ impl Platform for UserProvided<'_> {
         vec![Finding::fine(VALID_PLATFORM_CONFIG, "")]
     }
 
-    fn unsupported(&self, config: Option<&Config>) -> Vec<String> {
+    fn unsupported(&self, _: Option<&Config>) -> Vec<String> {
         let spec = &self.0.spec;
-        let skipped = config
-            .iter()
-            .flat_map(|config| &config.not_applied_when_joining);
         [
             ("spec.autoScaling", spec.auto_scaling.is_some()),
             ("spec.management.autoRepair", spec.management.auto_repair),
@@ -86,7 +83,6 @@ impl Platform for UserProvided<'_> {
         .into_iter()
         .filter(|(_, set)| *set)
         .map(|(field, _)| format!("{field} (hostel cannot make machines on platform None)"))
-        .chain(skipped.map(|what| format!("on machines that you bring, {what}")))
         .collect()
     }
 

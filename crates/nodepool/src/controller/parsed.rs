@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::node_pool::{LocalRef, NodePool};
+use hostel_api::platform::NodeSystem;
 use hostel_reconcile::ObjectKey;
 use kube::ResourceExt;
 use parking_lot::Mutex;
@@ -18,6 +19,8 @@ use crate::planner::Inputs;
 struct Fingerprint {
     cluster: (Option<String>, Option<i64>),
     release: String,
+    refresh: Option<String>,
+    system: NodeSystem,
     lists: [Vec<String>; 2],
     sources: Vec<(Option<String>, Option<String>)>,
 }
@@ -30,6 +33,8 @@ impl Fingerprint {
         Self {
             cluster: (cluster.uid(), cluster.metadata.generation),
             release: pool.spec.release.image.clone(),
+            refresh: pool.refresh().map(str::to_owned),
+            system: pool.node_system(),
             lists: [&pool.spec.config, &pool.spec.tuning_config].map(names),
             sources: (maps.map(|it| &it.metadata).chain(secrets))
                 .map(|meta| (meta.name.clone(), meta.resource_version.clone()))

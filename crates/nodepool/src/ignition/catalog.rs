@@ -151,7 +151,7 @@ fn digests(token: &Token) -> impl Iterator<Item = String> {
 /// The programs that a payload installs, and the address at which machines ask for them.
 #[derive(PartialEq)]
 pub(super) struct Installation {
-    pub software: Arc<Software>,
+    pub software: Software,
     pub endpoint: String,
 }
 

@@ -67,6 +67,8 @@ pub(super) fn node_spec(
         manage_pod_network: network_type != Some("Other"),
         // Rendering fills in the rest from the revision.
         kernel_arguments: Vec::new(),
+        real_time_kernel: false,
+        first_boot: None,
         kubelet: serde_json::Map::new(),
         container_runtime: Default::default(),
         environment: Default::default(),

@@ -3,7 +3,10 @@
 use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 
 use hostel_api::{
-    node_model::own_arch, node_pool::NodePool, platform::ProgramSource, version::KubeVersion,
+    node_model::own_arch,
+    node_pool::NodePool,
+    platform::{Hardware, ProgramSource},
+    version::KubeVersion,
 };
 use hostel_machine_config::{Download, Software};
 use hostel_packages::{Bundle, Toolchain};
@@ -53,7 +56,7 @@ impl BinaryCache {
         &self,
         pool: &NodePool,
         version: KubeVersion,
-    ) -> Result<Option<Arc<Software>>, Obstacle> {
+    ) -> Result<Option<Software>, Obstacle> {
         let (Some(toolchain), ProgramSource::IgnitionServer) =
             (&self.toolchain, pool.hardware().programs())
         else {
@@ -62,7 +65,7 @@ impl BinaryCache {
         check_arch(pool).map_err(Obstacle::InvalidConfig)?;
         let mut bundles = self.bundles.lock();
         let obstacle = match bundles.versions.get(&version).cloned() {
-            Some(Supply::Ready(software)) => return Ok(Some(software)),
+            Some(Supply::Ready(software)) => return Ok(Some(for_pool(software, pool))),
             Some(Supply::Missing(obstacle, retry))
                 if retry.is_none_or(|at| Instant::now() < at) =>
             {
@@ -124,10 +127,16 @@ fn software(Bundle { installed, files }: Bundle) -> Software {
     Software {
         downloads: downloads.collect(),
         index: serde_json::to_vec(&installed).unwrap_or_default(),
-        command: vec![
-            installed.agent.display().to_string(),
-            "node".to_owned(),
-            "ec2".to_owned(),
-        ],
+        command: vec![installed.agent.display().to_string(), "node".to_owned()],
     }
+}
+
+/// Names the agent's command, which says how the machine learns who it is.
+fn for_pool(software: Arc<Software>, pool: &NodePool) -> Software {
+    let mut software = Arc::unwrap_or_clone(software);
+    let is_local = matches!(pool.hardware(), Hardware::LocalVm(_));
+    software
+        .command
+        .push(if is_local { "vm" } else { "ec2" }.to_owned());
+    software
 }

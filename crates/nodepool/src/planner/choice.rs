@@ -123,7 +123,7 @@ impl<'a> Choice<'a> {
             gate: tuning::gate(
                 cluster,
                 copies,
-                pool.named_instance_type(),
+                pool.tuning_basis().as_deref(),
                 &owned.config_maps,
             ),
             pause: Pause::of(cluster, pool, now),
@@ -157,8 +157,24 @@ impl<'a> Choice<'a> {
             .any(|finding| finding.consequence == Consequence::Refuse)
     }
 
+    /// Fields that an earlier hostel reported as having no effect, and the revision without them,
+    /// while the pool still runs that. They wait for a rollout that the user asks for.
+    pub fn deferred(&self) -> Option<&'a (PackedRevision, Vec<String>)> {
+        let earlier @ (revision, fields) = self.inputs.config.as_ref().ok()?.earlier.as_ref()?;
+        let running = self.running()?;
+        let id = running.blueprint.map(|it| it.revision);
+        // Only a status that does not list them shows that the user has just added them.
+        let status = self.scope.pool.status.as_ref();
+        let listed =
+            status.and_then(|it| conditions::find(&it.conditions, condition::UNSUPPORTED_FIELDS));
+        let is_new =
+            listed.is_some_and(|it| !fields.iter().any(|field| it.message.contains(field)));
+        (id.or(running.revision.map(|it| it.id))? == revision.id && !is_new).then_some(earlier)
+    }
+
     fn read_wanted(&self) -> Option<Target> {
-        let revision = self.inputs.revision()?.clone();
+        let earlier = self.deferred().map(|(revision, _)| revision);
+        let revision = earlier.or(self.inputs.revision())?.clone();
         let blueprint = self
             .scope
             .platform
@@ -373,6 +389,11 @@ impl<'a> Choice<'a> {
                 owners.push(cluster);
             }
         }
+        annotate(
+            &mut meta,
+            keys::REFRESHED,
+            self.scope.pool.refresh().map(str::to_owned),
+        );
         let core = &self.inputs.core;
         if !core.is_empty() && config::check_core(self.scope.pool, core).is_ok() {
             let names = Vec::from_iter(core.iter().map(String::as_str));

@@ -157,6 +157,9 @@ impl Choice<'_> {
         fields.extend(crate::guest::Marks::of(scope.pool).problems);
         fields.extend(health::unreadable_overrides(scope));
         fields.extend(config.iter().flat_map(|config| config.unsupported.clone()));
+        let deferred = self.deferred().into_iter().flat_map(|(_, fields)| fields);
+        let until = "until the pool's next rollout, which the annotation hostel.dev/refresh starts";
+        fields.extend(deferred.map(|field| format!("{field} ({until})")));
         fields.extend(scope.platform.unsupported(config));
         fields.extend(annotations::without_effect_on_pool(&scope.pool.metadata));
         fields

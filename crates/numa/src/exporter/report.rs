@@ -87,16 +87,26 @@ pub(super) fn report(
     let mut offered = Holdings::default();
     offered.add(&allocatable.cpus, &allocatable.memory, &allocatable.devices);
     let held = Holdings::of(&pods);
-    let zone = |(&id, node): (&i64, &NumaNode)| Zone {
+    let unaligned = match config.kubelet.policy.as_str() {
+        "single-numa-node" => unaligned(machine, allocatable),
+        _ => BTreeMap::new(),
+    };
+    // The scheduler counts each Guaranteed pod as holding memory. Without the memory manager the
+    // kubelet does not say which those are, so only a fingerprint of all pods can match.
+    let fingerprinting = match fingerprinting {
+        Fingerprinting::Exclusive if allocatable.memory.is_empty() => Fingerprinting::All,
+        chosen => chosen,
+    };
+    let offered_in = |id, node| {
+        let mut amounts = offered.amounts(id, node);
+        amounts.extend(&unaligned);
+        amounts
+    };
+    let zone = |(&id, node)| Zone {
         name: zone_name(id),
         type_: "Node".to_owned(),
-        costs: (machine.keys().zip(&node.distances))
-            .map(|(&other, &value)| Cost {
-                name: zone_name(other),
-                value,
-            })
-            .collect(),
-        resources: resources(node, &offered.amounts(id, node), &held.amounts(id, node)),
+        costs: costs(machine, node),
+        resources: resources(node, &offered_in(id, node), &held.amounts(id, node)),
         ..Zone::default()
     };
     Topology {
@@ -104,6 +114,33 @@ pub(super) fn report(
         attributes: attributes(&pods, config, fingerprinting),
         ..Topology::default()
     }
+}
+
+/// The machine's whole amount of what the kubelet does not hand out by zone. The scheduler refuses
+/// a pod that asks for something that no zone has, and any zone can draw on all of these.
+fn unaligned<'a>(machine: &'a Machine, allocatable: &Allocatable) -> BTreeMap<&'a str, u64> {
+    let mut totals = BTreeMap::<&str, u64>::new();
+    for node in machine.values() {
+        let cpus = (allocatable.cpus.is_empty()).then_some((CPU, node.cpus.len() as u64));
+        let memory = node.memory.iter().filter(|_| allocatable.memory.is_empty());
+        for (name, amount) in memory
+            .map(|(name, bytes)| (name.as_str(), *bytes))
+            .chain(cpus)
+        {
+            let total = totals.entry(name).or_default();
+            *total = total.saturating_add(amount);
+        }
+    }
+    totals.retain(|_, total| *total > 0);
+    totals
+}
+
+fn costs(machine: &Machine, node: &NumaNode) -> Vec<Cost> {
+    let cost = |(&other, &value)| Cost {
+        name: zone_name(other),
+        value,
+    };
+    machine.keys().zip(&node.distances).map(cost).collect()
 }
 
 fn zone_name(id: i64) -> String {

@@ -241,3 +241,33 @@ proptest! {
         );
     }
 }
+
+#[test]
+fn without_the_memory_manager_every_zone_offers_all_memory_and_all_pods_are_counted() {
+    let allocatable = Allocatable {
+        memory: Vec::new(),
+        ..allocatable()
+    };
+    let mut config = Config::default();
+    config.kubelet.policy = "single-numa-node".to_owned();
+    let pods = [pod("shared", &[], vec![], vec![])];
+    let found = report(
+        &sparse(),
+        &allocatable,
+        &pods,
+        &config,
+        Fingerprinting::Exclusive,
+    );
+    for zone in &found.zones {
+        let memory = zone
+            .resources
+            .iter()
+            .find(|it| it.name == "memory")
+            .unwrap();
+        assert_eq!(
+            memory.available,
+            IntOrString::String((12 * GIB).to_string())
+        );
+    }
+    assert_eq!(found.attributes[0].value, fingerprint([("ns", "shared")]));
+}

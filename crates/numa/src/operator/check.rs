@@ -146,9 +146,10 @@ pub(super) fn topology_manager(group: &NodeGroup, pool: &Pool) -> TopologyManage
 
 /// The one fault that does not keep exporters from being deployed.
 pub(super) fn several_pools(operator: &NumaOperator, pools: &[Pool]) -> Option<Fault> {
+    let has_selector = |pool: &Pool| operator.spec.node_groups[pool.group].pool_name.is_none();
     let pair = pools
         .windows(2)
-        .find(|pair| pair[0].group == pair[1].group)?;
+        .find(|pair| pair[0].group == pair[1].group && has_selector(&pair[0]))?;
     let problem = format!(
         "selects several pools, {} and {} among them; give each a group, or annotate this resource with {MULTIPLE_POOLS}=enabled",
         pair[0].name, pair[1].name

@@ -7,34 +7,23 @@ mod workload;
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use hostel_api::{
-    keys::MANAGED_BY,
-    numa::{NodeResourceTopology, NumaOperator, OPERATOR_NAME},
-};
-use hostel_reconcile::{Cache, Connection, Controller, Filter, Next, Object, ObjectKey};
+use hostel_api::numa::{NumaOperator, OPERATOR_NAME};
+use hostel_reconcile::{Cache, Connection, Controller, Next, Object, ObjectKey};
 use jiff::Timestamp;
 use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::ConfigMap};
-use kube::{Resource, ResourceExt, api::ObjectMeta};
-use serde::{Deserialize, Serialize};
+use kube::{Resource, ResourceExt};
 
 use self::{check::Settings, status::Served};
 use crate::{
     Error, Image,
     exporter::POOL_LABEL,
-    objects::{OWNER, Site},
+    objects::{Report, Site, of_exporters},
     platform::{Platform, Pool, invalid},
     progress::{Fault, INTERNAL_ERROR},
-    singleton::{RECHECK, Singleton, follow, label},
+    singleton::{RECHECK, Singleton, follow, follow_arrivals, label},
 };
 
 const UNPROCESSABLE: Option<u16> = Some(422);
-
-/// A node's report, without its contents.
-#[derive(Clone, Resource, Serialize, Deserialize)]
-#[resource(inherit = NodeResourceTopology)]
-struct Report {
-    metadata: ObjectMeta,
-}
 
 struct Reconciler<'a> {
     cluster: &'a Connection,
@@ -54,7 +43,7 @@ pub(crate) async fn serve(
     image: &dyn Image,
 ) {
     let operators = Singleton::appears(cluster, "numa", OPERATOR_NAME).await;
-    let ours = Filter::labels(format!("{MANAGED_BY}={OWNER},{POOL_LABEL}"));
+    let ours = of_exporters();
     let reconciler = Reconciler {
         cluster,
         platform,
@@ -66,18 +55,12 @@ pub(crate) async fn serve(
         reports: cluster.cache_where(ours),
     };
     let Singleton { wake, queue, .. } = &reconciler.operators;
-    let on_report = Arc::clone(wake);
-    // An exporter that is on its way out may publish once more.
-    reconciler.reports.on_change(move |old, _| {
-        if old.is_none() {
-            on_report();
-        }
-    });
     tokio::join!(
         platform.follow(wake),
         follow(&reconciler.daemon_sets, wake),
         follow(&reconciler.config_maps, wake),
-        reconciler.reports.ready(),
+        // An exporter that is on its way out may publish once more.
+        follow_arrivals(&reconciler.reports, wake),
     );
     Controller::on(queue.clone())
         .run(|key| reconciler.reconcile(key))

@@ -15,11 +15,10 @@ use super::check::unsupported;
 use crate::{
     objects::{TOPOLOGIES, TOPOLOGY_GROUP, is_observed},
     platform::Pool,
-    progress::{Fault, Progress},
+    progress::{Fault, Progress, UNSUPPORTED},
 };
 
 const POOL_PAUSED: &str = "MachineConfigPoolPaused";
-const UNSUPPORTED: &str = "UnsupportedFields";
 
 /// A pool whose exporter has been written.
 pub(super) struct Served {

@@ -7,7 +7,7 @@ use std::{
 
 use async_trait::async_trait;
 use hostel_api::{
-    keys::{KUBELET_CONFIG, NODE_POOL},
+    keys::{KUBELET_CONFIG, NODE_POOL, SCALER_TEMPLATE},
     manifest,
     node_pool::NodePool,
     numa::NodeGroup,
@@ -95,10 +95,9 @@ impl Platform for Managed {
     }
 
     fn resolve(&self, groups: &[NodeGroup], _: &BTreeSet<String>) -> Result<Vec<Pool>, Fault> {
-        let pools = by_label(NODE_POOL, groups)?;
-        let existing: BTreeSet<String> = (self.fleet.pools.of_cluster(&self.cluster).iter())
-            .map(|pool| pool.name_any())
-            .collect();
+        let mut pools = by_label(NODE_POOL, groups)?;
+        let node_pools = self.fleet.pools.of_cluster(&self.cluster);
+        let existing = BTreeSet::from_iter(node_pools.iter().map(|pool| pool.name_any()));
         if let Some(pool) = pools.iter().find(|pool| !existing.contains(&pool.name)) {
             let problem = format!(
                 "names pool {:?}, which is no NodePool of this cluster; correct poolName ({}), or remove the group",
@@ -106,6 +105,17 @@ impl Platform for Managed {
                 choices(&existing)
             );
             return Err(invalid(pool.group, problem));
+        }
+        // The scaler's pools come and go, so they follow the group of their template.
+        let named: HashMap<_, _> = pools.iter().map(|it| (it.name.clone(), it.group)).collect();
+        for made in node_pools
+            .iter()
+            .filter(|it| !named.contains_key(&it.name_any()))
+        {
+            let template = made.annotations().get(SCALER_TEMPLATE);
+            if let Some(&group) = template.and_then(|name| named.get(name)) {
+                pools.push(Pool::labelled(group, NODE_POOL, made.name_any()));
+            }
         }
         // Another tenant's cluster can map to this namespace, and its pools can have the same names.
         let mut config_maps = self.fleet.config_maps.in_namespace(&self.namespace);

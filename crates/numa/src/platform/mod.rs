@@ -36,6 +36,22 @@ pub struct Pool {
     pub(crate) paused: Option<bool>,
 }
 
+impl Pool {
+    /// The nodes whose `label` has the pool's name.
+    fn labelled(group: usize, label: &str, name: String) -> Self {
+        Self {
+            group,
+            nodes: LabelSelector {
+                match_labels: Some([(label.to_owned(), name.clone())].into()),
+                match_expressions: None,
+            },
+            name,
+            topology_manager: TopologyManager::default(),
+            paused: None,
+        }
+    }
+}
+
 /// The platform of a cluster that the operator runs inside.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Choice {
@@ -89,16 +105,7 @@ fn by_label(label: &str, groups: &[NodeGroup]) -> Result<Vec<Pool>, Fault> {
             .pool_name
             .clone()
             .ok_or_else(|| invalid(index, problem))?;
-        Ok(Pool {
-            group: index,
-            nodes: LabelSelector {
-                match_labels: Some([(label.to_owned(), name.clone())].into()),
-                match_expressions: None,
-            },
-            name,
-            topology_manager: TopologyManager::default(),
-            paused: None,
-        })
+        Ok(Pool::labelled(index, label, name))
     };
     groups.iter().enumerate().map(pool).collect()
 }

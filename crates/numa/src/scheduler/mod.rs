@@ -1,6 +1,7 @@
 //! The NUMAResourcesScheduler's controller: a second kube-scheduler, from the user's image.
 
 mod plan;
+mod reach;
 
 use hostel_api::{
     conditions::Conditions,
@@ -10,24 +11,29 @@ use hostel_api::{
 use hostel_reconcile::{Cache, Connection, Controller, Filter, Next, ObjectKey};
 use jiff::Timestamp;
 use k8s_openapi::api::{
-    apps::v1::Deployment,
-    core::v1::{Node, ServiceAccount},
+    apps::v1::{DaemonSet, Deployment},
+    core::v1::{ConfigMap, Node, ServiceAccount},
     rbac::v1::{ClusterRole, PolicyRule, Role, RoleBinding},
 };
 use kube::{Resource, ResourceExt};
 use serde_json::json;
 
-use self::plan::{DEPLOYMENT, Plan};
+use self::{
+    plan::{CONFIG_MAP, DEPLOYMENT, Plan, REACH_KEY},
+    reach::Reach,
+};
 use crate::{
     Error,
-    objects::{OWNER, Site, TOPOLOGIES, TOPOLOGY_GROUP, is_observed, rule},
-    progress::{Fault, INTERNAL_ERROR, Progress},
-    singleton::{RECHECK, Singleton, follow, follow_nodes},
+    objects::{OWNER, Report, Site, TOPOLOGIES, TOPOLOGY_GROUP, is_observed, of_exporters, rule},
+    progress::{Fault, INTERNAL_ERROR, Progress, UNSUPPORTED},
+    singleton::{RECHECK, Singleton, follow, follow_arrivals, follow_nodes},
 };
 
 const ACCOUNT: &str = "secondary-scheduler";
 const LEASE: &str = "numa-scheduler-leader";
 const DEDICATED_INFORMER: &str = "DedicatedInformerActive";
+const NO_PREEMPTION: &str =
+    "spec.preemptionMode has no effect: released schedulers do not start with it";
 /// Of the scheduler's own roles.
 pub(crate) const NAME: &str = "hostel-numa-scheduler";
 /// Bindings and their cluster roles. Kubernetes keeps its own up to date with what a scheduler needs.
@@ -59,20 +65,27 @@ struct Reconciler<'a> {
     namespace: &'a str,
     schedulers: Singleton<NumaScheduler>,
     nodes: Cache<Node>,
+    deployments: Cache<Deployment>,
+    exporters: Cache<DaemonSet>,
+    reports: Cache<Report>,
 }
 
 pub(crate) async fn serve(cluster: &Connection, namespace: &str) {
+    let ours = Filter::labels(format!("{MANAGED_BY}={OWNER}")).in_namespace(namespace);
     let reconciler = Reconciler {
         schedulers: Singleton::appears(cluster, "numa-scheduler", SCHEDULER_NAME).await,
         nodes: cluster.cache(),
+        deployments: cluster.cache_where(ours),
+        exporters: cluster.cache_where(of_exporters().in_namespace(namespace)),
+        reports: cluster.cache_where(of_exporters()),
         cluster,
         namespace,
     };
     let Singleton { wake, queue, .. } = &reconciler.schedulers;
-    let ours = Filter::labels(format!("{MANAGED_BY}={OWNER}")).in_namespace(namespace);
-    let deployments = cluster.cache_where::<Deployment>(ours);
     tokio::join!(
-        follow(&deployments, wake),
+        follow(&reconciler.deployments, wake),
+        follow(&reconciler.exporters, wake),
+        follow_arrivals(&reconciler.reports, wake),
         follow_nodes(&reconciler.nodes, wake)
     );
     Controller::on(queue.clone())
@@ -86,7 +99,7 @@ impl Reconciler<'_> {
             return Ok(Next::Idle);
         };
         let plan = if key.name == SCHEDULER_NAME {
-            Plan::new(&scheduler.spec, &self.nodes.all())
+            Plan::new(&scheduler.spec, &self.nodes.all(), self.reach().await?)
         } else {
             let problem =
                 format!("only the resource named {SCHEDULER_NAME} is served; delete this one");
@@ -105,6 +118,18 @@ impl Reconciler<'_> {
         let status = status(&scheduler, outcome, Timestamp::now());
         self.cluster.patch_status(&*scheduler, &status).await?;
         result
+    }
+
+    async fn reach(&self) -> Result<Reach, Error> {
+        let config = self.cluster.get::<ConfigMap>(self.namespace, CONFIG_MAP);
+        let running = (config.await?.and_then(|it| it.data?.remove(REACH_KEY)))
+            .and_then(|text| serde_json::from_str(&text).ok());
+        let deployment = self.deployments.get(self.namespace, DEPLOYMENT);
+        let nodes = self.nodes.all();
+        let has_report = |node: &&Node| self.reports.get("", &node.name_any()).is_some();
+        let reported = nodes.iter().map(AsRef::as_ref).filter(has_report);
+        Ok(Reach::new(&self.exporters.all(), reported)
+            .or_running(running, deployment.is_none_or(|it| is_settled(&it))))
     }
 
     async fn deploy(
@@ -157,7 +182,11 @@ fn status(
         Err(fault) => Progress::Degraded(fault).record(&mut conditions),
         Ok((plan, deployment)) => {
             let namespace = deployment.namespace().unwrap_or_default();
-            progress(&deployment, plan.replicas).record(&mut conditions);
+            progress(&deployment).record(&mut conditions);
+            match scheduler.spec.preemption_mode.as_deref() {
+                Some("Enabled") => conditions.set(UNSUPPORTED, true, UNSUPPORTED, NO_PREEMPTION),
+                _ => conditions.remove(UNSUPPORTED),
+            }
             conditions.set(
                 DEDICATED_INFORMER,
                 plan.has_dedicated_informer,
@@ -180,7 +209,8 @@ fn status(
     status
 }
 
-fn progress(deployment: &Deployment, replicas: i32) -> Progress {
+fn is_settled(deployment: &Deployment) -> bool {
+    let replicas = deployment.spec.as_ref().and_then(|spec| spec.replicas);
     let status = deployment.status.clone().unwrap_or_default();
     // With more pods than that, the available ones may be those of the last spec.
     let counts = [
@@ -188,11 +218,14 @@ fn progress(deployment: &Deployment, replicas: i32) -> Progress {
         status.updated_replicas,
         status.available_replicas,
     ];
-    if is_observed(&deployment.metadata, status.observed_generation)
+    is_observed(&deployment.metadata, status.observed_generation)
         && counts
             .iter()
-            .all(|count| count.unwrap_or_default() == replicas)
-    {
+            .all(|count| count.unwrap_or_default() == replicas.unwrap_or(1))
+}
+
+fn progress(deployment: &Deployment) -> Progress {
+    if is_settled(deployment) {
         return Progress::Available {
             message: String::new(),
         };

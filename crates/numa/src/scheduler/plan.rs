@@ -9,7 +9,10 @@ use k8s_openapi::api::{
 };
 use serde_json::{Value, json};
 
-use super::{ACCOUNT, LEASE};
+use super::{
+    ACCOUNT, LEASE,
+    reach::{HOSTNAME, Reach},
+};
 use crate::{
     objects::{CONFIG_KEY, Site, confined, on_real_nodes},
     progress::Fault,
@@ -17,9 +20,12 @@ use crate::{
 };
 
 pub(super) const DEPLOYMENT: &str = "secondary-scheduler";
-const CONFIG_MAP: &str = "topo-aware-scheduler-config";
+pub(super) const CONFIG_MAP: &str = "topo-aware-scheduler-config";
+/// Beside the configuration, the [`Reach`] that it was made from.
+pub(super) const REACH_KEY: &str = "nodes.json";
 const PLUGIN: &str = "NodeResourceTopologyMatch";
 const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
+const TOLERATED: [&str; 2] = [CONTROL_PLANE, "node-role.kubernetes.io/master"];
 const DUMP_DIRECTORY: &str = "/run/pfpstatus";
 const MAX_DEFAULT_REPLICAS: usize = 3;
 /// From this minor version, the kubelet leaves pods that have ended out of its list.
@@ -29,6 +35,9 @@ const INVALID: &str = "ValidationError";
 /// A spec with what it leaves open decided.
 pub(super) struct Plan<'a> {
     spec: &'a NumaSchedulerSpec,
+    reach: Reach,
+    /// Whether some node outside the exporters' pools can take its pods.
+    has_other_hosts: bool,
     pub name: &'a str,
     pub replicas: i32,
     pub resync_seconds: u64,
@@ -36,7 +45,11 @@ pub(super) struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(spec: &'a NumaSchedulerSpec, nodes: &[Arc<Node>]) -> Result<Self, Fault> {
+    pub fn new(
+        spec: &'a NumaSchedulerSpec,
+        nodes: &[Arc<Node>],
+        reach: Reach,
+    ) -> Result<Self, Fault> {
         if spec.image_spec.is_empty() || spec.image_spec.contains(char::is_whitespace) {
             let problem = format!(
                 "spec.imageSpec must name an image of kube-scheduler with the plug-in {PLUGIN}"
@@ -65,16 +78,22 @@ impl<'a> Plan<'a> {
             .map(Arc::as_ref)
             .filter(|node| label(*node, SIMULATED).is_none())
             .collect();
+        let others = real
+            .iter()
+            .filter(|node| reach.is_outside(node) && is_open(node))
+            .count();
         let hosts = match real
             .iter()
             .filter(|node| label(**node, CONTROL_PLANE).is_some())
             .count()
         {
-            0 => real.len(),
+            0 => others,
             control_plane => control_plane,
         };
         Ok(Self {
             spec,
+            reach,
+            has_other_hosts: others > 0,
             name,
             replicas: spec
                 .replicas
@@ -91,13 +110,16 @@ impl<'a> Plan<'a> {
     }
 
     pub fn objects(&self, site: Site) -> serde_json::Result<(ConfigMap, Deployment)> {
-        let (config_map, annotations) =
+        let (mut config_map, annotations) =
             site.config_map(CONFIG_MAP, &self.configuration(site.namespace))?;
+        let data = config_map.data.get_or_insert_default();
+        data.insert(REACH_KEY.to_owned(), serde_json::to_string(&self.reach)?);
         let labels = json!({"app": DEPLOYMENT});
-        let apart = json!({"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": labels}});
-        let mut node_affinity = on_real_nodes([]);
+        let apart = json!({"topologyKey": HOSTNAME, "labelSelector": {"matchLabels": labels}});
+        // On a node with pinned CPUs, its request would cost Guaranteed pods a whole one.
+        let elsewhere = self.has_other_hosts.then(|| self.reach.outside());
+        let mut node_affinity = on_real_nodes(elsewhere.unwrap_or_default());
         node_affinity["preferredDuringSchedulingIgnoredDuringExecution"] = json!([{"weight": 1, "preference": {"matchExpressions": [{"key": CONTROL_PLANE, "operator": "Exists"}]}}]);
-        let tolerated = [CONTROL_PLANE, "node-role.kubernetes.io/master"];
         let pod = json!({
             "serviceAccountName": ACCOUNT,
             "priorityClassName": "system-cluster-critical",
@@ -105,7 +127,7 @@ impl<'a> Plan<'a> {
                 "nodeAffinity": node_affinity,
                 "podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": apart}]},
             },
-            "tolerations": tolerated.map(|key| json!({"key": key, "operator": "Exists", "effect": "NoSchedule"})),
+            "tolerations": TOLERATED.map(|key| json!({"key": key, "operator": "Exists", "effect": "NoSchedule"})),
             "containers": [self.container()],
             "volumes": [
                 {"name": "config", "configMap": {"name": CONFIG_MAP}},
@@ -126,7 +148,7 @@ impl<'a> Plan<'a> {
             .type_
             .get_or_insert_with(|| "LeastAllocated".to_owned());
         let is_aggressive = self.spec.cache_resync_detection.as_deref() == Some("Aggressive");
-        let mut args = json!({
+        let args = json!({
             "scoringStrategy": scoring,
             "cacheResyncPeriodSeconds": self.resync_seconds,
             "cache": {
@@ -135,10 +157,9 @@ impl<'a> Plan<'a> {
                 "informerMode": if self.has_dedicated_informer { "Dedicated" } else { "Shared" },
             },
         });
-        // Older schedulers refuse the field, whatever its value.
-        if self.spec.preemption_mode.as_deref() == Some("Enabled") {
-            args["preemptionMode"] = "Enabled".into();
-        }
+        let mut plugins = vec![json!({"name": PLUGIN, "args": args})];
+        let added = |affinity| json!({"name": "NodeAffinity", "args": {"addedAffinity": affinity}});
+        plugins.extend(self.reach.affinity().map(added));
         json!({
             "apiVersion": "kubescheduler.config.k8s.io/v1",
             "kind": "KubeSchedulerConfiguration",
@@ -147,7 +168,7 @@ impl<'a> Plan<'a> {
             "profiles": [{
                 "schedulerName": self.name,
                 "plugins": {"multiPoint": {"enabled": [{"name": PLUGIN}]}},
-                "pluginConfig": [{"name": PLUGIN, "args": args}],
+                "pluginConfig": plugins,
             }],
         })
     }
@@ -160,11 +181,13 @@ impl<'a> Plan<'a> {
             _ => 2,
         };
         let dumps = self.spec.cache_resync_debug.as_deref() != Some("Disabled");
+        // Nothing wakes a waiting pod when the plug-in's cache catches up. The default is five minutes.
+        let retry = "--pod-max-in-unschedulable-pods-duration=15s";
         json!({
             "name": DEPLOYMENT,
             "image": self.spec.image_spec,
-            "command": ["/bin/kube-scheduler"],
-            "args": [format!("--config=/etc/kubernetes/{CONFIG_KEY}"), format!("-v={verbosity}")],
+            "command": ["kube-scheduler"],
+            "args": [format!("--config=/etc/kubernetes/{CONFIG_KEY}"), retry, format!("-v={verbosity}")],
             "env": dumps.then(|| json!([{"name": "PFP_STATUS_DUMP", "value": DUMP_DIRECTORY}])),
             "readinessProbe": {"httpGet": {"scheme": "HTTPS", "port": 10259, "path": "/healthz"}},
             "resources": {"requests": {"cpu": "100m", "memory": "256Mi"}},
@@ -175,6 +198,15 @@ impl<'a> Plan<'a> {
             ],
         })
     }
+}
+
+/// Whether it is free of taints that the scheduler's pods do not tolerate. A cordon is one.
+fn is_open(node: &Node) -> bool {
+    let mut taints = node
+        .spec
+        .iter()
+        .flat_map(|spec| spec.taints.iter().flatten());
+    taints.all(|taint| taint.effect == "PreferNoSchedule" || TOLERATED.contains(&&*taint.key))
 }
 
 fn minor_version(node: &Node) -> Option<u32> {
@@ -215,7 +247,7 @@ mod tests {
                 true,
             ),
         ] {
-            let plan = Plan::new(&spec, &nodes).unwrap();
+            let plan = Plan::new(&spec, &nodes, Reach::default()).unwrap();
             assert_eq!(
                 (plan.replicas, plan.has_dedicated_informer),
                 (replicas, dedicated)

@@ -45,10 +45,7 @@ pub(crate) async fn package(
         sha256: pin.sha256.to_owned(),
         bar,
     };
-    match download.url.to_file_path() {
-        Ok(source) if download.url.scheme() == "file" => download.copy(&source)?,
-        _ => download.fetch(&channel.client()?).await?,
-    }
+    download.run(&channel).await?;
     download
         .bar
         .set_message(format!("Unpacking {} {}", pin.name, pin.version));
@@ -60,12 +57,13 @@ pub(crate) async fn package(
         .await
 }
 
-struct Download {
-    url: Url,
-    archive: PathBuf,
-    size: u64,
-    sha256: String,
-    bar: ProgressBar,
+pub(crate) struct Download {
+    pub url: Url,
+    pub archive: PathBuf,
+    /// The most that it may be.
+    pub size: u64,
+    pub sha256: String,
+    pub bar: ProgressBar,
 }
 
 enum Failure {
@@ -86,6 +84,13 @@ impl From<reqwest::Error> for Failure {
 }
 
 impl Download {
+    pub async fn run(&self, channel: &Channel) -> Result<(), Error> {
+        match self.url.to_file_path() {
+            Ok(source) if self.url.scheme() == "file" => self.copy(&source),
+            _ => self.fetch(&channel.client()?).await,
+        }
+    }
+
     fn copy(&self, source: &Path) -> Result<(), Error> {
         let mut source = File::open(source).map_err(|cause| self.failed(cause.to_string()))?;
         let copied =
@@ -151,7 +156,7 @@ impl Download {
         Ok(())
     }
 
-    fn verify(&self) -> Result<(), Error> {
+    pub fn verify(&self) -> Result<(), Error> {
         let found = sha256_of(&self.archive).map_err(failed_to("read", &self.archive))?;
         if found == self.sha256 {
             return Ok(());

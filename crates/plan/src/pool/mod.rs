@@ -11,7 +11,7 @@ use std::{
     sync::Arc,
 };
 
-use hostel_api::{conditions, node_pool::NodePool, version::Release};
+use hostel_api::{conditions, keys, node_pool::NodePool, version::Release};
 use hostel_nodepool::{
     Owned, capi, checks,
     condition::{PROGRAMS_UNAVAILABLE, ROLLOUT_BLOCKED},
@@ -319,6 +319,11 @@ fn look_ahead(before: &Side, after: &mut Side, notes: &mut Vec<String>) {
         if held_until_then && checks::problems(&after.cluster, &after.pool).is_empty() {
             notes.push("starts when the control plane has been upgraded".to_owned());
         }
+    }
+    // The operator keeps the value of a refresh, so taking it out of the files rolls nothing.
+    if let (Some(refresh), None) = (before.pool.refresh(), after.pool.refresh()) {
+        let annotations = after.pool.metadata.annotations.get_or_insert_default();
+        annotations.insert(keys::REFRESHED.to_owned(), refresh.to_owned());
     }
     // A file has no status to say which version the nodes have reached.
     if after.pool.status.is_none() && checks::problems(&before.cluster, &before.pool).is_empty() {

@@ -113,15 +113,16 @@ fn what_has_no_effect_is_named() {
     }
 }
 
-#[test]
-fn a_release_that_cannot_be_had_is_invalid() {
+#[tokio::test]
+async fn a_release_that_cannot_be_had_is_invalid() {
     let objects = |image| {
         let release = json!({"release": {"image": image}});
         [cluster(release.clone()), pool(release)]
     };
     let baseline = Baseline::offline(input(&objects("1.34.3"), "clusters")).unwrap();
-    let baseline = baseline.with_programs(Toolchain::new("/nonexistent"));
-    let plan = plan_against(&baseline, &input(&objects("1.34.99"), "clusters"));
+    let toolchain = Toolchain::new("/nonexistent");
+    let after = input(&objects("1.34.99"), "clusters");
+    let plan = plan_against(&baseline.with_programs(&toolchain, &after).await, &after);
     expect(&plan, ("invalid", 0, 0), "1.34.99");
     assert_eq!(plan.clusters[0].action, Action::Invalid);
 }

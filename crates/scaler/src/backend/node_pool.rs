@@ -351,6 +351,7 @@ pub(crate) fn derive(pool_template: &PoolTemplate, spec: &PoolSpec) -> Result<No
     }
     let mut annotations = template.annotations().clone();
     annotations.retain(|key, _| INHERITED.iter().any(|prefix| key.starts_with(prefix)));
+    annotations.insert(keys::SCALER_TEMPLATE.to_owned(), template.name_any());
     let labels = [
         (
             capacity_policy::LABEL.to_owned(),

@@ -1,6 +1,6 @@
 //! Whether a pool's nodes can all boot with the same kernel arguments, and with which.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use hostel_api::conditions::AS_EXPECTED;
 use hostel_tuned::{KernelLine, render};
@@ -26,6 +26,7 @@ pub(super) struct Consensus {
 /// What one profile asks for.
 struct Request {
     line: KernelLine,
+    written: BTreeSet<String>,
     /// Where the operator can work them out. No report changes them then.
     computed: Option<Vec<String>>,
 }
@@ -42,13 +43,19 @@ struct Tally<'a> {
 }
 
 pub(super) fn find(good: &Good, catalog: &Catalog, case: &Case, now: Timestamp) -> Consensus {
+    let mut hardware = case.target.hardware.clone();
+    hardware.arch = hardware.arch.filter(|_| good.follows_includes);
     let mut requests = BTreeMap::new();
     for rule in catalog.reachable_rules() {
-        if let Ok(rendered) = render(&rule.profile, &catalog.profiles, &case.target.hardware) {
+        if let Ok(rendered) = render(&rule.profile, &catalog.profiles, &hardware) {
             let computed = arguments::computed(&rendered.kernel_line).ok().flatten();
             requests.insert(
                 rule.profile.as_str(),
                 Request {
+                    written: arguments::written(
+                        &rendered.kernel_line,
+                        catalog.profiles.iter().filter(|_| good.follows_includes),
+                    ),
                     line: rendered.kernel_line,
                     computed,
                 },
@@ -176,7 +183,9 @@ impl<'a> Tally<'a> {
         let deadline = asked.saturating_add(GRACE_PERIOD).unwrap_or(asked);
         let vote = match (&request.computed, &member.line) {
             (Some(arguments), _) => Ok(arguments.clone()),
-            (None, Some(line)) if has_answered => arguments::reported(&request.line, line),
+            (None, Some(line)) if has_answered => {
+                arguments::reported(&request.line, &request.written, line)
+            }
             _ if has_answered || deadline <= now => return self.passed_over.push(&member.name),
             _ => {
                 self.review_at = Some(self.review_at.map_or(deadline, |other| other.min(deadline)));

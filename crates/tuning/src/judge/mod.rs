@@ -39,8 +39,12 @@ pub(crate) struct Good {
     inputs: String,
     since: Timestamp,
     pub accepted: Accepted,
-    #[serde(default)]
-    instance_type: Option<String>,
+    #[serde(default, rename = "instanceType")]
+    basis: Option<String>,
+    /// Whether the arguments may come from includes that depend on the node. A record without this
+    /// never got those, and finding them now would roll its pool unasked.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    follows_includes: bool,
     /// The pool's kernel arguments. Once set they stay until what they are made from changes, so
     /// that neither a node nor a new version of hostel can roll the pool.
     arguments: Option<Vec<String>>,
@@ -103,20 +107,21 @@ pub(crate) fn accept(
     }
     let copy = inputs.performance_copy.as_ref().unwrap_or(&target.pool);
     let source = Source::parse(inputs.texts.iter().map(String::as_str));
+    // A refresh asks for what this release makes of a PerformanceProfile.
+    let kept = earlier.filter(|good| good.basis == target.basis || !target.is_refreshed);
     match source
-        .and_then(|source| Accepted::new(source, copy, target, earlier.map(|good| &good.accepted)))
+        .and_then(|source| Accepted::new(source, copy, target, kept.map(|good| &good.accepted)))
     {
         Ok(accepted) => {
-            let arguments = earlier
-                .filter(|good| good.instance_type == target.instance_type)
-                .filter(|good| good.accepted.boots_like(&accepted))
-                .and_then(|good| good.arguments.clone());
+            let alike = earlier
+                .filter(|good| good.basis == target.basis && good.accepted.boots_like(&accepted));
             record.good = Some(Good {
                 inputs: hash,
                 since: now,
+                basis: target.basis.clone(),
+                follows_includes: alike.is_none_or(|good| good.follows_includes),
+                arguments: alike.and_then(|good| good.arguments.clone()),
                 accepted,
-                instance_type: target.instance_type.clone(),
-                arguments,
             });
             (record, None)
         }
@@ -127,7 +132,7 @@ pub(crate) fn accept(
 fn hash(inputs: &Inputs, target: &Target) -> String {
     input_hash(
         inputs.texts.iter().map(String::as_str),
-        target.instance_type.as_deref(),
+        target.basis.as_deref(),
     )
 }
 

@@ -120,10 +120,7 @@ fn the_instance_type_supplies_the_cpus() {
     assert!(pool.bootable && pool.arguments().is_empty());
     pool.assert_says(TUNING_CONSISTENT, "Unknown", &["need online CPUs"]);
 
-    (
-        pool.case.target.instance_type,
-        pool.case.target.hardware.cpus,
-    ) = (Some("m5.xlarge".into()), Some(4));
+    (pool.case.target.basis, pool.case.target.hardware.cpus) = (Some("m5.xlarge".into()), Some(4));
     pool.pass();
     assert_eq!(pool.arguments(), "nosmt isolcpus=1,2,3");
 }
@@ -436,4 +433,49 @@ fn copies_that_are_missing_or_emptied_are_not_judged() {
     assert!(lacks(&texts[..1], 2) && lacks(&[texts[0].clone(), String::new()], 2));
     // The user has taken one out, or has added one that the pool refuses to copy.
     assert!(!lacks(&texts[..1], 1) && !lacks(&texts, 3));
+}
+
+/// A pool whose only argument is in a profile that `choice` may include.
+fn including(choice: &str) -> String {
+    let outer = format!("[main]\ninclude=${{f:lscpu_check:{choice}:inner}}");
+    with_spec(json!({
+        "profile": [{"name": "all", "data": outer}, {"name": "inner", "data": "[bootloader]\ncmdline=rd.driver.pre=iavf"}],
+        "recommend": [{"profile": "all", "priority": 10}],
+    }))
+}
+
+#[test]
+fn the_architecture_decides_an_include_but_rolls_no_pool_of_an_earlier_release() {
+    let texts = [including(r"Architecture\:\s*x86_64")];
+    let mut pool = Pool::with(&texts, &[]);
+    pool.case.target.hardware.arch = Some(hostel_api::node_pool::Arch::Amd64);
+    pool.case.record.good.as_mut().unwrap().follows_includes = false;
+    pool.pass();
+    assert_eq!(pool.arguments(), "");
+    pool.case.target.basis = Some("refreshed".to_owned());
+    pool.pass();
+    assert_eq!(pool.arguments(), "rd.driver.pre=iavf");
+}
+
+#[test]
+fn a_node_may_report_a_privileged_argument_only_if_some_profile_spells_it_out() {
+    let mut pool = Pool::with(&[including("GenuineIntel")], &["a"]);
+    pool.report(0, "rd.driver.pre=other");
+    pool.assert_says(
+        TUNING_CONSISTENT,
+        "False",
+        &["only be written in the profile"],
+    );
+    pool.report(0, "rd.driver.pre=iavf");
+    assert_eq!(pool.arguments(), "rd.driver.pre=iavf");
+}
+
+#[test]
+fn every_node_counts_as_a_worker() {
+    let workers = json!([{"label": "node-role.kubernetes.io/worker"}]);
+    let pool = Pool::with(
+        &[tuned("all", "[bootloader]\ncmdline=nosmt", 15, workers)],
+        &[],
+    );
+    assert_eq!(pool.arguments(), "nosmt");
 }

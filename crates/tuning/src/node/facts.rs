@@ -36,6 +36,7 @@ pub(super) fn find_out(system: &dyn System, fact: &Fact) -> Answer {
         ),
         Fact::CpuInfo => read("/proc/cpuinfo"),
         Fact::Lscpu => system.run(&["lscpu"]).ok(),
+        Fact::Architecture => Some(std::env::consts::ARCH.to_owned()),
         Fact::Uname => {
             let parts = ["ostype", "hostname", "osrelease", "version"]
                 .map(|name| read(&format!("/proc/sys/kernel/{name}")).unwrap_or_default());

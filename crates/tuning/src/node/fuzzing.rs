@@ -6,7 +6,7 @@ use super::{apply, simulated::Simulated, system::System};
 
 /// Tunes a simulated machine that has these files, and says what became of each setting.
 pub fn tune(spec: &ProfileSpec, files: &[(&str, &str)]) -> Option<Vec<SettingReport>> {
-    let machine = Simulated::new(8, &[]);
+    let machine = Simulated::new(8, None, &[]);
     for (path, text) in files {
         machine.store(path, Some(text)).ok()?;
     }

@@ -19,6 +19,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use hostel_api::node_pool::Arch;
 use hostel_api::tuned::{NAMESPACE, Profile};
 use hostel_reconcile::{Cache, Connection, Controller, Filter, Next, ObjectKey, describe};
 use jiff::Timestamp;
@@ -45,8 +46,12 @@ impl Host {
     }
 
     /// A simulated machine, which notes settings down and touches nothing.
-    pub fn paper(cpus: u32, kernel_arguments: Vec<String>) -> Self {
-        Self(Arc::new(simulated::Simulated::new(cpus, &kernel_arguments)))
+    pub fn paper(cpus: u32, arch: Option<Arch>, kernel_arguments: Vec<String>) -> Self {
+        Self(Arc::new(simulated::Simulated::new(
+            cpus,
+            arch,
+            &kernel_arguments,
+        )))
     }
 }
 
@@ -61,6 +66,13 @@ pub async fn run(connection: Connection, node_name: String, host: Host) {
         })
         .run(|key| tune(&connection, &profiles, &host, key))
         .await;
+}
+
+/// Takes back what would outlast a reboot: options of modules, and TuneD's profile.
+pub fn uninstall() -> std::io::Result<()> {
+    let system = real::Real::new(Path::new("/"), false);
+    daemon::apply(&system, &[], &Default::default());
+    system.store(modules::OPTIONS_FILE, None)
 }
 
 /// The node's own report must not start another reconcile: with a value that differs each time, such

@@ -5,7 +5,7 @@ use super::kernel_files::same;
 use super::report::SettingOutcome;
 use super::system::{Kernel, System};
 
-const OPTIONS_FILE: &str = "/etc/modprobe.d/hostel-tuning.conf";
+pub(super) const OPTIONS_FILE: &str = "/etc/modprobe.d/hostel-tuning.conf";
 
 struct Module<'a> {
     name: &'a str,

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 
+use hostel_api::node_pool::Arch;
 use hostel_tuned::{Answer, Fact, Hardware, Node};
 use parking_lot::Mutex;
 
@@ -14,9 +15,10 @@ pub(super) struct Simulated {
 }
 
 impl Simulated {
-    pub fn new(cpus: u32, kernel_arguments: &[String]) -> Self {
+    pub fn new(cpus: u32, arch: Option<Arch>, kernel_arguments: &[String]) -> Self {
         let hardware = Hardware {
             cpus: Some(cpus),
+            arch,
             is_virtual: Some(true),
             provider: None,
         };

@@ -6,11 +6,15 @@ use serde_json::{Map, Value, json};
 
 use super::check::{Cpus, topology_policy};
 
-/// Memory that pods do not get, unless the user says otherwise: setting, key, amount.
-const RESERVES: [(&str, &str, &str); 3] = [
-    ("kubeReserved", "memory", "500Mi"),
-    ("systemReserved", "memory", "500Mi"),
-    ("evictionHard", "memory.available", "100Mi"),
+/// Memory that pods do not get, unless the user says otherwise.
+const RESERVES: [(&str, &str); 2] = [("kubeReserved", "500Mi"), ("systemReserved", "500Mi")];
+const EVICTION_MEMORY: &str = "100Mi";
+/// The kubelet's other defaults, which it drops as soon as one threshold is given.
+const EVICTION_DISK: [(&str, &str); 4] = [
+    ("nodefs.available", "10%"),
+    ("nodefs.inodesFree", "5%"),
+    ("imagefs.available", "15%"),
+    ("imagefs.inodesFree", "5%"),
 ];
 
 /// `overrides` supplies base values; what the profile has a field for, the field decides.
@@ -32,9 +36,22 @@ pub(super) fn settings(
         .entry("cpuManagerReconcilePeriod")
         .or_insert("5s".into());
     let mut reserves = Vec::new();
-    for (setting, key, amount) in RESERVES {
-        reserves.push(default_within(&mut settings, setting, key, amount)?);
+    for (setting, amount) in RESERVES {
+        reserves.push(default_within(&mut settings, setting, "memory", amount)?);
     }
+    let mut threshold = EVICTION_MEMORY.to_owned();
+    if settings.contains_key("evictionHard") {
+        threshold = default_within(
+            &mut settings,
+            "evictionHard",
+            "memory.available",
+            &threshold,
+        )?;
+        for (signal, default) in EVICTION_DISK {
+            default_within(&mut settings, "evictionHard", signal, default)?;
+        }
+    }
+    reserves.push(threshold);
     if policy == "single-numa-node" {
         default_within(
             &mut settings,

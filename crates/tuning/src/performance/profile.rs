@@ -9,6 +9,13 @@ use indexmap::IndexMap;
 
 use super::check::Cpus;
 
+/// Writes are flushed early, so that none stalls for long, and timers may leave idle CPUs.
+const SYSCTLS: [(&str, u8); 3] = [
+    ("vm.dirty_ratio", 10),
+    ("vm.dirty_background_ratio", 3),
+    ("kernel.timer_migration", 1),
+];
+
 /// Section to key to value.
 #[derive(Default)]
 struct Profile(IndexMap<String, IndexMap<String, String>>);
@@ -46,16 +53,37 @@ impl Profile {
 pub(super) fn text(spec: &PerformanceProfileSpec, cpus: &Cpus, arch: Arch) -> String {
     let mut profile = Profile::default();
     profile.set("main", "summary", "Generated from a PerformanceProfile");
-    profile.set("main", "include", "openshift-node");
-    profile.set("variables", "isolated_cores", &cpus.isolated);
+    profile.set("main", "include", "openshift-node,-hostel-low-latency");
+    variables(&mut profile, cpus);
+    for (name, value) in SYSCTLS {
+        profile.set("sysctl", name, value);
+    }
     partition(&mut profile, spec, cpus);
-    follow_hints(&mut profile, spec, cpus, arch);
+    follow_hints(&mut profile, spec, arch);
     if let Some(pages) = &spec.hugepages {
         huge_pages(&mut profile, pages);
     }
     profile.boot_with("additionalArg", spec.additional_kernel_args.join(" "));
     network_queues(&mut profile, spec, cpus);
     profile.text()
+}
+
+/// Those of TuneD's `cpu-partitioning`, which users' profiles refer to.
+fn variables(profile: &mut Profile, cpus: &Cpus) {
+    for (name, list) in [
+        ("isolated", &cpus.isolated),
+        ("not_isolated", &cpus.reserved),
+    ] {
+        let of_list = |function| format!("${{f:{function}:${{{name}_cores}}}}");
+        for (suffix, value) in [
+            ("cores", list.to_string()),
+            ("cores_expanded", of_list("cpulist_unpack")),
+            ("cores_online_expanded", of_list("cpulist_unpack")),
+            ("cpumask", of_list("cpulist2hex")),
+        ] {
+            profile.set("variables", format!("{name}_{suffix}"), value);
+        }
+    }
 }
 
 /// Keeps the kernel's and the system's own work on the reserved CPUs.
@@ -69,6 +97,8 @@ fn partition(profile: &mut Profile, spec: &PerformanceProfileSpec, cpus: &Cpus) 
         "cpu_part",
         format!("nohz=on rcu_nocbs={isolated} systemd.cpu_affinity={reserved}"),
     );
+    profile.boot_with("cpu_part_nohzfull", format!("nohz_full={isolated}"));
+    profile.boot_with("cpu_tuning", "skew_tick=1");
     let domain = if spec.cpu.balance_isolated == Some(false) {
         "domain,"
     } else {
@@ -78,8 +108,6 @@ fn partition(profile: &mut Profile, spec: &PerformanceProfileSpec, cpus: &Cpus) 
         "isolation",
         format!("isolcpus={domain}managed_irq,{isolated}"),
     );
-    profile.set("sysctl", "kernel.numa_balancing", 0);
-    profile.set("vm", "transparent_hugepages", "never");
     profile.set(
         "sysfs",
         "/sys/devices/virtual/workqueue/cpumask",
@@ -111,42 +139,40 @@ fn partition(profile: &mut Profile, spec: &PerformanceProfileSpec, cpus: &Cpus) 
     }
 }
 
-fn follow_hints(profile: &mut Profile, spec: &PerformanceProfileSpec, cpus: &Cpus, arch: Arch) {
+fn follow_hints(profile: &mut Profile, spec: &PerformanceProfileSpec, arch: Arch) {
     let hints = spec.workload_hints.clone().unwrap_or_default();
     let real_time = hints.real_time != Some(false);
     if real_time {
-        profile.boot_with(
-            "realtime",
-            format!(
-                "nohz_full={} nosoftlockup skew_tick=1 rcutree.kthread_prio=11",
-                cpus.isolated
-            ),
-        );
+        // Real-time throttling stays on: without stalld, a busy pod would starve kernel threads.
+        profile.boot_with("realtime_nosoftlookup", "nosoftlockup");
+        profile.boot_with("realtime_common", "rcutree.kthread_prio=11");
         profile.set("sysctl", "kernel.hung_task_timeout_secs", 600);
         profile.set("sysctl", "kernel.nmi_watchdog", 0);
-        profile.set("sysctl", "kernel.sched_rt_runtime_us", -1);
         profile.set("sysctl", "vm.stat_interval", 10);
     }
     if arch != Arch::Amd64 {
         return;
     }
     // A kernel ignores the arguments of drivers that it does not use, so Intel's are safe on AMD.
-    profile.boot_with("iommu", "intel_iommu=on iommu=pt");
+    profile.boot_with("iommu_intel", "intel_iommu=on iommu=pt");
     if real_time {
-        profile.boot_with("realtime_x86", "tsc=reliable nmi_watchdog=0 mce=off");
+        profile.boot_with("realtime_intel", "tsc=reliable");
+        profile.boot_with("realtime_intel_nmi", "nmi_watchdog=0 mce=off");
     }
     if hints.high_power_consumption == Some(true) {
         profile.boot_with(
-            "power_performance",
+            "power_performance_intel",
             "processor.max_cstate=1 intel_idle.max_cstate=0",
         );
         if real_time {
-            profile.boot_with("idle_poll", "idle=poll");
+            profile.boot_with("idle_poll_intel", "idle=poll");
         }
     }
     if hints.per_pod_power_management == Some(true) {
         profile.boot_with("pstate", "intel_pstate=passive amd_pstate=passive");
         profile.set("cpu", "enabled", false);
+    } else if spec.hardware_tuning.is_some() {
+        profile.boot_with("pstate", "intel_pstate=active amd_pstate=active");
     }
 }
 

@@ -215,3 +215,23 @@ fn the_examples_evaluate_without_warnings() {
         );
     }
 }
+
+#[test]
+fn a_performance_profile_keeps_the_kubelets_eviction_defaults() {
+    let eviction = |settings: &str| {
+        let spec = json!({"cpu": {"reserved": "0", "isolated": "1"}, "additionalKernelArgs": null});
+        let mut profile: Value = serde_json::from_str(&performance(spec)).unwrap();
+        profile["apiVersion"] = "performance.openshift.io/v1".into();
+        profile["metadata"]["annotations"] = json!({"kubeletconfig.experimental": settings});
+        let preview = preview(&pool("amd64", None), &[&profile.to_string()]).unwrap();
+        assert!(kernel_arguments(&preview).contains(&"irqaffinity=0".to_owned()));
+        let kubelet: Value = serde_saphyr::from_str(&preview.generated["kubeletconfig-p"]).unwrap();
+        kubelet["spec"]["kubeletConfig"]["evictionHard"].clone()
+    };
+    assert_eq!(eviction("{}"), Value::Null);
+    let own = eviction(r#"{"evictionHard": {"memory.available": "1Gi"}}"#);
+    assert_eq!(
+        [&own["memory.available"], &own["nodefs.available"]],
+        ["1Gi", "10%"]
+    );
+}

@@ -234,7 +234,7 @@ impl World {
         self.agents.lock().spawn(node::run(
             self.as_node(name),
             name.to_owned(),
-            Host::paper(cpus, kernel_arguments.to_vec()),
+            Host::paper(cpus, None, kernel_arguments.to_vec()),
         ));
     }
 

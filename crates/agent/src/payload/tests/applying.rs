@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 
 use super::{payload, with_files};
-use crate::payload::{Payload, apply, apply_and_list};
+use crate::payload::{Payload, apply, apply::apply_and_list};
 
 /// Everything below `root` but the ledger: modes, and contents or targets.
 fn tree(root: &Path) -> BTreeMap<String, String> {

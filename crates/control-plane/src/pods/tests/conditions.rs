@@ -11,8 +11,8 @@ struct OnLoopback(PodRuntime, TcpSocket);
 
 #[async_trait]
 impl Runtime for OnLoopback {
-    fn supports(&self, version: KubeVersion) -> Result<()> {
-        self.0.supports(version)
+    async fn supports(&self, version: KubeVersion) -> Result<()> {
+        self.0.supports(version).await
     }
 
     fn is_orchestrated(&self) -> bool {

@@ -84,6 +84,9 @@ enum On<Shared: clap::Args, Aws: clap::Args> {
         /// The EC2 instance type whose capacity simulated nodes report
         #[arg(long, requires = "simulated", value_name = "TYPE")]
         instance_type: Option<String>,
+        /// Nodes that are virtual machines, each with a kernel of its own
+        #[arg(long, conflicts_with = "simulated")]
+        vm: bool,
     },
     /// With machines that you bring, through `hostel node invite`
     None {
@@ -107,11 +110,13 @@ impl<Shared: clap::Args, Aws: clap::Args> On<Shared, Aws> {
                 shared,
                 simulated,
                 instance_type,
+                vm,
             } => (
                 shared,
                 manifests::local_nodes(LocalPlatform {
                     simulated,
                     instance_type,
+                    vm: vm.then(Default::default),
                 }),
                 None,
             ),

@@ -106,7 +106,8 @@ impl Submit {
             if LocalPlane::behind(context, management).await.is_some() {
                 context
                     .toolchain()?
-                    .check_version(cluster.spec.release.image.parse::<Release>()?.version)?;
+                    .check_version(cluster.spec.release.image.parse::<Release>()?.version)
+                    .await?;
             }
             let namespace = manifests.namespace();
             if !self.dry_run {

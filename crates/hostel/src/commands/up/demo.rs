@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
+use hostel_api::platform::Hardware;
 use hostel_api::{
     conditions::{self, Condition},
     hosted_cluster::{HostedCluster, PlatformType},
@@ -130,6 +131,7 @@ impl Demo<'_> {
         }
         let platform = manifests::local_nodes(LocalPlatform {
             simulated: self.simulated,
+            vm: self.args.vm.then(Default::default),
             ..LocalPlatform::default()
         });
         let replicas = self.args.nodes.unwrap_or(DEFAULT_NODES);
@@ -145,6 +147,9 @@ impl Demo<'_> {
                 .is_some_and(|local| local.simulated)
         {
             output::note("Pool demo exists with real nodes, and keeps them.");
+        }
+        if self.args.vm && !matches!(pool.hardware(), Hardware::LocalVm(_)) {
+            output::note("Pool demo exists without virtual machines, and keeps its nodes.");
         }
         if self.args.nodes.is_some() && self.args.nodes != pool.spec.replicas {
             pool = self

@@ -29,6 +29,7 @@ use crate::{
   hostel up
   hostel up --nodes 3 --kubernetes-version 1.33.4
   hostel up --simulated --nodes 50
+  hostel up --vm --nodes 1
   HOSTEL_HOME=/tmp/other hostel up --empty")]
 pub struct Args {
     /// Nodes in pool demo [default: 2, or as many as it has]
@@ -40,6 +41,9 @@ pub struct Args {
     /// Simulated nodes, which start no containers and need no root
     #[arg(long)]
     simulated: bool,
+    /// Nodes that are virtual machines, each with a kernel of its own. It needs QEMU
+    #[arg(long, conflicts_with = "simulated")]
+    vm: bool,
     /// Create no cluster. A management plane that has lost its data starts empty
     #[arg(long)]
     empty: bool,
@@ -49,8 +53,8 @@ pub struct Args {
     /// Give nodes no route or resolver beyond hostel's own network. The home stays so until it is purged
     #[arg(long)]
     isolated: bool,
-    /// How long to wait for the cluster, its nodes and the pod, downloads aside
-    #[arg(long, default_value = "5m", value_parser = hostel_api::duration::parse, value_name = "DURATION")]
+    /// How long to wait for the cluster, its nodes and the pod, downloads aside; with --vm, 20m
+    #[arg(long, default_value = "5m", default_value_if("vm", "true", "20m"), value_parser = hostel_api::duration::parse, value_name = "DURATION")]
     timeout: Duration,
     #[command(flatten)]
     output: OutputArgs,
@@ -69,7 +73,9 @@ pub fn lock(home: &Home) -> Result<Lock> {
 
 pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
     let (home, toolchain) = (context.home()?, context.toolchain()?);
-    toolchain.check_version(args.kubernetes_version.unwrap_or(DEFAULT_VERSION))?;
+    toolchain
+        .check_version(args.kubernetes_version.unwrap_or(DEFAULT_VERSION))
+        .await?;
     home.create()?;
     let _lock = lock(&home)?;
     let summary = tokio::select! {
@@ -88,6 +94,13 @@ async fn start(args: &Args, home: &Home, toolchain: &Toolchain) -> Result<Summar
     let with_demo = !args.empty && !args.no_operator;
     let version = args.kubernetes_version.unwrap_or(DEFAULT_VERSION);
     let no_real_nodes = why_no_real_nodes(home)?;
+    if args.vm {
+        if let Some(why) = &no_real_nodes {
+            bail!("--vm cannot be had: {why}");
+        }
+        toolchain.vm_programs()?;
+        toolchain.vm_image().await?;
+    }
     let simulated = args.simulated || no_real_nodes.is_some();
     if let Some(why) = no_real_nodes
         .as_ref()

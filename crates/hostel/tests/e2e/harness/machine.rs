@@ -30,7 +30,7 @@ impl<'a> UsersMachine<'a> {
                 .into(),
             environment: [("HOSTEL_CACHE".to_owned(), cache.display().to_string())].into(),
             read_only: vec![handed_over, cache.to_owned()],
-            images: None,
+            ..Spec::default()
         };
         let address = sandbox.create(spec).await.unwrap().to_string();
         Self {

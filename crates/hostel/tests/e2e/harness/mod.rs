@@ -225,7 +225,9 @@ impl Host {
             .current_dir(self.scratch());
         command
             .env("HOSTEL_HOME", self.home.path())
-            .env("HOSTEL_CACHE", self.toolchain.cache());
+            .env("HOSTEL_CACHE", self.toolchain.cache())
+            .env("HOSTEL_KUBERNETES_MIRROR", "file:///nonexistent")
+            .env("HOSTEL_VM_ACCELERATOR", "tcg");
         // No default kubeconfig may be found, whatever the machine has.
         command
             .env("HOME", self.scratch())

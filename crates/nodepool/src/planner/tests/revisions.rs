@@ -51,6 +51,9 @@ fn revisions_and_template_names_are_pinned() {
     let mut configured = World::new(json!({}));
     configured.configure(file("a", "text"));
     configured.cluster.spec.pull_secret = typed(json!({"name": "pull"}));
+    let secret =
+        json!({"metadata": {"name": "pull"}, "data": {".dockerconfigjson": "eyJhdXRocyI6e319"}});
+    (configured.sources.secrets).push(std::sync::Arc::new(typed(secret)));
     let simulated =
         json!({"type": "Local", "local": {"simulated": true, "instanceType": "m5.large"}});
     let full = aws(json!({

@@ -112,13 +112,12 @@ fn what_a_brought_machine_cannot_apply_is_named() {
     let mut world = World::new(json!({"platform": {"type": "None"}}));
     let mut config = file("a", "b");
     config["spec"]["kernelArguments"] = json!(["nosmt"]);
-    config["spec"]["config"]["passwd"] =
-        json!({"users": [{"name": "core", "sshAuthorizedKeys": ["ssh-ed25519 AAAA"]}]});
+    config["spec"]["config"]["passwd"] = json!({"groups": [{"name": "staff"}]});
     world.configure(config);
     world.settle();
     let message = world.message(UNSUPPORTED_FIELDS);
     assert!(
-        message.contains("user core") && message.contains("kernel arguments nosmt"),
+        message.contains("passwd.groups") && !message.contains("nosmt"),
         "{message}"
     );
 }

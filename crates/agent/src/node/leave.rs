@@ -1,0 +1,128 @@
+//! Takes a node off a machine whose agent has stopped.
+
+use std::{
+    fs, io,
+    path::{Path, PathBuf},
+};
+
+use hostel_linux::{Attempt, Error, Result, netlink::Netlink, program};
+use k8s_openapi::api::core::v1::Node;
+use nix::{
+    mount::{MntFlags, umount2},
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use tokio::process::Command;
+
+use super::{
+    NFT,
+    member::{self, Failure, Session},
+    pod_network,
+};
+
+/// The last holds the note that the machine has joined, so that an interrupted removal can be repeated.
+const STATE: [&str; 4] = [
+    "/run/hostel",
+    "/var/lib/kubelet",
+    "/etc/hostel",
+    "/var/lib/hostel",
+];
+/// On the command line of the shims of hostel's containerd, and of no other's.
+const SOCKET: &str = "/run/hostel/containerd/containerd.sock";
+
+/// Whether the cluster still has this Node.
+pub async fn is_registered(name: &str) -> std::result::Result<bool, Failure> {
+    if !member::has_certificate() {
+        return Ok(false);
+    }
+    Ok(Session::as_node()
+        .await?
+        .0
+        .get::<Node>("", name)
+        .await?
+        .is_some())
+}
+
+/// Ends the pods, and removes their network and the node's own files.
+pub async fn remove_node() -> Result<()> {
+    end_containers()?;
+    remove_network().await?;
+    for point in mounts()? {
+        // One that went with another is no error, and any that stays is found below.
+        let _ = umount2(&point, MntFlags::MNT_DETACH);
+    }
+    // Removing a directory with a volume still mounted in it would delete the volume's data.
+    if let Some(point) = mounts()?.first() {
+        return Err(io::Error::other("unmount it yourself, and try again")).on("unmount", point);
+    }
+    for directory in STATE {
+        match fs::remove_dir_all(directory) {
+            // It is a mount point of the machine's own, and now empty.
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {}
+            removed => drop(Error::unless_missing(removed.on("remove", directory))?),
+        }
+    }
+    Ok(())
+}
+
+/// A container ends with its first process, whose parent is its shim.
+fn end_containers() -> Result<()> {
+    let processes = fs::read_dir("/proc").on("list", "/proc")?.flatten();
+    let processes =
+        Vec::from_iter(processes.filter_map(|it| it.file_name().to_str()?.parse::<i32>().ok()));
+    let read = |pid: i32, file: &str| {
+        fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default()
+    };
+    let is_shim = |pid: &i32| {
+        read(*pid, "comm").starts_with("containerd-shim") && read(*pid, "cmdline").contains(SOCKET)
+    };
+    let shims = Vec::from_iter(processes.iter().copied().filter(is_shim));
+    let is_container = |pid: &&i32| {
+        let status = read(**pid, "status");
+        let parent = status
+            .lines()
+            .find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok());
+        parent.is_some_and(|parent| shims.contains(&parent))
+    };
+    for pid in processes.iter().filter(is_container).chain(&shims) {
+        let _ = kill(Pid::from_raw(*pid), Signal::SIGKILL);
+    }
+    Ok(())
+}
+
+async fn remove_network() -> Result<()> {
+    if Path::new(NFT).exists() {
+        let mut nft = Command::new(NFT);
+        nft.args(["-f", "-"]);
+        let tables = [pod_network::TABLE, "kube-proxy"]
+            .map(program::drop_nft_table)
+            .concat();
+        let script = tables + "add table ip6 kube-proxy\ndelete table ip6 kube-proxy\n";
+        program::run(nft, &script)
+            .await
+            .to("remove the node's nftables")?;
+    }
+    let netlink = Netlink::open()?;
+    for route in netlink.routes().await?.into_iter().filter(|it| it.is_ours) {
+        netlink.delete_route(route.destination, route.hop).await?;
+    }
+    netlink.delete_link("cni0").await?;
+    netlink.delete_link(pod_network::OVERLAY).await
+}
+
+/// The mount points inside the node's directories, and the pods' network namespaces, deepest first.
+fn mounts() -> Result<Vec<PathBuf>> {
+    let table = fs::read_to_string("/proc/self/mountinfo").to("list the mounts")?;
+    let points = table
+        .lines()
+        .filter_map(|line| Some(line.split(' ').nth(4)?.replace("\\040", " ")));
+    let is_nodes = |point: &String| {
+        point.starts_with("/run/netns/cni-")
+            || STATE
+                .iter()
+                .any(|directory| point.starts_with(&format!("{directory}/")))
+    };
+    let mut points = Vec::from_iter(points.filter(is_nodes).map(PathBuf::from));
+    points.sort_by(|a, b| b.cmp(a));
+    Ok(points)
+}
