@@ -52,7 +52,7 @@ fn planning() {
         began.elapsed().as_secs_f64()
     });
     let what = format!("{PODS} pods of {POD_SHAPES} shapes over {INSTANCE_TYPES} types");
-    report(&format!("{what}"), times.collect());
+    report(&what, times.collect());
 
     let groups = read();
     let one_type = Vec::from_iter(

@@ -75,8 +75,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         lock.try_lock().is_ok(),
         "`hostel node join` is running in the foreground; stop it first"
     );
+    let has_own_bridge = node::spec().is_ok_and(|it| it.manage_pod_network);
     Os::uninstall().await?;
-    node::remove_node().await?;
+    node::remove_node(has_own_bridge).await?;
     note(format_args!(
         "Node {name} has left. The pool's kernel arguments and tuning stay in effect until the next reboot."
     ));

@@ -109,9 +109,8 @@ pub(crate) struct Config {
     pub revision: Option<PackedRevision>,
     pub unsupported: Vec<String>,
     pub not_applied_locally: Vec<String>,
-    /// The revision that the first release gave the same inputs, if that is another, and the fields
-    /// that it reported in place of acting on them.
-    pub earlier: Option<(PackedRevision, Vec<String>)>,
+    /// The revision that the first release gave the same inputs, if that is another.
+    pub earlier: Option<PackedRevision>,
     pub copies: Vec<ConfigCopy>,
 }
 
@@ -143,7 +142,7 @@ impl Config {
         };
         let earlier = match newly_applied.is_empty() {
             true => None,
-            false => packed(config.without_disks_and_kernel())?.zip(Some(newly_applied)),
+            false => packed(config.without_disks_and_kernel())?,
         };
         Ok(Self {
             revision: packed(config)?,

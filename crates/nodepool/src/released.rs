@@ -171,30 +171,41 @@ fn a_file_system_that_was_only_reported_waits_for_a_rollout_that_the_user_asks_f
     });
     let map = serde_json::json!({"metadata": {"namespace": "clusters", "name": "data"}, "data": {"config": config.to_string()}});
     let map: Arc<ConfigMap> = Arc::new(serde_json::from_value(map).unwrap());
-    let rolls = |was_reported: bool, refresh: Option<&str>| {
-        let mut pool: NodePool = named(management(), "cloud");
-        (pool.spec.config)
-            .push(serde_json::from_value(serde_json::json!({"name": "data"})).unwrap());
-        (pool.annotations_mut())
-            .extend(refresh.map(|it| (keys::REFRESH.to_owned(), it.to_owned())));
-        if was_reported {
-            let text = "these have no effect: ConfigMap data, MachineConfig data, spec.config.storage.filesystems";
-            let all = &mut pool.status.as_mut().unwrap().conditions;
-            let mut conditions = Conditions::new(all, None, released::now());
-            conditions.set("UnsupportedFields", true, "UnsupportedFields", text);
-            *all = conditions.into_vec();
-        }
-        let observed = observe_with(pool, vec![Arc::clone(&map)]);
-        let writes = writes(&planner::plan(
-            &observed,
-            released::now(),
-            &mut Credential::random,
-        ));
-        writes
+    let mut pool: NodePool = named(management(), "cloud");
+    (pool.spec.config).push(serde_json::from_value(serde_json::json!({"name": "data"})).unwrap());
+    // Returns the pool with its new status, and whether it rolls.
+    let pass = |pool: &NodePool, maps: &[Arc<ConfigMap>]| {
+        let observed = observe_with(pool.clone(), maps.to_vec());
+        let plan = planner::plan(&observed, released::now(), &mut Credential::random);
+        let rolls = writes(&plan)
             .iter()
-            .any(|write| write.contains("MachineDeployment"))
+            .any(|it| it.contains("MachineDeployment"));
+        let written = plan.status.iter().find_map(|it| match &it.change {
+            hostel_reconcile::plan::Change::Update(update) => update.wanted.downcast::<NodePool>(),
+            _ => None,
+        });
+        let mut next = pool.clone();
+        next.status = written.and_then(|it| it.status.clone()).or(next.status);
+        (next, rolls)
     };
-    assert!(!rolls(true, None));
-    assert!(rolls(true, Some("1")));
-    assert!(rolls(false, None));
+    let maps = [map];
+    assert!(
+        pass(&pool, &maps).1,
+        "a file system that is new rolls the pool"
+    );
+
+    let text =
+        "these have no effect: ConfigMap data, MachineConfig data, spec.config.storage.filesystems";
+    let all = &mut pool.status.as_mut().unwrap().conditions;
+    let mut conditions = Conditions::new(all, None, released::now());
+    conditions.set("UnsupportedFields", true, "FieldsIgnored", text);
+    *all = conditions.into_vec();
+    // Its ConfigMap is missing for a moment, too.
+    for maps in [&maps[..], &[], &maps, &maps] {
+        let (next, rolls) = pass(&pool, maps);
+        assert!(!rolls && !format!("{:?}", next.status).contains(text));
+        pool = next;
+    }
+    (pool.annotations_mut()).insert(keys::REFRESH.to_owned(), "1".to_owned());
+    assert!(pass(&pool, &maps).1);
 }

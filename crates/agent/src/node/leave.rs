@@ -2,6 +2,7 @@
 
 use std::{
     fs, io,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -44,15 +45,15 @@ pub async fn is_registered(name: &str) -> std::result::Result<bool, Failure> {
 }
 
 /// Ends the pods, and removes their network and the node's own files.
-pub async fn remove_node() -> Result<()> {
-    end_containers()?;
-    remove_network().await?;
-    for point in mounts()? {
+pub async fn remove_node(has_own_bridge: bool) -> Result<()> {
+    let namespaces = end_containers()?;
+    remove_network(has_own_bridge).await?;
+    for point in mounts(&namespaces)? {
         // One that went with another is no error, and any that stays is found below.
         let _ = umount2(&point, MntFlags::MNT_DETACH);
     }
     // Removing a directory with a volume still mounted in it would delete the volume's data.
-    if let Some(point) = mounts()?.first() {
+    if let Some(point) = mounts(&namespaces)?.first() {
         return Err(io::Error::other("unmount it yourself, and try again")).on("unmount", point);
     }
     for directory in STATE {
@@ -65,8 +66,9 @@ pub async fn remove_node() -> Result<()> {
     Ok(())
 }
 
-/// A container ends with its first process, whose parent is its shim.
-fn end_containers() -> Result<()> {
+/// A container ends with its first process, whose parent is its shim. Returns the inodes of their
+/// network namespaces, by which they are told from another runtime's.
+fn end_containers() -> Result<Vec<u64>> {
     let processes = fs::read_dir("/proc").on("list", "/proc")?.flatten();
     let processes =
         Vec::from_iter(processes.filter_map(|it| it.file_name().to_str()?.parse::<i32>().ok()));
@@ -84,13 +86,15 @@ fn end_containers() -> Result<()> {
             .find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok());
         parent.is_some_and(|parent| shims.contains(&parent))
     };
+    let mut namespaces = Vec::new();
     for pid in processes.iter().filter(is_container).chain(&shims) {
+        namespaces.extend(fs::metadata(format!("/proc/{pid}/ns/net")).map(|it| it.ino()));
         let _ = kill(Pid::from_raw(*pid), Signal::SIGKILL);
     }
-    Ok(())
+    Ok(namespaces)
 }
 
-async fn remove_network() -> Result<()> {
+async fn remove_network(has_own_bridge: bool) -> Result<()> {
     if Path::new(NFT).exists() {
         let mut nft = Command::new(NFT);
         nft.args(["-f", "-"]);
@@ -106,21 +110,25 @@ async fn remove_network() -> Result<()> {
     for route in netlink.routes().await?.into_iter().filter(|it| it.is_ours) {
         netlink.delete_route(route.destination, route.hop).await?;
     }
-    netlink.delete_link("cni0").await?;
+    if has_own_bridge {
+        netlink.delete_link("cni0").await?;
+    }
     netlink.delete_link(pod_network::OVERLAY).await
 }
 
 /// The mount points inside the node's directories, and the pods' network namespaces, deepest first.
-fn mounts() -> Result<Vec<PathBuf>> {
+fn mounts(namespaces: &[u64]) -> Result<Vec<PathBuf>> {
     let table = fs::read_to_string("/proc/self/mountinfo").to("list the mounts")?;
     let points = table
         .lines()
         .filter_map(|line| Some(line.split(' ').nth(4)?.replace("\\040", " ")));
-    let is_nodes = |point: &String| {
-        point.starts_with("/run/netns/cni-")
-            || STATE
-                .iter()
-                .any(|directory| point.starts_with(&format!("{directory}/")))
+    // The table has no links in its paths, and /var may be one.
+    let directories = Vec::from_iter(STATE.iter().flat_map(fs::canonicalize));
+    let is_nodes = |point: &String| match point.starts_with("/run/netns/cni-") {
+        true => fs::metadata(point).is_ok_and(|it| namespaces.contains(&it.ino())),
+        false => {
+            (Path::new(point).ancestors().skip(1)).any(|it| directories.iter().any(|own| own == it))
+        }
     };
     let mut points = Vec::from_iter(points.filter(is_nodes).map(PathBuf::from));
     points.sort_by(|a, b| b.cmp(a));

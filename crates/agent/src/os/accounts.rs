@@ -1,22 +1,26 @@
 //! Users and their SSH keys, through the system's own tools.
 //!
-//! A user whom the pool no longer has loses the keys, the password and the groups that it gave.
-//! The account and its home stay, since they may hold data.
+//! A user whom the pool no longer has loses the keys and groups that it gave, and gets its earlier
+//! password back. The account and its home stay, since they may hold data.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    fs,
     path::Path,
 };
 
+use hostel_api::node_spec::V1;
 use hostel_linux::{
-    Attempt,
+    Attempt, Error,
     program::{self, call},
 };
 use hostel_machine_config::User;
 use nix::unistd::{self, Group};
+use serde::{Deserialize, Serialize};
 use tokio::process::Command;
 
 use super::{OsError, Result};
+use crate::node::{read_json, write_json};
 
 type Users = BTreeMap<String, User>;
 
@@ -25,6 +29,40 @@ const KEYS: &str = ".ssh/authorized_keys";
 const IGNITIONS_KEYS: &str = ".ssh/authorized_keys.d/ignition";
 /// Ends each line that hostel writes, so that it never removes a key that somebody else has added.
 const MARK: &str = " (hostel)";
+
+const RECORD: &str = "/var/lib/hostel/accounts.json";
+
+/// What accounts had before a pool named them.
+#[derive(Default, Serialize, Deserialize)]
+struct Record {
+    version: V1,
+    originals: BTreeMap<String, Original>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Original {
+    password_hash: Option<String>,
+    groups: BTreeSet<String>,
+}
+
+async fn original(name: &str) -> Result<Original> {
+    let shadow = fs::read_to_string("/etc/shadow").on("read", "/etc/shadow")?;
+    let hash = |line: &str| {
+        Some(
+            line.strip_prefix(name)?
+                .strip_prefix(':')?
+                .split(':')
+                .next()?
+                .to_owned(),
+        )
+    };
+    let groups = call(&["id", "-Gn", "--", name]).await?;
+    Ok(Original {
+        password_hash: shadow.lines().find_map(hash),
+        groups: groups.split_whitespace().map(str::to_owned).collect(),
+    })
+}
 
 fn account(name: &str) -> Result<Option<unistd::User>> {
     Ok(unistd::User::from_name(name).to(format_args!("look up user {name}"))?)
@@ -58,15 +96,22 @@ pub(super) fn check(users: &Users) -> Result<()> {
 
 pub(super) async fn apply(old: &Users, new: &Users) -> Result<()> {
     let nothing = User::default();
+    let mut record: Record = Error::unless_missing(read_json(RECORD))?.unwrap_or_default();
     for name in BTreeSet::from_iter(old.keys().chain(new.keys())) {
         if new.contains_key(name) && account(name)?.is_none() {
             create(name, &new[name]).await?;
         }
-        if account(name)?.is_some() {
-            let [before, user] = [old, new].map(|users| users.get(name).unwrap_or(&nothing));
-            change(name, before, user).await?;
-            authorize(name, &user.ssh_keys).await?;
+        if account(name)?.is_none() {
+            continue;
         }
+        if !old.contains_key(name) && !record.originals.contains_key(name) {
+            record.originals.insert(name.clone(), original(name).await?);
+            write_json(RECORD, &record)?;
+        }
+        let original = record.originals.get(name).cloned().unwrap_or_default();
+        let [before, user] = [old, new].map(|users| users.get(name).unwrap_or(&nothing));
+        change(name, before, user, &original).await?;
+        authorize(name, &before.ssh_keys, &user.ssh_keys).await?;
     }
     Ok(())
 }
@@ -83,7 +128,7 @@ async fn create(name: &str, user: &User) -> Result<()> {
     Ok(call(&words).await.map(drop)?)
 }
 
-async fn change(name: &str, before: &User, user: &User) -> Result<()> {
+async fn change(name: &str, before: &User, user: &User, original: &Original) -> Result<()> {
     let has = account(name)?;
     let differs = |wanted: &&String, has: Option<&Path>| has != Some(Path::new(wanted));
     let home = user
@@ -106,7 +151,7 @@ async fn change(name: &str, before: &User, user: &User) -> Result<()> {
     for group in before.groups.union(&user.groups) {
         let found = Group::from_name(group).to(format_args!("look up group {group}"))?;
         match (
-            user.groups.contains(group),
+            user.groups.contains(group) || original.groups.contains(group),
             found.is_some_and(|it| it.mem.iter().any(|it| it == name)),
         ) {
             (true, false) => drop(call(&["gpasswd", "--add", name, "--", group]).await?),
@@ -115,10 +160,8 @@ async fn change(name: &str, before: &User, user: &User) -> Result<()> {
         }
     }
     if before.password_hash != user.password_hash {
-        let hash = user
-            .password_hash
-            .as_ref()
-            .map_or("*".to_owned(), |it| it.text());
+        let hash = user.password_hash.as_ref().map(|it| it.text());
+        let hash = hash.or(original.password_hash.clone()).unwrap_or_default();
         let mut command = Command::new("chpasswd");
         command.arg("--encrypted");
         // A second line would set another user's password.
@@ -131,7 +174,7 @@ async fn change(name: &str, before: &User, user: &User) -> Result<()> {
 }
 
 /// It runs as the user, who controls every link in the home.
-async fn authorize(name: &str, keys: &BTreeSet<String>) -> Result<()> {
+async fn authorize(name: &str, before: &BTreeSet<String>, keys: &BTreeSet<String>) -> Result<()> {
     let Some(user) = account(name)? else {
         return Ok(());
     };
@@ -148,24 +191,29 @@ async fn authorize(name: &str, keys: &BTreeSet<String>) -> Result<()> {
     };
     let read = |file| shell(format!("[ ! -e ~/{file} ] || cat ~/{file}"), "");
     let (present, ignitions) = (read(KEYS).await?, read(IGNITIONS_KEYS).await?);
-    let wanted = with_keys(&present, &ignitions, keys);
-    if wanted != present || !ignitions.is_empty() {
-        let write = format!(
-            "umask 077; mkdir -p ~/.ssh; cat >~/{KEYS}.new; sync ~/{KEYS}.new; mv ~/{KEYS}.new ~/{KEYS}"
-        );
-        shell(format!("{write}; rm -f ~/{IGNITIONS_KEYS}"), &wanted).await?;
+    // On a machine that its owner has set up with Ignition, the keys there are the owner's.
+    let is_pools = |line: &str| before.contains(line) && ignitions.lines().any(|it| it == line);
+    for (file, text, keys) in [
+        (KEYS, &present, keys),
+        (IGNITIONS_KEYS, &ignitions, &BTreeSet::new()),
+    ] {
+        let wanted = with_keys(text, is_pools, keys);
+        if wanted != *text {
+            let write = format!(
+                "umask 077; mkdir -p ~/.ssh; cat >~/{file}.new; sync ~/{file}.new; mv ~/{file}.new ~/{file}"
+            );
+            shell(write, &wanted).await?;
+        }
     }
     Ok(())
 }
 
-/// `present` with `keys` in place of those that hostel or Ignition has written.
-fn with_keys(present: &str, ignitions: &str, keys: &BTreeSet<String>) -> String {
-    let is_others = |line: &&str| !line.ends_with(MARK) && !ignitions.lines().any(|it| it == *line);
+/// `present` with `keys` in place of those that hostel has written, or Ignition has for the pool.
+fn with_keys(present: &str, is_pools: impl Fn(&str) -> bool, keys: &BTreeSet<String>) -> String {
     let others = present
         .lines()
-        .filter(is_others)
-        .map(|line| format!("{line}\n"));
-    others
+        .filter(|line| !line.ends_with(MARK) && !is_pools(line));
+    (others.map(|line| format!("{line}\n")))
         .chain(keys.iter().map(|key| format!("{key}{MARK}\n")))
         .collect()
 }
@@ -180,12 +228,12 @@ mod tests {
             "# mine\nssh-ed25519 A\n",
             ["ssh-ed25519 A".to_owned()].into(),
         );
-        let both = with_keys(own, "", &pools);
+        let both = with_keys(own, |_| false, &pools);
         assert_eq!(both, format!("{own}ssh-ed25519 A (hostel)\n"));
-        assert_eq!(with_keys(&both, "", &pools), both);
-        assert_eq!(with_keys(&both, "", &BTreeSet::new()), own);
+        assert_eq!(with_keys(&both, |_| false, &pools), both);
+        assert_eq!(with_keys(&both, |_| false, &BTreeSet::new()), own);
         assert_eq!(
-            with_keys(own, "ssh-ed25519 A\n", &BTreeSet::new()),
+            with_keys(own, |line| line == "ssh-ed25519 A", &BTreeSet::new()),
             "# mine\n"
         );
     }

@@ -157,24 +157,8 @@ impl<'a> Choice<'a> {
             .any(|finding| finding.consequence == Consequence::Refuse)
     }
 
-    /// Fields that an earlier hostel reported as having no effect, and the revision without them,
-    /// while the pool still runs that. They wait for a rollout that the user asks for.
-    pub fn deferred(&self) -> Option<&'a (PackedRevision, Vec<String>)> {
-        let earlier @ (revision, fields) = self.inputs.config.as_ref().ok()?.earlier.as_ref()?;
-        let running = self.running()?;
-        let id = running.blueprint.map(|it| it.revision);
-        // Only a status that does not list them shows that the user has just added them.
-        let status = self.scope.pool.status.as_ref();
-        let listed =
-            status.and_then(|it| conditions::find(&it.conditions, condition::UNSUPPORTED_FIELDS));
-        let is_new =
-            listed.is_some_and(|it| !fields.iter().any(|field| it.message.contains(field)));
-        (id.or(running.revision.map(|it| it.id))? == revision.id && !is_new).then_some(earlier)
-    }
-
     fn read_wanted(&self) -> Option<Target> {
-        let earlier = self.deferred().map(|(revision, _)| revision);
-        let revision = earlier.or(self.inputs.revision())?.clone();
+        let revision = self.deferred().or(self.inputs.revision())?.clone();
         let blueprint = self
             .scope
             .platform
@@ -187,7 +171,7 @@ impl<'a> Choice<'a> {
     }
 
     /// What the last reconcile that was not held left new machines to get.
-    fn running(&self) -> Option<Target> {
+    pub fn running(&self) -> Option<Target> {
         if !self.scope.makes_machines() {
             let revision = Some(tokens::target(&self.tokens)?.packed.clone());
             return Some(Target {

@@ -1,6 +1,7 @@
 //! Decides everything about one pool from plain data and the time.
 
 mod choice;
+mod deferral;
 mod events;
 mod machines;
 mod progress;

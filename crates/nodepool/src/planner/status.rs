@@ -141,7 +141,7 @@ impl Choice<'_> {
         if fields.is_empty() {
             conditions.set(UNSUPPORTED_FIELDS, false, AS_EXPECTED, "");
         } else {
-            let message = format!("these have no effect: {}", fields.join("; "));
+            let message = format!("no effect: {}", fields.join("; "));
             conditions.set(UNSUPPORTED_FIELDS, true, "FieldsIgnored", message);
         }
     }
@@ -150,16 +150,15 @@ impl Choice<'_> {
     pub(super) fn unsupported(&self) -> Vec<String> {
         let (scope, spec) = (self.scope, &self.scope.pool.spec);
         let config = self.inputs.config.as_ref().ok();
-        let mut fields = spec.unsupported_fields();
+        // First, so that it is never cut off a long message.
+        let mut fields = Vec::from_iter(self.deferral());
+        fields.extend(spec.unsupported_fields());
         if spec.replicas.is_some_and(|replicas| replicas < 0) {
             fields.push("spec.replicas (it is negative, so the pool keeps its size)".to_owned());
         }
         fields.extend(crate::guest::Marks::of(scope.pool).problems);
         fields.extend(health::unreadable_overrides(scope));
         fields.extend(config.iter().flat_map(|config| config.unsupported.clone()));
-        let deferred = self.deferred().into_iter().flat_map(|(_, fields)| fields);
-        let until = "until the pool's next rollout, which the annotation hostel.dev/refresh starts";
-        fields.extend(deferred.map(|field| format!("{field} ({until})")));
         fields.extend(scope.platform.unsupported(config));
         fields.extend(annotations::without_effect_on_pool(&scope.pool.metadata));
         fields

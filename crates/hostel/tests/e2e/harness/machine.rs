@@ -28,7 +28,12 @@ impl<'a> UsersMachine<'a> {
             command: ["node", "join", invitation.to_str().unwrap()]
                 .map(str::to_owned)
                 .into(),
-            environment: [("HOSTEL_CACHE".to_owned(), cache.display().to_string())].into(),
+            environment: [
+                ("HOSTEL_CACHE", cache.to_str().unwrap()),
+                ("HOSTEL_KUBERNETES_MIRROR", "file:///nonexistent"),
+            ]
+            .map(|(name, value)| (name.to_owned(), value.to_owned()))
+            .into(),
             read_only: vec![handed_over, cache.to_owned()],
             ..Spec::default()
         };
