@@ -168,4 +168,4 @@ operator:
               # For the programs that the Ignition server hands to cloud machines, and for unpacking them.
               - {name: scratch, emptyDir: {}}
               - {name: cache, emptyDir: {}}
-              - {name: aws, projected: {sources: $credentials}}
+              - {name: aws, projected: $credentials}

@@ -54,11 +54,11 @@
 {{- end }}
 
 {{- $defaults := dict "HOSTEL_CACHE" "/var/cache/hostel" "HOSTEL_LOG_FORMAT" "json" }}
-{{- $credentials := list }}
+{{- $credentials := dict }}
 {{- if $oidc.secret }}
 {{- $_ := set $defaults "AWS_SHARED_CREDENTIALS_FILE" "/etc/aws/credentials" }}
 {{- $item := dict "key" (toString $oidc.secretKey) "path" "credentials" }}
-{{- $credentials = list (dict "secret" (dict "name" (toString $oidc.secret) "items" (list $item))) }}
+{{- $credentials = dict "sources" (list (dict "secret" (dict "name" (toString $oidc.secret) "items" (list $item)))) }}
 {{- end }}
 {{- $env := list }}
 {{- range $name, $value := mergeOverwrite $defaults $values.env }}

@@ -172,7 +172,7 @@ pub fn workload(settings: &Settings, namespace: &str, operator: Operator) -> Res
         env.entry("AWS_SHARED_CREDENTIALS_FILE")
             .or_insert("/etc/aws/credentials");
         let items = json!([{"key": credentials_key(settings), "path": "credentials"}]);
-        json!({"secret": {"name": name, "items": items}})
+        json!({"sources": [{"secret": {"name": name, "items": items}}]})
     });
     let env = (env.iter()).map(|(name, value)| json!({"name": name, "value": value}));
     let variables = json!({
@@ -185,7 +185,8 @@ pub fn workload(settings: &Settings, namespace: &str, operator: Operator) -> Res
         "imagePullPolicy": settings.image_pull_policy.as_deref().unwrap_or("IfNotPresent"),
         "args": args,
         "env": Vec::from_iter(env),
-        "credentials": credentials.as_slice(),
+        // The server does not keep an empty list, so applying one would always be a change.
+        "credentials": credentials.unwrap_or_else(|| json!({})),
     });
     listed("operator", &variables)
 }

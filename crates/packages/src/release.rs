@@ -90,13 +90,20 @@ impl Toolchain {
         program: &str,
         version: KubeVersion,
     ) -> Result<PathBuf, Error> {
-        let claim = match self.cache.entry(&entry_name(program, version)).await? {
+        let name = entry_name(program, version);
+        let cached = self.cache.entries().join(&name).join(program);
+        if cached.exists() {
+            return Ok(cached);
+        }
+        // First, so that a version that does not exist leaves nothing in the cache.
+        let sha256 = self.published_checksum(program, version).await?;
+        let claim = match self.cache.entry(&name).await? {
             Entry::Ready(directory) => return Ok(directory.join(program)),
             Entry::Missing(claim) => claim,
         };
         let mirror = self.mirror(version)?;
         let download = Download {
-            sha256: self.published_checksum(program, version).await?,
+            sha256,
             url: url_of(&mirror, version, program),
             archive: claim.scratch().join(program),
             size: LARGEST_PROGRAM,

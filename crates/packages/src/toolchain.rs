@@ -404,5 +404,6 @@ mod tests {
             .await
             .unwrap_err();
         assert!(error.to_string().contains("HOSTEL_PROGRAMS"), "{error}");
+        assert!(!toolchain.cache().exists());
     }
 }

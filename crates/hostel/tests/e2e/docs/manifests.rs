@@ -21,12 +21,16 @@ impl Readers<'_> {
     pub async fn check(&self, yaml: &str) -> Result<(), String> {
         let file = self.host.scratch().join("example.yaml");
         std::fs::write(&file, yaml).unwrap();
+        let mut earlier = Vec::new();
         for document in manifest::read_values(&file).map_err(|error| error.to_string())? {
             let object = completed(document);
             self.submit(&object).await?;
             for (key, field) in [("config", "config"), ("tuning", "tuningConfig")] {
                 if object["kind"] == "ConfigMap" && object["data"][key].is_string() {
-                    self.plan_a_pool_with(&object, field).await?;
+                    // A profile may include one that the file has given before.
+                    earlier.retain(|it: &Value| key == "tuning" && it["data"][key].is_string());
+                    earlier.push(object.clone());
+                    self.plan_a_pool_with(&earlier, field).await?;
                 }
             }
             if object["kind"] == "CustomResourceDefinition" {
@@ -56,10 +60,14 @@ impl Readers<'_> {
         Err(format!("no cluster has the kind {}", kind.kind))
     }
 
-    async fn plan_a_pool_with(&self, config_map: &Value, field: &str) -> Result<(), String> {
-        let name = &config_map["metadata"]["name"];
-        let pool = completed(json!({"spec": {field: [{"name": name}]}}));
-        let input = format!("{config_map}{pool}");
+    async fn plan_a_pool_with(&self, config_maps: &[Value], field: &str) -> Result<(), String> {
+        let names = Vec::from_iter(
+            config_maps
+                .iter()
+                .map(|it| json!({"name": it["metadata"]["name"]})),
+        );
+        let pool = completed(json!({"spec": {field: names}}));
+        let input = String::from_iter(config_maps.iter().chain([&pool]).map(Value::to_string));
         let planned = run(&mut self.host.command("plan -f -"), &input).await;
         match planned.code {
             Some(0) => Ok(()),

@@ -136,6 +136,9 @@ fn elsewhere() -> Vec<Step> {
         on("docs/guides/bring-your-own-nodes.md", "hostel node join").not_run(DoneBy(
             "hostel/tests/e2e/own_machine.rs: an_invited_machine_joins_runs_pods_and_goes_with_its_pool",
         )),
+        on("examples/vm/realtime.yaml", "kubectl apply").not_run(DoneBy(
+            "hostel/tests/e2e/vm/performance.rs: a_performance_profile_reaches_a_real_kernel",
+        )),
         on("docs/reference/control-planes.md", "hostel create cluster").not_run(DoneBy(
             "hostel/tests/e2e/commands.rs: clusters_and_pools_are_created_shown_and_destroyed",
         )),

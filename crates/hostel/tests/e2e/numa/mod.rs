@@ -182,7 +182,11 @@ fn a_pod_takes_a_cpu_of_one_of_two_zones() {
         );
         assert_eq!(
             report["zones"][0]["resources"],
-            json!([{"name": "cpu", "capacity": "1", "allocatable": "0", "available": "0"}])
+            json!([
+                {"name": "cpu", "capacity": "1", "allocatable": "0", "available": "0"},
+                // Without the memory manager, each zone offers that of both.
+                {"name": "memory", "capacity": "2147483648", "allocatable": "2147483648", "available": "2147483648"},
+            ])
         );
         assert_eq!(rig.attribute(SCOPE_ATTRIBUTE).as_deref(), Some("pod"));
 
@@ -190,9 +194,22 @@ fn a_pod_takes_a_cpu_of_one_of_two_zones() {
             .await;
         rig.await_free_cpus(cpus - 1).await;
         assert_eq!(rig.free("cpu"), [0, cpus - 1]);
+        let others = rig
+            .guest
+            .api
+            .list::<Pod>(Filter::fields("metadata.name!=pinned"));
+        let others = others.await.unwrap();
+        let others = Vec::from_iter(others.iter().filter_map(|pod| {
+            pod.metadata
+                .namespace
+                .as_deref()
+                .zip(pod.metadata.name.as_deref())
+        }));
         assert_eq!(
             rig.attribute(FINGERPRINT_ATTRIBUTE),
-            Some(fingerprint([("default", "pinned")]))
+            Some(fingerprint(
+                others.iter().copied().chain([("default", "pinned")])
+            ))
         );
         let drawn = host.hostel("numa show --cluster demo").await.ok();
         assert!(
@@ -211,7 +228,11 @@ fn a_pod_takes_a_cpu_of_one_of_two_zones() {
         })
         .await;
         rig.await_free_cpus(cpus).await;
-        assert_eq!(rig.attribute(FINGERPRINT_ATTRIBUTE), Some(fingerprint([])));
+        let ended = Some(fingerprint(others));
+        eventually("the fingerprint to lose the pod", || async {
+            (rig.attribute(FINGERPRINT_ATTRIBUTE) == ended).then_some(())
+        })
+        .await;
 
         // The operator on its own, from its manifests, in a namespace of its own.
         let image =
