@@ -234,6 +234,10 @@ impl Node {
         let libraries = quoted(&join(&self.programs.library_dirs)?);
         let nft = quoted(self.programs.nft.as_os_str());
         let script = format!("#!/bin/sh\nLD_LIBRARY_PATH={libraries} exec {nft} \"$@\"\n");
+        // A node that has booted before must boot on a full disk too.
+        if std::fs::read_to_string(NFT).is_ok_and(|written| written == script) {
+            return Ok(());
+        }
         std::fs::create_dir_all(LAUNCHERS).on("make", LAUNCHERS)?;
         hostel_linux::file::replace(NFT.as_ref(), script.as_bytes(), 0o755).on("write", NFT)
     }
