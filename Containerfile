@@ -4,7 +4,7 @@
 #
 # Without AWS, the build is quicker and the image smaller:
 #
-#     --build-arg CARGO_FLAGS=--no-default-features --build-arg NODE_PACKAGES=
+#     --build-arg CARGO_FLAGS=--no-default-features --build-arg NODE_PACKAGES= --build-arg CONTAINERD_SUITE=
 
 # The binary runs against the second image's glibc, so both must be of one Debian release.
 ARG BUILDER=rust:1.95-bookworm
@@ -18,12 +18,27 @@ COPY crates crates
 COPY charts charts
 RUN cargo build --locked --release --package hostel --bins ${CARGO_FLAGS}
 
+# No stable Debian has containerd 2. The last command fails if this one needs a later C library.
+FROM ${BASE} AS containerd
+ARG CONTAINERD_SUITE=forky
+WORKDIR /programs
+RUN if [ -n "${CONTAINERD_SUITE}" ]; then \
+        mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -v -m 1 security) \
+        && echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] ${mirror} ${CONTAINERD_SUITE} main" >/tmp/source.list \
+        && set -- -o Dir::Etc::SourceList=/tmp/source.list -o Dir::Etc::SourceParts=- \
+        && apt-get "$@" update \
+        && (cd /tmp && apt-get "$@" download containerd && dpkg-deb --extract containerd_*.deb root) \
+        && cp /tmp/root/usr/bin/containerd /tmp/root/usr/bin/containerd-shim-runc-v2 /tmp/root/usr/bin/ctr . \
+        && ./containerd --version; \
+    fi
+
 FROM ${BASE}
 # The Ignition server hands these to EC2 machines.
-ARG NODE_PACKAGES="busybox-static containerd nftables"
+ARG NODE_PACKAGES="busybox-static nftables"
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends ca-certificates ${NODE_PACKAGES} \
     && rm -rf /var/lib/apt/lists/*
+COPY --from=containerd /programs/ /usr/local/bin/
 COPY LICENSE /usr/share/doc/hostel/LICENSE
 COPY --from=build /source/target/release/hostel /source/target/release/hostel-node /usr/local/bin/
 # A number, so that a kubelet can tell that it is not root.

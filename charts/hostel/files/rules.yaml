@@ -45,7 +45,7 @@ operator:
       - {apiGroups: [hypershift.openshift.io], resources: [nodepools], verbs: [patch, delete]}
       - {apiGroups: [""], resources: [secrets, configmaps], verbs: [create, patch, delete]}
       - {apiGroups: [""], resources: [namespaces, services, persistentvolumeclaims], verbs: [get, list, watch, create, patch, delete]}
-      - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
+      - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, patch, delete]}
       - {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [get, list, watch, create, patch, delete]}
       - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch, create, patch, delete]}
       - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [get, list, watch, create, patch, delete]}

@@ -13,6 +13,8 @@ use crate::infra::HostStatus;
 
 /// Annotation on a pool that names no `ami`, with the image that was looked up for it.
 pub const DEFAULT_AMI: &str = "hostel.dev/default-ami";
+/// Annotation on a NodePool: a later default image, which its next refresh takes.
+pub const NEWEST_AMI: &str = "hostel.dev/newest-ami";
 
 /// What the EC2 instances of a MachineSet are launched from.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -25,6 +25,9 @@ pub const SCALER_TEMPLATE: &str = "hostel.dev/scaler-template";
 pub const REFRESH: &str = "hostel.dev/refresh";
 /// The controller's copy of [`REFRESH`], which counts once that is removed.
 pub const REFRESHED: &str = "hostel.dev/refreshed";
+/// Annotation with a digest of the programs from the Ignition server: on a token Secret those that
+/// it hands out, and on a Node and its Machine those that run there.
+pub const PROGRAMS: &str = "hostel.dev/programs";
 
 /// Annotation on a restored Machine with the UID that its host was made under.
 pub const HOST_UID: &str = "hostel.dev/host-uid";

@@ -3,6 +3,7 @@
 //! Other crates read the description. The few that build a platform's own objects match on
 //! [`PlatformType`] or [`Hardware`] without a wildcard, so a new platform does not compile until they know it.
 
+use crate::aws_machine::{DEFAULT_AMI, NEWEST_AMI};
 use kube::api::ApiResource;
 
 pub use crate::common::PlatformType;
@@ -157,18 +158,27 @@ impl NodePool {
         }
     }
 
+    fn given(&self, annotation: &str) -> Option<&str> {
+        let value = self.metadata.annotations.as_ref()?.get(annotation)?;
+        Some(value.as_str()).filter(|it| !it.is_empty())
+    }
+
     /// The value of the last refresh that was asked for. Removing the annotation asks for nothing.
     pub fn refresh(&self) -> Option<&str> {
-        let given = |key| {
-            self.metadata
-                .annotations
-                .as_ref()?
-                .get(key)
-                .filter(|it| !it.is_empty())
-        };
-        given(keys::REFRESH)
-            .or(given(keys::REFRESHED))
-            .map(String::as_str)
+        self.given(keys::REFRESH).or(self.given(keys::REFRESHED))
+    }
+
+    /// The image of a pool on AWS that names none. Only a new refresh moves it on.
+    pub fn default_ami(&self) -> Option<&str> {
+        let is_new = self.refresh() != self.given(keys::REFRESHED);
+        (self.given(NEWEST_AMI).filter(|_| is_new)).or(self.given(DEFAULT_AMI))
+    }
+
+    /// The image that a refresh would bring.
+    pub fn newer_ami(&self) -> Option<&str> {
+        let own = self.spec.platform.aws.as_ref()?.ami.as_deref();
+        (self.given(NEWEST_AMI))
+            .filter(|newest| own.is_none_or(str::is_empty) && self.default_ami() != Some(newest))
     }
 
     /// What, beside its own text, makes the pool's tuning be worked out anew when it changes.

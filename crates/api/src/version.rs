@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 /// How many minor versions a kubelet may be behind its API server.
 pub const MAX_SKEW: u32 = 3;
 
+/// What new clusters get, where the pinned packages of the local mode do not decide.
+pub const IN_SUPPORT: KubeVersion = KubeVersion::new(1, 36, 4);
+
 /// A Kubernetes release. Written without the leading `v`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]

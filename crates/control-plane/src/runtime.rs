@@ -253,7 +253,7 @@ pub trait Runtime: Send + Sync {
     fn own_network(&self) -> Option<Ipv4Net>;
 
     /// The CoreDNS image that nodes of its clusters can run.
-    fn dns_image(&self) -> String;
+    fn dns_image(&self, plane: &Plane) -> String;
 
     async fn site(&self, plane: &Plane) -> Result<Site, RuntimeError>;
 

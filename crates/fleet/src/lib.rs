@@ -37,6 +37,7 @@ const WARNINGS: &[(&str, &str)] = &[
     ("ClusterNetworkCIDRConflict", "True"),
     ("ReconciliationActive", "False"),
     ("ReconciliationSucceeded", "False"),
+    ("RefreshAvailable", "True"),
     ("RolloutBlocked", "True"),
     (recovery::UNKNOWN_HOSTS, "True"),
     ("SizeSpecified", "False"),

@@ -32,7 +32,7 @@ pub struct Options {
     /// Take the images of kube-apiserver, etcd and the rest from under this prefix [default: the Kubernetes project's registry]
     #[arg(long, value_name = "PREFIX", value_parser = image)]
     pub image_mirror: Option<String>,
-    /// The CoreDNS image for hosted clusters [default: the one that every node assembles]
+    /// The CoreDNS image for hosted clusters [default: the official one]
     #[arg(long, value_name = "IMAGE", value_parser = image)]
     pub dns_image: Option<String>,
     /// How long new serving and client certificates last, such as 720h [default: a year]

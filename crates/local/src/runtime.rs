@@ -267,7 +267,7 @@ impl Runtime for ProcessRuntime {
         self.network
     }
 
-    fn dns_image(&self) -> String {
+    fn dns_image(&self, _: &Plane) -> String {
         COREDNS_IMAGE.to_owned()
     }
 

@@ -52,6 +52,11 @@ impl NodeConfig {
         serde_json::from_slice(bytes).map_err(|error| Error::at("stored configuration", error))
     }
 
+    /// Whether the two have the same disks, file systems and groups, which only a first boot makes.
+    pub fn has_first_boot_of(&self, other: &Self) -> bool {
+        self.system.first_boot == other.system.first_boot
+    }
+
     pub fn kernel_arguments(&self) -> &[String] {
         &self.system.kernel_arguments
     }

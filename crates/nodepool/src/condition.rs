@@ -12,6 +12,7 @@ pub const REACHED_IGNITION_ENDPOINT: &str = "ReachedIgnitionEndpoint";
 pub const READY: &str = "Ready";
 pub const RECONCILIATION_ACTIVE: &str = "ReconciliationActive";
 pub const RECONCILIATION_SUCCEEDED: &str = "ReconciliationSucceeded";
+pub const REFRESH_AVAILABLE: &str = "RefreshAvailable";
 pub const ROLLOUT_BLOCKED: &str = "RolloutBlocked";
 pub const SIZE_SPECIFIED: &str = "SizeSpecified";
 pub const SUPPORTED_VERSION_SKEW: &str = "SupportedVersionSkew";
@@ -31,11 +32,12 @@ pub const PROGRAMS_UNAVAILABLE: &str = "ProgramsUnavailable";
 pub const VALIDATION_FAILED: &str = "ValidationFailed";
 
 /// Conditions that exist only while they have something to say.
-pub(crate) const OCCASIONAL: [&str; 6] = [
+pub(crate) const OCCASIONAL: [&str; 7] = [
     AUTOREPAIR_ENABLED,
     CLUSTER_NETWORK_CIDR_CONFLICT,
     IGNITION_ENDPOINT_AVAILABLE,
     RECONCILIATION_SUCCEEDED,
+    REFRESH_AVAILABLE,
     ROLLOUT_BLOCKED,
     SIZE_SPECIFIED,
 ];

@@ -2,15 +2,18 @@
 
 use std::sync::Arc;
 
-use hostel_api::conditions::Conditions;
+use hostel_api::aws_machine::{DEFAULT_AMI, NEWEST_AMI};
+use hostel_api::conditions::{self, Conditions};
 use hostel_api::{aws_machine::AWSMachineTemplate, infra::LocalMachineTemplate};
 use hostel_api::{capi::MachineSet, hosted_cluster::HostedCluster, keys, node_pool::NodePool};
 use hostel_machine_config::UserData;
+use hostel_reconcile::{Object, Write, plan::Change};
 use hostel_testkit::released::{self, Stored, hosted, management, named};
 use jiff::SignedDuration;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Secret};
 use kube::ResourceExt;
+use serde_json::json;
 
 use crate::config::Sources;
 use crate::in_place::{notes, plan as in_place};
@@ -104,6 +107,13 @@ fn writes(plan: &Plan) -> Vec<String> {
     all.map(ToString::to_string).collect()
 }
 
+fn updated<'a, K: Object>(mut writes: impl Iterator<Item = &'a Write>) -> Option<Arc<K>> {
+    writes.find_map(|it| match &it.change {
+        Change::Update(update) => update.wanted.downcast(),
+        _ => None,
+    })
+}
+
 #[test]
 fn pools_keep_their_revisions_and_need_no_write() {
     let pools = management::<NodePool>();
@@ -164,15 +174,18 @@ fn tokens_and_user_data_open_and_a_later_token_is_refused() {
 }
 
 #[test]
-fn a_file_system_that_was_only_reported_waits_for_a_rollout_that_the_user_asks_for() {
-    let config = serde_json::json!({
-        "apiVersion": "machineconfiguration.openshift.io/v1", "kind": "MachineConfig", "metadata": {"name": "data"},
-        "spec": {"config": {"ignition": {"version": "3.2.0"}, "storage": {"filesystems": [{"device": "/dev/xvdb", "format": "xfs"}]}}},
-    });
-    let map = serde_json::json!({"metadata": {"namespace": "clusters", "name": "data"}, "data": {"config": config.to_string()}});
-    let map: Arc<ConfigMap> = Arc::new(serde_json::from_value(map).unwrap());
+fn a_file_system_that_was_only_reported_waits_for_a_refresh() {
+    let map = |arguments: &[&str]| -> Arc<ConfigMap> {
+        let storage = json!({"filesystems": [{"device": "/dev/xvdb", "format": "xfs", "wipeFilesystem": true}]});
+        let config = json!({
+            "apiVersion": "machineconfiguration.openshift.io/v1", "kind": "MachineConfig", "metadata": {"name": "data"},
+            "spec": {"kernelArguments": arguments, "config": {"ignition": {"version": "3.2.0"}, "storage": storage}},
+        });
+        let map = json!({"metadata": {"namespace": "clusters", "name": "data"}, "data": {"config": config.to_string()}});
+        Arc::new(serde_json::from_value(map).unwrap())
+    };
     let mut pool: NodePool = named(management(), "cloud");
-    (pool.spec.config).push(serde_json::from_value(serde_json::json!({"name": "data"})).unwrap());
+    (pool.spec.config).push(serde_json::from_value(json!({"name": "data"})).unwrap());
     // Returns the pool with its new status, and whether it rolls.
     let pass = |pool: &NodePool, maps: &[Arc<ConfigMap>]| {
         let observed = observe_with(pool.clone(), maps.to_vec());
@@ -180,15 +193,12 @@ fn a_file_system_that_was_only_reported_waits_for_a_rollout_that_the_user_asks_f
         let rolls = writes(&plan)
             .iter()
             .any(|it| it.contains("MachineDeployment"));
-        let written = plan.status.iter().find_map(|it| match &it.change {
-            hostel_reconcile::plan::Change::Update(update) => update.wanted.downcast::<NodePool>(),
-            _ => None,
-        });
+        let written = updated::<NodePool>(plan.status.iter());
         let mut next = pool.clone();
         next.status = written.and_then(|it| it.status.clone()).or(next.status);
         (next, rolls)
     };
-    let maps = [map];
+    let maps = [map(&[])];
     assert!(
         pass(&pool, &maps).1,
         "a file system that is new rolls the pool"
@@ -206,6 +216,72 @@ fn a_file_system_that_was_only_reported_waits_for_a_rollout_that_the_user_asks_f
         assert!(!rolls && !format!("{:?}", next.status).contains(text));
         pool = next;
     }
+
+    let wipes = |pool: &NodePool| {
+        let observed = observe_with(pool.clone(), vec![map(&["nosmt"])]);
+        let plan = planner::plan(&observed, released::now(), &mut Credential::random);
+        let config = plan
+            .reasons
+            .target
+            .unwrap()
+            .revision
+            .unwrap()
+            .unpack()
+            .unwrap()
+            .config;
+        assert_eq!(config.kernel_arguments(), ["nosmt"]);
+        config != config.without_disks_and_kernel()
+    };
+    assert!(!wipes(&pool), "another edit leaves the file system out");
     (pool.annotations_mut()).insert(keys::REFRESH.to_owned(), "1".to_owned());
-    assert!(pass(&pool, &maps).1);
+    assert!(pass(&pool, &maps).1 && wipes(&pool));
+}
+
+#[test]
+fn a_pool_names_newer_programs_and_images_and_takes_the_image_only_with_a_refresh() {
+    let plan_of =
+        |observed: &Observed| planner::plan(observed, released::now(), &mut Credential::random);
+    let notice = |observed: &Observed| {
+        let pool = updated::<NodePool>(plan_of(observed).status.iter())?;
+        Some(
+            conditions::find(&pool.status.as_ref()?.conditions, "RefreshAvailable")?
+                .message
+                .clone(),
+        )
+    };
+    let digest = || (keys::PROGRAMS.to_owned(), "0123".to_owned());
+    let mut plain = observe(named(management(), "plain"));
+    assert_eq!(notice(&plain), None);
+    for secret in &mut plain.owned.secrets {
+        Arc::make_mut(secret).annotations_mut().extend([digest()]);
+    }
+    assert!(notice(&plain).unwrap().contains("have older programs"));
+    for machine in &mut plain.owned.machines {
+        Arc::make_mut(machine).annotations_mut().extend([digest()]);
+    }
+    assert_eq!(notice(&plain), None);
+
+    let mut pool: NodePool = named(management(), "cloud");
+    pool.spec.platform.aws.as_mut().unwrap().ami = None;
+    let noted = [(DEFAULT_AMI, "ami-old"), (NEWEST_AMI, "ami-new")];
+    (pool.annotations_mut()).extend(noted.map(|(key, id)| (key.to_owned(), id.to_owned())));
+    let image_after = |observed: &mut Observed| {
+        let plan = plan_of(observed);
+        let written = plan.ordered.0.iter().find_map(|it| match &it.change {
+            Change::Create(new) => new.downcast::<AWSMachineTemplate>(),
+            _ => None,
+        });
+        let template = written.or(updated(plan.ordered.0.iter()))?;
+        observed.owned.templates = vec![template.clone().into()];
+        observed.pool = updated(plan.first.0.iter()).unwrap_or(observed.pool.clone());
+        template.spec.template.spec.ami.clone()?.id
+    };
+    let mut cloud = observe(pool);
+    assert_eq!(image_after(&mut cloud).unwrap(), "ami-old");
+    assert_eq!(cloud.pool.newer_ami(), Some("ami-new"));
+    (Arc::make_mut(&mut cloud.pool).annotations_mut())
+        .insert(keys::REFRESH.to_owned(), "1".to_owned());
+    assert_eq!(image_after(&mut cloud).unwrap(), "ami-new");
+    assert_eq!(cloud.pool.annotations()[DEFAULT_AMI], "ami-new");
+    assert_eq!(image_after(&mut cloud), None);
 }

@@ -47,6 +47,15 @@ impl NodePrograms {
             .collect()
     }
 
+    /// Tells two bundles apart, whose directories are named after their contents.
+    pub fn digest(&self) -> String {
+        let names = self
+            .roots
+            .iter()
+            .map(|it| it.as_os_str().as_encoded_bytes());
+        hostel_api::names::digest(&Vec::from_iter(names).concat(), 12)
+    }
+
     /// The kubelet of `version`, if the cache that these programs came from has it by now.
     pub fn cached_kubelet(&self, version: KubeVersion) -> Option<PathBuf> {
         let in_cache = match pins::find(pins::NODE, Some(version)) {

@@ -85,19 +85,22 @@ impl Toolchain {
         })
     }
 
+    pub(crate) fn downloaded(&self, program: &str, version: KubeVersion) -> Option<PathBuf> {
+        let directory = self.cache.entries().join(entry_name(program, version));
+        Some(directory.join(program)).filter(|it| it.exists())
+    }
+
     pub(crate) async fn released(
         &self,
         program: &str,
         version: KubeVersion,
     ) -> Result<PathBuf, Error> {
-        let name = entry_name(program, version);
-        let cached = self.cache.entries().join(&name).join(program);
-        if cached.exists() {
+        if let Some(cached) = self.downloaded(program, version) {
             return Ok(cached);
         }
         // First, so that a version that does not exist leaves nothing in the cache.
         let sha256 = self.published_checksum(program, version).await?;
-        let claim = match self.cache.entry(&name).await? {
+        let claim = match self.cache.entry(&entry_name(program, version)).await? {
             Entry::Ready(directory) => return Ok(directory.join(program)),
             Entry::Missing(claim) => claim,
         };

@@ -101,12 +101,8 @@ impl Toolchain {
     /// Fails for a version whose control plane cannot be had. At most, it asks the mirror for a checksum.
     pub async fn check_version(&self, version: KubeVersion) -> Result<(), Error> {
         const PROGRAM: &str = "kube-apiserver";
-        let cached = self
-            .cache
-            .entries()
-            .join(release::entry_name(PROGRAM, version));
         if pins::has(SERVER, version)
-            || cached.is_dir()
+            || self.downloaded(PROGRAM, version).is_some()
             || self.users(PROGRAM, version).await.is_some()
         {
             return Ok(());

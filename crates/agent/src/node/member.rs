@@ -1,7 +1,8 @@
 //! What a node does with its own identity, once the kubelet has been given one.
 
-use std::{convert::Infallible, fs, future::pending, path::PathBuf, time::Duration};
+use std::{convert::Infallible, fs, future::pending, path::PathBuf, sync::Arc, time::Duration};
 
+use hostel_api::keys::PROGRAMS;
 use hostel_api::node_spec::{NodeSpec, Registration};
 use hostel_reconcile::{Connection, Filter, describe};
 use hostel_tuning::node as tuning;
@@ -9,8 +10,11 @@ use hostel_tunnel as tunnel;
 use k8s_openapi::api::core::v1 as core;
 use kube::config::{Config, KubeConfigOptions, Kubeconfig};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
+use serde_json::json;
 
-use super::{Node, daemon, images::Imported, kube_proxy, kubelet, pod_network::PodNetwork};
+use super::{
+    Node, ProgramSource, daemon, images::Imported, kube_proxy, kubelet, pod_network::PodNetwork,
+};
 use crate::{
     os,
     update::{self, RealHost},
@@ -76,8 +80,12 @@ async fn serve(
     };
     let updated = async {
         // With the API server in reach, a correction can come, so the kernel is good enough to keep.
-        wait_until_registered(connection, name).await;
+        let own = wait_until_registered(connection, name).await;
         os::confirm_trial().await?;
+        if matches!(node.program_source, ProgramSource::Payload) {
+            let note = json!({"metadata": {"annotations": {PROGRAMS: node.programs.digest()}}});
+            connection.patch(&*own, note).await?;
+        }
         update::run(connection.clone(), name.clone(), updates.clone()).await;
         Err("the update loop ended".into())
     };
@@ -129,10 +137,13 @@ pub(super) fn has_certificate() -> bool {
     current_certificate().is_some()
 }
 
-async fn wait_until_registered(connection: &Connection, name: &str) {
+async fn wait_until_registered(connection: &Connection, name: &str) -> Arc<core::Node> {
     let own = connection.cache_where::<core::Node>(Filter::name(name));
     let mut changes = own.changes();
-    while own.all().is_empty() {
+    loop {
+        if let Some(node) = own.get("", name) {
+            return node;
+        }
         changes.next().await;
     }
 }

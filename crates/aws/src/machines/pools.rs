@@ -1,10 +1,10 @@
-//! What only EC2 can tell about a pool, noted on it once: its default image, and unknown hardware.
+//! What only EC2 can tell about a pool, noted on it: its default image, a newer one, and unknown hardware.
 
-use std::collections::BTreeSet;
-use std::time::Duration;
+use std::collections::{BTreeSet, HashMap};
+use std::time::{Duration, Instant};
 
 use aws_sdk_ec2::types::{ArchitectureType, InstanceTypeInfo};
-use hostel_api::aws_machine::DEFAULT_AMI;
+use hostel_api::aws_machine::{DEFAULT_AMI, NEWEST_AMI};
 use hostel_api::capacity_policy::{CapacityPolicy, DeclaredShape};
 use hostel_api::conditions::{AS_EXPECTED, Conditions};
 use hostel_api::hosted_cluster::HostedCluster;
@@ -13,6 +13,7 @@ use hostel_api::shapes::{self, Described};
 use hostel_reconcile::{Cache, Controller, Next, ObjectKey, Queue};
 use jiff::Timestamp;
 use kube::ResourceExt;
+use parking_lot::Mutex;
 use serde_json::{Map, json};
 
 use super::accounts::{self, Accounts};
@@ -25,6 +26,8 @@ const FOUND: &str = "AWSResourcesFound";
 const WORKERS: usize = 64;
 /// For what does not exist: AWS adds instance types and images, but not often.
 const RECHECK: Duration = Duration::from_secs(600);
+/// How often a pool looks for a newer image, and for how long the pools of a region share an answer.
+const IMAGE_INTERVAL: Duration = Duration::from_hours(6);
 
 /// The account that publishes Flatcar Container Linux.
 const IMAGE_OWNER: &str = "075585003325";
@@ -34,6 +37,8 @@ struct Reconciler<'a> {
     accounts: &'a Accounts,
     pools: Cache<NodePool>,
     policies: Cache<CapacityPolicy>,
+    /// By region and architecture, with the time of the answer.
+    images: Mutex<HashMap<(String, &'static str), (String, Instant)>>,
 }
 
 pub(super) async fn run(accounts: &Accounts) {
@@ -42,6 +47,7 @@ pub(super) async fn run(accounts: &Accounts) {
         accounts,
         pools: management.cache(),
         policies: management.cache(),
+        images: Mutex::default(),
     };
     // A reconcile waits for a token from its cluster, which may hang.
     let pools = reconciler.pools.clone();
@@ -130,10 +136,21 @@ impl Reconciler<'_> {
             management.patch_status(&*pool, &status).await?;
         }
         match outcome {
-            Ok(()) => Ok(Next::Idle),
+            Ok(()) => Ok(Next::After(IMAGE_INTERVAL)),
             Err(error) if error.class == Class::Gone => Ok(Next::After(RECHECK)),
             Err(error) => Err(error),
         }
+    }
+
+    async fn recent_image(&self, aws: &Aws, arch: Arch) -> Result<String> {
+        let key = (aws.region().to_owned(), arch.as_str());
+        let known = self.images.lock().get(&key).cloned();
+        if let Some((image, _)) = known.filter(|(_, at)| at.elapsed() < IMAGE_INTERVAL) {
+            return Ok(image);
+        }
+        let image = newest_image(aws, arch).await?;
+        (self.images.lock()).insert(key, (image.clone(), Instant::now()));
+        Ok(image)
     }
 
     /// Adds to `notes` the annotations that the pool lacks.
@@ -183,13 +200,14 @@ impl Reconciler<'_> {
                 );
             }
         }
-        if options.ami.as_deref().is_none_or(str::is_empty)
-            && !pool.annotations().contains_key(DEFAULT_AMI)
-        {
-            notes.insert(
-                DEFAULT_AMI.to_owned(),
-                newest_image(&aws, pool.spec.arch).await?.into(),
-            );
+        if options.ami.as_deref().is_none_or(str::is_empty) {
+            let newest = self.recent_image(&aws, pool.spec.arch).await?;
+            let noted = |key| pool.annotations().get(key);
+            if noted(DEFAULT_AMI).is_none() {
+                notes.insert(DEFAULT_AMI.to_owned(), newest.into());
+            } else if noted(NEWEST_AMI).or(noted(DEFAULT_AMI)) != Some(&newest) {
+                notes.insert(NEWEST_AMI.to_owned(), newest.into());
+            }
         }
         unknown.first().map_or(Ok(()), |name| {
             Err(Error::new(

@@ -64,7 +64,7 @@ impl Reconciler {
         } else {
             (&connect(&guest.kubeconfig).await?, Rollout::AllAtOnce)
         };
-        let dns_image = self.runtime.dns_image();
+        let dns_image = self.runtime.dns_image(&desired.plane);
         let tunnel = site.tunnel.published.to_string();
         let endpoints = async {
             if site.orchestrated {

@@ -13,7 +13,9 @@ use k8s_openapi::{
 use kube::ResourceExt;
 
 use super::{
-    COMPONENT, INSTANCE, PodOptions, PodRuntime, Result, health, labelled,
+    COMPONENT, INSTANCE, PodOptions, PodRuntime, Result,
+    etcd_version::{self, EtcdVersion},
+    health, labelled,
     publish::DIRECTORY,
     workloads::{FILES_SUFFIX, metadata_of, mount, selector, template},
 };
@@ -117,10 +119,28 @@ fn seeder_image(set: &StatefulSet) -> Option<String> {
     pod.init_containers.as_ref()?.first()?.image.clone()
 }
 
-fn claim(plane: &Plane, name: &str) -> Option<core::PersistentVolumeClaim> {
+/// A quarter of the volume, which also holds the log and a copy while it is defragmented. `None`
+/// leaves etcd's default: a lower quota could stop a cluster whose data is larger already.
+fn quota(claim: &core::PersistentVolumeClaim) -> Option<u64> {
+    const DEFAULT: u64 = 2 << 30;
+    /// The most that etcd suggests.
+    const LARGEST: u64 = 8 << 30;
+    let asked = claim.spec.as_ref()?.resources.as_ref()?.requests.as_ref();
+    let given = claim.status.as_ref().and_then(|it| it.capacity.as_ref());
+    let bytes = [asked, given].into_iter().filter_map(|it| {
+        let size: hostel_api::quantity::Quantity = it?.get("storage")?.0.parse().ok()?;
+        u64::try_from(size.units()).ok()
+    });
+    Some((bytes.min()? / 4).min(LARGEST)).filter(|quota| *quota > DEFAULT)
+}
+
+fn claim(plane: &Plane, name: &str, version: EtcdVersion) -> Option<core::PersistentVolumeClaim> {
     let volume = plane.volume.clone()?;
+    let mut metadata = metadata_of(plane, Role::Etcd, name);
+    (metadata.annotations.get_or_insert_default())
+        .insert(etcd_version::RECORD.to_owned(), version.tag().to_owned());
     Some(core::PersistentVolumeClaim {
-        metadata: metadata_of(plane, Role::Etcd, name),
+        metadata,
         spec: Some(core::PersistentVolumeClaimSpec {
             access_modes: Some(vec!["ReadWriteOnce".to_owned()]),
             storage_class_name: volume.class,
@@ -186,7 +206,11 @@ impl PodRuntime {
             mark_formed().await?;
         }
         let is_formed = self.config_maps.get(&plane.name, &formed).is_some();
-        if let Some(problem) = self.provide_volume(plane, membership, is_formed).await? {
+        let version = self.etcd_version(plane, membership).await?;
+        if let Some(problem) = self
+            .provide_volume(plane, membership, is_formed, version)
+            .await?
+        {
             return Ok(ComponentState::DataLost(problem));
         }
         let others = membership.others.iter();
@@ -210,11 +234,23 @@ impl PodRuntime {
             {
                 options.hostel_image = image;
             }
+            let next = self.next_etcd_version(plane, component, membership, version);
+            let version = next.await?.unwrap_or(version);
+            let claim = self.claim_of(plane, name).await?;
+            if let Some(claim) = &claim {
+                self.record_etcd_version(claim, version).await?;
+            }
             let mut desired = stateful_set(plane, component, membership, &options);
-            let pod = desired
+            let mut pod = desired
                 .spec
                 .as_mut()
                 .and_then(|it| it.template.spec.as_mut());
+            if let Some(etcd) = pod.as_mut().and_then(|it| it.containers.first_mut()) {
+                etcd.image = Some(version.image(plane, &options));
+                let quota = claim.as_deref().and_then(quota);
+                (etcd.args.get_or_insert_default())
+                    .extend(quota.map(|bytes| format!("--quota-backend-bytes={bytes}")));
+            }
             self.add_member_addresses(plane, pod);
             self.apply(&self.members, desired).await?;
         }
@@ -252,6 +288,7 @@ impl PodRuntime {
         plane: &Plane,
         membership: &Membership,
         is_formed: bool,
+        version: EtcdVersion,
     ) -> Result<Option<String>> {
         let Membership {
             member,
@@ -260,18 +297,12 @@ impl PodRuntime {
             ..
         } = membership;
         let name = &member.name;
-        let Some(claim) =
-            claim(plane, name).filter(|_| self.claims.get(&plane.name, name).is_none())
-        else {
+        let (Some(claim), None) = (
+            claim(plane, name, version),
+            self.claim_of(plane, name).await?,
+        ) else {
             return Ok(None);
         };
-        // A claim that only lost its label is not in the cache either.
-        let live = self
-            .management
-            .get::<core::PersistentVolumeClaim>(&plane.name, name);
-        if live.await?.is_some() {
-            return Ok(None);
-        }
         if is_formed {
             if others.is_empty() {
                 return Ok(Some(format!(

@@ -1,6 +1,7 @@
 //! Control planes as pods of the management cluster, each in its own namespace.
 
 mod etcd;
+mod etcd_version;
 mod health;
 mod policies;
 mod publish;
@@ -40,6 +41,7 @@ const INSTANCE: &str = "hostel.dev/instance";
 const FILES: &str = "hostel.dev/files";
 /// Earlier API servers cannot open their probes alone to anonymous requests.
 const OLDEST_MINOR: u32 = 32;
+const DNS_IMAGE: &str = "coredns/coredns:v1.14.2";
 
 type Result<T, E = RuntimeError> = std::result::Result<T, E>;
 
@@ -51,7 +53,8 @@ pub struct PodOptions {
     pub hostel_image: String,
     /// A mirror of the Kubernetes project's registry.
     pub registry: Option<String>,
-    pub dns_image: String,
+    /// In place of the official CoreDNS.
+    pub dns_image: Option<String>,
     /// Where the management cluster's nodes are reached. With it, new clusters that ask for a
     /// Route or for nothing get node ports instead of a load balancer.
     pub node_address: Option<String>,
@@ -186,8 +189,9 @@ impl Runtime for PodRuntime {
         None
     }
 
-    fn dns_image(&self) -> String {
-        self.options.dns_image.clone()
+    fn dns_image(&self, plane: &Plane) -> String {
+        let official = || format!("{}/{DNS_IMAGE}", workloads::registry(plane, &self.options));
+        self.options.dns_image.clone().unwrap_or_else(official)
     }
 
     async fn site(&self, plane: &Plane) -> Result<Site> {

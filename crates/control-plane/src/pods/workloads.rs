@@ -12,7 +12,9 @@ use k8s_openapi::{
 use kube::api::ObjectMeta;
 
 use super::{
-    COMPONENT, INSTANCE, PodOptions, etcd, metadata,
+    COMPONENT, INSTANCE, PodOptions, etcd,
+    etcd_version::EtcdVersion,
+    metadata,
     publish::{API_PORT, DIRECTORY, PUBLISHED, TUNNEL_PORT},
 };
 use crate::{
@@ -21,8 +23,6 @@ use crate::{
 };
 
 const OFFICIAL_REGISTRY: &str = "registry.k8s.io";
-/// The same for every Kubernetes release, so that an upgrade leaves etcd alone.
-const ETCD_TAG: &str = "3.5.21-0";
 const PULL_SECRET: &str = "pull-secret";
 const USER: i64 = 65532;
 
@@ -203,10 +203,14 @@ fn spreading(role: Role) -> Vec<core::TopologySpreadConstraint> {
     ]
 }
 
+pub(super) fn registry<'a>(plane: &'a Plane, options: &'a PodOptions) -> &'a str {
+    let mirror = plane.repository.as_deref().or(options.registry.as_deref());
+    mirror.unwrap_or(OFFICIAL_REGISTRY).trim_end_matches('/')
+}
+
 /// The image, and the program to run in it unless that is its entry point.
 fn program(plane: &Plane, component: &Component, options: &PodOptions) -> (String, Option<String>) {
-    let mirror = plane.repository.as_deref().or(options.registry.as_deref());
-    let registry = mirror.unwrap_or(OFFICIAL_REGISTRY).trim_end_matches('/');
+    let registry = registry(plane, options);
     let (role, version) = (component.role, component.version);
     match role {
         Role::Tunnel => (options.hostel_image.clone(), None),
@@ -215,7 +219,7 @@ fn program(plane: &Plane, component: &Component, options: &PodOptions) -> (Strin
             None,
         ),
         Role::Etcd => (
-            format!("{registry}/etcd:{ETCD_TAG}"),
+            EtcdVersion::LATEST.image(plane, options),
             Some(role.to_string()),
         ),
         Role::ApiServer | Role::ControllerManager | Role::Scheduler => (

@@ -30,6 +30,17 @@ fn clusters_and_pools_are_created_shown_and_destroyed() {
             .await
             .failed_with("not available yet");
 
+        // The local mode keeps to its pinned version, which is past its end of life.
+        let paused = "create cluster none --name old --pausedUntil true --node-pool-replicas -1";
+        host.hostel(paused).await.ok();
+        let status = host.hostel("status").await.stdout;
+        assert_eq!(
+            status.matches("1.34.3 is past its end of life").count(),
+            1,
+            "{status}"
+        );
+        host.hostel("destroy cluster --name old").await.ok();
+
         let create = "create cluster local --name dev --simulated --node-pool-replicas 1 --pull-secret pull.json";
         host.hostel(&format!("{create} --release-image 1.99.0"))
             .await

@@ -98,6 +98,7 @@ async fn pods_talk_across_nodes(guest: &Cluster, nodes: &[String]) {
             .then_some(())
     })
     .await;
+    a_stub_domain_leads_to_web(guest).await;
     assert_eq!(guest.kubectl("logs web").await.ok(), "listening\n");
 
     let mut forward = guest
@@ -115,6 +116,24 @@ async fn pods_talk_across_nodes(guest: &Cluster, nodes: &[String]) {
     stream.read_to_string(&mut reply).await.unwrap();
     assert!(reply.ends_with("served\n"), "{reply}");
     guest.kubectl("delete pod web client").await.ok();
+}
+
+async fn a_stub_domain_leads_to_web(guest: &Cluster) {
+    let address = guest.kubectl("get service web -o jsonpath={.spec.clusterIP}");
+    let address = address.await.ok();
+    let server = format!("corp.example:53 {{\n hosts {{\n {address} www.corp.example\n }}\n}}\n");
+    guest.apply(serde_json::json!({
+        "apiVersion": "v1", "kind": "ConfigMap", "metadata": {"namespace": "kube-system", "name": "coredns-custom"},
+        "data": {"corp.server": server},
+    }))
+    .await;
+    let restart = "-n kube-system rollout restart daemonset/coredns";
+    guest.kubectl(restart).await.ok();
+    eventually("the stub domain to answer", || async {
+        let fetch = "timeout 3 wget -qO- http://www.corp.example.";
+        (guest.exec("client", fetch).await.stdout == "served\n").then_some(())
+    })
+    .await;
 }
 
 async fn secrets_are_encrypted_and_keys_private(host: &Host, guest: &Cluster) {

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use crate::owner::annotate;
 use hostel_api::aws_machine::{
-    AWSMachineSpec, AWSMachineTemplate, CloudInit, DEFAULT_AMI, Filter, MetadataOptions, Reference,
-    SpotOptions, Volume,
+    AWSMachineSpec, AWSMachineTemplate, CloudInit, Filter, MetadataOptions, Reference, SpotOptions,
+    Volume,
 };
 use hostel_api::capi::ObjectRef;
 use hostel_api::hosted_cluster::HostedCluster;
+use hostel_api::keys::REFRESHED;
 use hostel_api::keys::{IMDS_TOKENS, PUBLIC_IPS, SPOT};
 use hostel_api::node_pool::{AwsPlatform, AwsResourceRef, NodePool, PlatformType};
 use hostel_reconcile::{AnyObject, Write, Writes};
@@ -48,11 +50,6 @@ impl<'a> Aws<'a> {
             .aws
             .as_ref()?;
         given(&aws.default_worker_security_group_id)
-    }
-
-    /// It is no part of the template's name, so another default replaces no machine.
-    fn default_ami(&self) -> Option<&str> {
-        annotation(&self.pool.metadata, DEFAULT_AMI)
     }
 
     fn is_spot(&self) -> bool {
@@ -173,7 +170,10 @@ impl Platform for Aws<'_> {
             Ok(())
         };
         let kind = condition::VALID_PLATFORM_IMAGE;
-        let image = match given(&self.options.ami).as_deref().or(self.default_ami()) {
+        let image = match given(&self.options.ami)
+            .as_deref()
+            .or(self.pool.default_ami())
+        {
             _ if self.options.image_type.as_deref() == Some("Windows") => {
                 Finding::refuse(kind, VALIDATION_FAILED, "hostel has no Windows nodes")
             }
@@ -226,6 +226,14 @@ impl Platform for Aws<'_> {
         let live = scope.owned.template::<AWSMachineTemplate>(&name);
         let new = || scope.owner.child(scope.namespace, &name);
         writes.push(Write::ensure(live.as_ref(), new, |template| {
+            // The default image is no part of the name, and stays until the next refresh.
+            let refresh = self.pool.refresh();
+            let is_kept = annotation(&template.metadata, REFRESHED) == refresh;
+            annotate(
+                &mut template.metadata,
+                REFRESHED,
+                refresh.map(str::to_owned),
+            );
             let spec = &mut template.spec.template.spec;
             let pinned = spec.ami.take_if(|_| machine.ami.is_none());
             if identity(spec) == identity(&machine) {
@@ -233,8 +241,12 @@ impl Platform for Aws<'_> {
             } else {
                 *spec = machine;
             }
-            let default = self.default_ami().map(|id| by_id(id.to_owned()));
-            spec.ami = spec.ami.take().or(pinned).or(default);
+            let default = self.pool.default_ami().map(|id| by_id(id.to_owned()));
+            let default = match is_kept {
+                true => pinned.or(default),
+                false => default.or(pinned),
+            };
+            spec.ami = spec.ami.take().or(default);
         }));
         // Machines follow the tags of the template that they were made from.
         let earlier = scope.owned.templates.iter().filter(|it| it.name() != name);

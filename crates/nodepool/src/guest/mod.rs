@@ -199,6 +199,11 @@ impl GuestSync {
         let Some((machine, pool)) = self.origin_of(&node) else {
             return Ok(());
         };
+        let programs = annotation(&node.metadata, keys::PROGRAMS).filter(|it| it.len() <= 64);
+        if programs != annotation(&machine.metadata, keys::PROGRAMS) {
+            let patch = json!({"metadata": {"annotations": {keys::PROGRAMS: programs}}});
+            self.sources.management.patch(&*machine, patch).await?;
+        }
         let record: Option<Record> = annotation(&machine.metadata, RECORD)
             .map(serde_json::from_str)
             .transpose()?;

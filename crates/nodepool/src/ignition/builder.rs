@@ -8,6 +8,7 @@ use std::{
 use base64::{Engine, prelude::BASE64_STANDARD};
 use hostel_api::{hosted_cluster::HostedCluster, keys, node_pool::NodePool};
 use hostel_machine_config::{ClusterFacts, NodeConfig, render};
+use hostel_packages::Installed;
 use hostel_reconcile::{Next, ObjectKey};
 use serde_json::json;
 
@@ -54,7 +55,11 @@ impl Server {
         let Some((pool, cluster)) = self.owners(&entry.token) else {
             return Ok(Next::Idle);
         };
-        let (built, next) = match self.installation(&entry.token, &pool, &cluster) {
+        let installation = self.installation(&entry.token, &pool, &cluster);
+        let programs = (installation.iter().flatten())
+            .find_map(|it| serde_json::from_slice::<Installed>(&it.software.index).ok())
+            .map(|it| it.programs.digest());
+        let (built, next) = match installation {
             Ok(installation) => (self.build(&entry, &cluster, installation).await, Next::Idle),
             Err(obstacle) => (Err(obstacle.into()), Next::After(PROGRAMS_POLL)),
         };
@@ -76,14 +81,9 @@ impl Server {
             ),
             Err(Failure::Request(error)) => return Err(error),
         };
+        let reason = reason.to_owned();
         match self
-            .report(
-                &key,
-                Report {
-                    reason: reason.to_owned(),
-                    message,
-                },
-            )
+            .report(&key, Report { reason, message }, programs)
             .await
         {
             Err(error) if !error.is_not_found() => Err(error),
@@ -202,7 +202,12 @@ impl Server {
     }
 
     /// Writes only what differs: every write brings the Secret back to this controller.
-    async fn report(&self, key: &ObjectKey, report: Report) -> hostel_reconcile::Result<()> {
+    async fn report(
+        &self,
+        key: &ObjectKey,
+        report: Report,
+        programs: Option<String>,
+    ) -> hostel_reconcile::Result<()> {
         let Some((secret, entry)) = self.tokens.find(key).zip(self.catalog.get(key)) else {
             return Ok(());
         };
@@ -215,11 +220,15 @@ impl Server {
                 json!({tokens::REASON: reason, tokens::MESSAGE: message}),
             );
         }
+        let mut notes = serde_json::Map::new();
         if entry.state.lock().fetched && !entry.token.reached {
-            patch.insert(
-                "metadata".into(),
-                json!({"annotations": {tokens::REACHED: "True"}}),
-            );
+            notes.insert(tokens::REACHED.into(), "True".into());
+        }
+        if programs.is_some() && programs != entry.token.programs {
+            notes.insert(keys::PROGRAMS.into(), programs.into());
+        }
+        if !notes.is_empty() {
+            patch.insert("metadata".into(), json!({"annotations": notes}));
         }
         if !patch.is_empty() {
             self.management.patch(&*secret, patch.into()).await?;

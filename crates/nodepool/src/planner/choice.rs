@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use hostel_api::aws_machine::DEFAULT_AMI;
 use hostel_api::capi::Machine;
 use hostel_api::tuning_status::{Gate, VALID_TUNING_CONFIG};
 use hostel_api::{conditions, keys};
@@ -10,7 +11,7 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::Resource;
 
-use super::{Inputs, Observed, Programs};
+use super::{Inputs, Observed, Programs, deferral::DEFERRED};
 use crate::capi::fleet::{self, Blueprint, Fleet, State};
 use crate::capi::is_open_invitation;
 use crate::capi::{Scope, health, infra_id};
@@ -378,6 +379,14 @@ impl<'a> Choice<'a> {
             keys::REFRESHED,
             self.scope.pool.refresh().map(str::to_owned),
         );
+        annotate(
+            &mut meta,
+            DEFERRED,
+            self.defers().then(|| "true".to_owned()),
+        );
+        if let Some(image) = self.scope.pool.default_ami() {
+            annotate(&mut meta, DEFAULT_AMI, image.to_owned());
+        }
         let core = &self.inputs.core;
         if !core.is_empty() && config::check_core(self.scope.pool, core).is_ok() {
             let names = Vec::from_iter(core.iter().map(String::as_str));

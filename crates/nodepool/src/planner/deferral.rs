@@ -1,12 +1,16 @@
 //! Disks, file systems, groups and the kernel type, in pools for which the first release only
-//! reported them. Acting on them would roll such a pool unasked, and may wipe a disk, so they wait
-//! until it leaves the revision that it was found with. The condition that says so is the record.
+//! reported them. Acting on them may wipe a disk, so they wait for `hostel.dev/refresh`. No other
+//! edit ends the wait, since whoever makes it need not know of them.
 
 use hostel_api::conditions;
 
 use super::choice::Choice;
-use crate::{condition::UNSUPPORTED_FIELDS, revision::PackedRevision};
+use crate::{condition::UNSUPPORTED_FIELDS, owner::annotation, revision::PackedRevision};
 
+/// Annotation on a pool whose fields wait.
+pub(super) const DEFERRED: &str = "hostel.dev/disks-deferred";
+/// What the condition says meanwhile. It is the record too, in case the annotation is lost.
+pub(super) const NOTICE: &str = "disks, file systems, groups and kernelType, until the pool gets the annotation hostel.dev/refresh";
 /// How the first release began the condition's message. Later ones begin it otherwise.
 const FIRST_RELEASE: &str = "these have no effect: ";
 /// The last marks a message that was cut short, and may have named any of them.
@@ -27,38 +31,34 @@ impl<'a> Choice<'a> {
         id.or(running.revision.map(|it| it.id))
     }
 
-    /// The running revision, if the configuration comes to it without these fields.
+    /// The configuration's revision without these fields, if it has any.
     fn without_them(&self) -> Option<&'a PackedRevision> {
-        let earlier = self.inputs.config.as_ref().ok()?.earlier.as_ref()?;
-        (self.running_revision()? == earlier.id).then_some(earlier)
+        self.inputs.config.as_ref().ok()?.earlier.as_ref()
     }
 
-    /// What the condition says while they wait. A configuration that is briefly broken does not end that.
-    pub fn deferral(&self) -> Option<String> {
-        let system = self.scope.pool.node_system();
-        let status = self.scope.pool.status.as_ref();
-        let said = status.and_then(|it| conditions::find(&it.conditions, UNSUPPORTED_FIELDS));
-        let said = said.map(|it| it.message.as_str());
-        if said == Some("") || !(system.runs_ignition || system.chooses_kernel) {
-            return None;
+    /// Whether they wait. A configuration that is briefly broken does not end that.
+    pub fn defers(&self) -> bool {
+        let pool = self.scope.pool;
+        let has_none = self.inputs.revision().is_some() && self.without_them().is_none();
+        if has_none || pool.refresh().is_some() {
+            return false;
         }
-        let notice = format!(
-            "disks, file systems, groups and kernelType, until the pool leaves revision {} (the annotation hostel.dev/refresh starts that rollout)",
-            self.running_revision()?
-        );
-        let waits = match said {
-            Some(said) if said.starts_with(FIRST_RELEASE) => {
-                FIELDS.iter().any(|it| said.contains(it))
+        let status = pool.status.as_ref();
+        let said = status.and_then(|it| conditions::find(&it.conditions, UNSUPPORTED_FIELDS));
+        annotation(&pool.metadata, DEFERRED).is_some()
+            || match said.map(|it| it.message.as_str()) {
+                Some(said) if said.starts_with(FIRST_RELEASE) => {
+                    FIELDS.iter().any(|it| said.contains(it))
+                }
+                Some(said) => said.contains(NOTICE),
+                // The status was lost, as in a restore.
+                None => (self.without_them())
+                    .is_some_and(|it| self.running_revision().as_ref() == Some(&it.id)),
             }
-            Some(said) => said.contains(&notice),
-            // The status was lost, as in a restore.
-            None => self.without_them().is_some(),
-        };
-        waits.then_some(notice)
     }
 
-    /// The revision to keep in place of the configuration's.
+    /// The revision to take in place of the configuration's.
     pub fn deferred(&self) -> Option<&'a PackedRevision> {
-        self.without_them().filter(|_| self.deferral().is_some())
+        self.without_them().filter(|_| self.defers())
     }
 }

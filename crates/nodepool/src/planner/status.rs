@@ -5,11 +5,11 @@ use hostel_api::node_pool::{NodePool, NodePoolStatus};
 use hostel_api::tuning_status::{
     Gate, TUNING_APPLIED, TUNING_CONSISTENT, VALID_TUNING_CONFIG, comes_from_verdict,
 };
-use hostel_api::{annotations, capi};
+use hostel_api::{annotations, capi, keys};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
-use super::{choice::Choice, machines};
+use super::{choice::Choice, deferral, machines};
 use crate::capi::{fleet::State, handshake, health, kept_size};
 use crate::condition::*;
 use crate::mirror::Role;
@@ -61,6 +61,9 @@ impl Choice<'_> {
         self.report_options(&mut conditions);
         self.report_tuning(&mut conditions);
         self.report_payload(&mut conditions);
+        if let Some(message) = self.out_of_date() {
+            conditions.set(REFRESH_AVAILABLE, true, "OutOfDate", message);
+        }
         self.report_rollout(metadata, version.as_deref(), &mut conditions);
         machines::report(
             &owned.machines,
@@ -151,7 +154,7 @@ impl Choice<'_> {
         let (scope, spec) = (self.scope, &self.scope.pool.spec);
         let config = self.inputs.config.as_ref().ok();
         // First, so that it is never cut off a long message.
-        let mut fields = Vec::from_iter(self.deferral());
+        let mut fields = Vec::from_iter(self.defers().then(|| deferral::NOTICE.to_owned()));
         fields.extend(spec.unsupported_fields());
         if spec.replicas.is_some_and(|replicas| replicas < 0) {
             fields.push("spec.replicas (it is negative, so the pool keeps its size)".to_owned());
@@ -235,6 +238,26 @@ impl Choice<'_> {
                 message,
             );
         }
+    }
+
+    /// What a refresh would bring. Nodes of an earlier revision are about to get it anyway.
+    fn out_of_date(&self) -> Option<String> {
+        let revision = self.finished()?.revision.as_ref()?;
+        let served = self.token(&revision.id)?.programs.as_deref();
+        let ready = (self.scope.owned.machines.iter()).filter(|it| it.is(capi::condition::READY));
+        let older = ready
+            .filter(|it| served.is_some() && annotation(&it.metadata, keys::PROGRAMS) != served)
+            .count();
+        let programs = (older > 0)
+            .then(|| format!("{older} of its nodes have older programs than a new one would"));
+        let image = (self.scope.pool.newer_ami()).map(|it| format!("there is a newer image, {it}"));
+        let findings = Vec::from_iter(programs.into_iter().chain(image)).join(", and ");
+        (!findings.is_empty()).then(|| {
+            format!(
+                "{findings}; a new value of the annotation {} rolls the pool",
+                keys::REFRESH
+            )
+        })
     }
 
     fn report_ready(&self, conditions: &mut Conditions) {

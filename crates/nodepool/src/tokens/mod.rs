@@ -97,6 +97,8 @@ pub struct Token {
     pub expires_at: Option<Timestamp>,
     pub reached: bool,
     pub report: Option<Report>,
+    /// See [`hostel_api::keys::PROGRAMS`].
+    pub programs: Option<String>,
     pub packed: PackedRevision,
 }
 
@@ -151,6 +153,7 @@ impl Token {
             expires_at: annotation(meta, EXPIRES_AT)
                 .map(|time| time.parse().unwrap_or(Timestamp::UNIX_EPOCH)),
             reached: annotation(meta, REACHED).is_some(),
+            programs: annotation(meta, hostel_api::keys::PROGRAMS).map(str::to_owned),
             report: text(REASON).map(|reason| Report {
                 reason,
                 message: text(MESSAGE).unwrap_or_default(),

@@ -197,13 +197,11 @@ async fn the_scale_subresource_resizes_a_pool_without_parsing_its_configuration_
     cluster
         .until("p", "Ready", |it| it["status"] == "True")
         .await;
-    assert_eq!(
-        metric(&[
-            "hypershift_nodepools_available_replicas",
-            &cluster.namespace
-        ]),
-        Some(5.0)
-    );
+    eventually("the metric to follow the status", || async {
+        let series = "hypershift_nodepools_available_replicas";
+        (metric(&[series, &cluster.namespace]) == Some(5.0)).then_some(())
+    })
+    .await;
 
     cluster
         .add_pool("p", json!({"config": [{"name": "absent"}]}))

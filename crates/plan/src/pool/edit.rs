@@ -110,6 +110,14 @@ impl Edit<'_> {
             );
             plan.disruptive = true;
         }
+        if let (Action::InPlace, Some(from), Some(to)) =
+            (self.rollout(), &self.from.revision, &self.to.revision)
+            && !from.config.has_first_boot_of(&to.config)
+        {
+            plan.notes.push(
+                "running nodes refuse other disks, file systems or groups, so the rollout stops until you delete their Machines".to_owned(),
+            );
+        }
         if self.rollout() == Action::InPlace && self.from.template != self.to.template {
             plan.notes.push(
                 "in an InPlace pool, only new machines get the new machine template".to_owned(),

@@ -363,6 +363,26 @@ fn an_upgrade_that_would_leave_a_pool_behind_is_invalid() {
 }
 
 #[test]
+fn a_new_file_system_is_said_to_stop_an_update_in_place() {
+    let with = |storage: Value| {
+        let config = json!({
+            "apiVersion": "machineconfiguration.openshift.io/v1", "kind": "MachineConfig", "metadata": {"name": "c"},
+            "spec": {"config": {"ignition": {"version": "3.2.0"}, "storage": storage}},
+        });
+        config_map("c", "config", &config.to_string())
+    };
+    let spec = json!({
+        "config": [{"name": "c"}], "management": {"upgradeType": "InPlace"}, "platform": {"local": {"vm": {}}},
+    });
+    let formatted = with(json!({"filesystems": [{"device": "/dev/vdb", "format": "xfs"}]}));
+    expect(
+        &plan(&[with(json!({})), pool(spec)], &[formatted]),
+        ("in-place", 4, 4),
+        "until you delete their Machines",
+    );
+}
+
+#[test]
 fn a_sysctl_is_live_and_a_kernel_argument_rolls() {
     let tuned = |sysctl: &str, argument: &str| {
         let data =

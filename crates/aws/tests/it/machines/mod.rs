@@ -159,6 +159,18 @@ async fn pools_learn_their_image_and_shapes(rig: &Rig) {
         [shape("m7i.2xlarge"), shape("g6.xlarge")],
         [Some((8, 32768, 0)), Some((4, 16384, 1))]
     );
+
+    let older = json!({"metadata": {"annotations": {DEFAULT_AMI: "ami-0ld"}}, "spec": {"platform": {"aws": {"instanceType": "g6.xlarge"}}}});
+    rig.api.patch(&pool, older).await.unwrap();
+    let pool = eventually("the newer image to be noted", || async {
+        let pool = rig.api.get::<NodePool>("default", "pool").await.unwrap()?;
+        pool.newer_ami().is_some().then_some(pool)
+    })
+    .await;
+    assert_eq!(
+        [pool.default_ami(), pool.newer_ami()],
+        [Some("ami-0ld"), Some(&*rig.image)]
+    );
     rig.api.delete(&pool).await.unwrap();
 }
 

@@ -23,8 +23,8 @@ impl Runtime for OnLoopback {
         self.0.own_network()
     }
 
-    fn dns_image(&self) -> String {
-        self.0.dns_image()
+    fn dns_image(&self, plane: &Plane) -> String {
+        self.0.dns_image(plane)
     }
 
     async fn site(&self, plane: &Plane) -> Result<Site> {

@@ -97,3 +97,24 @@ async fn node_ports_stay_where_they_were_published() {
         assert_eq!(bench.runtime.site(&plane).await.unwrap(), site);
     }
 }
+
+#[tokio::test]
+async fn the_quota_follows_a_large_volume() {
+    for (size, expected) in [
+        ("1", None),
+        ("8", None),
+        ("16", Some(4_u64)),
+        ("99", Some(8)),
+    ] {
+        let storage =
+            json!({"type": "PersistentVolume", "persistentVolume": {"size": format!("{size}Gi")}});
+        let etcd = json!({"managementType": "Managed", "managed": {"storage": storage}});
+        let mut bench = Bench::new(&format!("quota-{size}"), json!({"etcd": etcd})).await;
+        bench.pass().await;
+        let pod = bench.members().await.remove(0).spec.unwrap().template.spec;
+        let args = pod.unwrap().containers.remove(0).args.unwrap();
+        let quota =
+            (args.iter()).find_map(|it| it.strip_prefix("--quota-backend-bytes=")?.parse().ok());
+        assert_eq!(quota, expected.map(|gib| gib << 30), "{size}");
+    }
+}

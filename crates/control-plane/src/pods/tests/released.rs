@@ -57,11 +57,8 @@ async fn restore<K: Object + released::Stored>(bench: &Bench) {
     }
 }
 
-#[tokio::test]
-async fn members_keep_their_data_and_services_their_addresses() {
-    // Its own server, where the frozen addresses and ports are free.
-    let server = ApiServer::start(Options::default()).await;
-    let mut bench = Bench::on(&server, "demo", json!({})).await;
+async fn released_plane(server: &ApiServer) -> Bench {
+    let mut bench = Bench::on(server, "demo", json!({})).await;
     restore::<Service>(&bench).await;
     restore::<PersistentVolumeClaim>(&bench).await;
     restore::<ConfigMap>(&bench).await;
@@ -69,10 +66,17 @@ async fn members_keep_their_data_and_services_their_addresses() {
     restore::<Deployment>(&bench).await;
     restore::<PodDisruptionBudget>(&bench).await;
     restore::<NetworkPolicy>(&bench).await;
-    let before = lasting(&bench).await;
-
     bench.runtime = PodRuntime::new(Connection::new(server.client()), options());
     bench.runtime.ready().await;
+    bench
+}
+
+#[tokio::test]
+async fn members_keep_their_data_and_services_their_addresses() {
+    // Its own server, where the frozen addresses and ports are free.
+    let server = ApiServer::start(Options::default()).await;
+    let mut bench = released_plane(&server).await;
+    let before = lasting(&bench).await;
     // An edit, so that every workload is written, and refused if a field that cannot change has.
     let selector = json!({"tier": "planes"});
     (bench.cluster.spec.other).insert("nodeSelector".to_owned(), selector.clone());
@@ -97,4 +101,48 @@ async fn members_keep_their_data_and_services_their_addresses() {
     );
     let site = bench.runtime.site(&bench.plane()).await.unwrap();
     assert_eq!(site.api_server.published.to_string(), "192.0.2.1:30958");
+
+    etcd_moves_by_one_member_and_one_step_after_a_trial(&mut bench).await;
+}
+
+async fn tags(bench: &Bench) -> String {
+    let tag = |set: &StatefulSet| {
+        let image = &json!(set)["spec"]["template"]["spec"]["containers"][0]["image"];
+        image
+            .as_str()
+            .unwrap()
+            .rsplit_once(':')
+            .unwrap()
+            .1
+            .to_owned()
+    };
+    Vec::from_iter(bench.members().await.iter().map(tag)).join(" ")
+}
+
+async fn etcd_moves_by_one_member_and_one_step_after_a_trial(bench: &mut Bench) {
+    let plane = bench.plane().name;
+    for [from, to] in [["3.5.21-0", "3.5.32-0"], ["3.5.32-0", "3.6.11-0"]] {
+        bench.report_members_ready().await;
+        bench.pass().await;
+        bench.pass().await;
+        assert_eq!(tags(bench).await, [from; 3].join(" "));
+        let trial = bench.runtime.pods.get(&plane, "etcd-next").unwrap();
+        let image = trial.spec.as_ref().unwrap().containers[0].image.as_ref();
+        assert!(image.unwrap().ends_with(to));
+        let done = json!({"status": {"phase": "Succeeded"}});
+        let own = &bench.runtime.management;
+        (own.patch_subresource(&*trial, "status", done).await).unwrap();
+        for expected in [[to, from, from], [to, to, from], [to, to, to]] {
+            bench.pass().await;
+            bench.pass().await;
+            assert_eq!(tags(bench).await, expected.join(" "));
+            bench.report_members_ready().await;
+        }
+    }
+    // The claims alone keep the members from going back.
+    let members = bench.runtime.members.in_namespace(&plane);
+    bench.runtime.delete_all(members).await.unwrap();
+    bench.pass().await;
+    assert_eq!(tags(bench).await, ["3.6.11-0"; 3].join(" "));
+    assert!(bench.runtime.pods.get(&plane, "etcd-next").is_none());
 }

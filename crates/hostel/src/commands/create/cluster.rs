@@ -10,6 +10,7 @@ use hostel_api::hosted_cluster::{
 };
 use hostel_api::keys;
 use hostel_api::node_pool::{NodePool, NodePoolPlatform, PlatformType};
+use hostel_api::version::IN_SUPPORT;
 use hostel_packages::DEFAULT_VERSION;
 use hostel_reconcile::ObjectKey;
 use ipnet::IpNet;
@@ -21,6 +22,8 @@ use super::manifests::{self, DEFAULT_NAMESPACE, GOES_WITH_CLUSTER};
 use super::node_pool::{self, NodeFlags, as_in_manifest};
 use super::submit::{Manifests, Submit};
 use super::{dns_label, release_image};
+use crate::context::{Context, Intent};
+use crate::local_plane::LocalPlane;
 
 /// What fits a Secret or a ConfigMap.
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -33,9 +36,10 @@ pub struct Flags {
     /// The namespace, which is created if it is missing
     #[arg(short, long, default_value = DEFAULT_NAMESPACE, value_parser = dns_label)]
     namespace: String,
-    /// A Kubernetes version, or an image repository tagged with one
-    #[arg(long, default_value_t = DEFAULT_VERSION.to_string(), value_parser = release_image, value_name = "RELEASE")]
-    release_image: String,
+    #[arg(long, value_parser = release_image, value_name = "RELEASE", help = format!(
+        "A Kubernetes version, or an image repository tagged with one [default: {IN_SUPPORT}, and {DEFAULT_VERSION} in the local mode]"
+    ))]
+    release_image: Option<String>,
     /// Nodes in the first pool, or on AWS in the pool of each zone; -1 for no pool
     #[arg(
         long,
@@ -88,6 +92,29 @@ impl Flags {
         ObjectKey::new(&self.namespace, &self.name)
     }
 
+    /// The local mode defaults to its pinned packages, whatever the cluster's platform.
+    pub async fn fitted_to(mut self, context: &Context) -> Self {
+        if self.release_image.is_none()
+            && !self.submit.render
+            && LocalPlane::running(context).await.is_some()
+            && let Ok(management) = context.management(Intent::Read).await
+            && LocalPlane::behind(context, &management).await.is_some()
+        {
+            self.release_image = Some(DEFAULT_VERSION.to_string());
+        }
+        self
+    }
+
+    fn release(&self, platform: PlatformType) -> String {
+        let is_local = platform == PlatformType::Local;
+        let default = if is_local {
+            DEFAULT_VERSION
+        } else {
+            IN_SUPPORT
+        };
+        (self.release_image.clone()).unwrap_or_else(|| default.to_string())
+    }
+
     pub fn manifests(&self, nodes: NodePoolPlatform) -> Result<Manifests> {
         let mut all = self.without_pools(nodes.type_, None)?;
         if let Some((cluster, pool)) = all.cluster.as_ref().zip(self.pool(&self.name, nodes)) {
@@ -102,7 +129,7 @@ impl Flags {
         let pool = manifests::node_pool(
             &self.key(),
             name,
-            &self.release_image,
+            &self.release(nodes.type_),
             self.node_pool_replicas,
             nodes,
         );
@@ -117,7 +144,7 @@ impl Flags {
         issuer_key: Option<&Path>,
     ) -> Result<Manifests> {
         let key = self.key();
-        let mut cluster = manifests::hosted_cluster(&key, &self.release_image, platform);
+        let mut cluster = manifests::hosted_cluster(&key, &self.release(platform), platform);
         cluster.metadata.labels =
             (!self.labels.is_empty()).then(|| self.labels.iter().cloned().collect());
         cluster.metadata.annotations =

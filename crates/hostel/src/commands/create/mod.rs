@@ -132,15 +132,14 @@ impl<Shared: clap::Args, Aws: clap::Args> On<Shared, Aws> {
 
 pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
     match args.what {
-        What::Cluster { on } => match on.split() {
-            (flags, _, Some(aws)) => Box::pin(aws::create_cluster(flags, aws, context)).await,
-            (flags, nodes, None) => {
-                flags
-                    .submit
-                    .carry_out(flags.manifests(nodes)?, context)
-                    .await
+        What::Cluster { on } => {
+            let (flags, nodes, aws) = on.split();
+            let flags = flags.fitted_to(context).await;
+            match aws {
+                Some(aws) => Box::pin(aws::create_cluster(flags, aws, context)).await,
+                None => (flags.submit.carry_out(flags.manifests(nodes)?, context)).await,
             }
-        },
+        }
         What::Nodepool { on } => {
             let (flags, nodes, aws) = on.split();
             flags

@@ -61,6 +61,15 @@ fn flags_land_in_their_fields() {
 }
 
 #[test]
+fn only_a_local_cluster_defaults_to_the_pinned_version() {
+    for (platform, version) in [("local", "1.34.3"), ("none", "1.36.4")] {
+        for object in &render(&format!("{platform} --name a")).unwrap()[1..] {
+            assert_eq!(object["spec"]["release"]["image"], version);
+        }
+    }
+}
+
+#[test]
 fn brought_machines_update_in_place_and_the_pool_is_optional() {
     assert_eq!(
         render("none --name edge").unwrap()[2]["spec"]["management"]["upgradeType"],

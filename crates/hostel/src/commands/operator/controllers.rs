@@ -13,7 +13,7 @@ use hostel_local::{
     runtime::ProcessRuntime,
 };
 use hostel_machines::Providers;
-use hostel_packages::{COREDNS_IMAGE, Toolchain};
+use hostel_packages::Toolchain;
 use hostel_reconcile::{Connection, Filter, Guests, Neighbours};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::core::PartialObjectMeta;
@@ -119,12 +119,11 @@ impl<'a> Operator<'a> {
                 namespace,
                 ignition,
             } => {
-                let dns_image = options.dns_image.as_deref().unwrap_or(COREDNS_IMAGE);
                 let options = PodOptions {
                     operator_namespace: namespace.clone(),
                     hostel_image: options.image.clone().context("--image is missing")?,
                     registry: options.image_mirror.clone(),
-                    dns_image: dns_image.to_owned(),
+                    dns_image: options.dns_image.clone(),
                     node_address: options.node_address.clone(),
                 };
                 let runtime = PodRuntime::new(management.clone(), options);

@@ -49,7 +49,10 @@ impl<'a> Fleet<'a> {
             .unwrap()
             .address;
         fleet.provide_storage(&name).await;
-        let flags = format!("--node-address {address} --image-mirror {MIRROR}");
+        let flags = format!(
+            "--node-address {address} --image-mirror {MIRROR} --dns-image {}",
+            hostel_packages::COREDNS_IMAGE
+        );
         install::from_image(host, management, &flags).await;
         fleet.note("hostel is installed");
         fleet.load_images().await;
@@ -73,7 +76,7 @@ impl<'a> Fleet<'a> {
         for version in [OLDER_VERSION, DEFAULT_VERSION] {
             let programs = self.host.toolchain.server_programs(version).await.unwrap();
             if version == OLDER_VERSION {
-                images.push(("3.5.21-0".to_owned(), programs.etcd));
+                images.push(("3.6.11-0".to_owned(), programs.etcd));
             }
             let kubernetes = [
                 programs.kube_apiserver,
