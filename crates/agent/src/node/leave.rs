@@ -30,6 +30,17 @@ const STATE: [&str; 4] = [
 ];
 /// On the command line of the shims of hostel's containerd, and of no other's.
 const SOCKET: &str = "/run/hostel/containerd/containerd.sock";
+/// Takes back what a kubelet makes in the tables that iptables shares with the machine's owner.
+const KUBELET_CHAINS: [&str; 8] = [
+    "-D INPUT -j KUBE-FIREWALL",
+    "-D OUTPUT -j KUBE-FIREWALL",
+    "-F KUBE-FIREWALL",
+    "-X KUBE-FIREWALL",
+    "-X KUBE-KUBELET-CANARY",
+    "-X KUBE-KUBELET-CANARY -t nat",
+    "-X KUBE-KUBELET-CANARY -t mangle",
+    "-X KUBE-IPTABLES-HINT -t mangle",
+];
 
 /// Whether the cluster still has this Node.
 pub async fn is_registered(name: &str) -> std::result::Result<bool, Failure> {
@@ -105,6 +116,13 @@ async fn remove_network(has_own_bridge: bool) -> Result<()> {
         program::run(nft, &script)
             .await
             .to("remove the node's nftables")?;
+    }
+    for iptables in ["iptables", "ip6tables"] {
+        for edit in KUBELET_CHAINS {
+            // It fails where the machine has no iptables, or the chain is gone already.
+            let words = [iptables, "-w"].into_iter().chain(edit.split(' '));
+            let _ = program::call(&Vec::from_iter(words)).await;
+        }
     }
     let netlink = Netlink::open()?;
     for route in netlink.routes().await?.into_iter().filter(|it| it.is_ours) {

@@ -24,20 +24,27 @@ use crate::harness::{Cluster, Host};
 
 const NAMESPACE: &str = "hostel";
 const OPERATOR: &str = "hostel-operator";
+/// The path of an archive with `localhost/hostel:test`, to run in place of the image that tests assemble.
+const BUILT_IMAGE: &str = "HOSTEL_TEST_IMAGE";
 
 /// Puts hostel's image on the nodes of `demo`, the local cluster that `management` leads to, and
 /// installs it there with further `flags`. Returns the JSON result, once both replicas are ready.
 pub async fn from_image(host: &Host, management: &Cluster, flags: &str) -> Value {
-    let image = HostelImage::of(&host.program()).unwrap();
     let archive = host.scratch().join("hostel-image.tar");
-    image.write(&archive).unwrap();
+    let image = if let Some(built) = std::env::var_os(BUILT_IMAGE) {
+        std::fs::copy(built, &archive).unwrap();
+        "localhost/hostel:test".to_owned()
+    } else {
+        let image = HostelImage::of(&host.program()).unwrap();
+        image.write(&archive).unwrap();
+        image.name().to_owned()
+    };
     let load = format!("load image {} --cluster demo", archive.display());
     host.hostel(&load).await.ok();
     std::fs::remove_file(archive).unwrap();
     let install = format!(
-        "install --kubeconfig {} --image {} --image-pull-policy Never --timeout 2m -o json {flags}",
+        "install --kubeconfig {} --image {image} --image-pull-policy Never --timeout 2m -o json {flags}",
         management.kubeconfig.display(),
-        image.name()
     );
     let installed = host.hostel(&install).await;
     if installed.code != Some(0) {

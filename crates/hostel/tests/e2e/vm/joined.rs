@@ -228,7 +228,7 @@ fn a_debian_machine_joins_is_updated_in_place_and_leaves() {
         management.kubectl(&delete).await.ok();
         debian.root(&leave).await;
         let remains = "ls -d /etc/hostel /var/lib/hostel /var/lib/kubelet /etc/systemd/system/hostel-node.service \
-            /boot/grub/hostel.cfg /sys/class/net/cni0 2>/dev/null || true; nft list tables; \
+            /boot/grub/hostel.cfg /sys/class/net/cni0 2>/dev/null || true; nft list ruleset | grep -iE 'kube|cni|hostel' || true; \
             grep hostel /proc/mounts /boot/grub/grub.cfg || true; pgrep -a 'kube|containerd|hostel|pause|coredns' || true";
         assert_eq!(debian.root(remains).await, "");
     });
