@@ -1,6 +1,10 @@
 //! Building the objects that the operator writes.
 
-use hostel_api::{keys::MANAGED_BY, names::digest, numa::NodeResourceTopology};
+use hostel_api::{
+    keys::MANAGED_BY,
+    names::digest,
+    numa::{Attribute, NodeResourceTopology},
+};
 use hostel_reconcile::{Filter, Object};
 use k8s_openapi::{
     api::{
@@ -13,7 +17,7 @@ use kube::{Resource, api::ObjectMeta};
 use serde::{Deserialize, Serialize, ser::Error as _};
 use serde_json::{Value, json};
 
-use crate::exporter::POOL_LABEL;
+use crate::exporter::{POLICY_ATTRIBUTE, POOL_LABEL, SCOPE_ATTRIBUTE};
 
 /// Value of the managed-by label.
 pub(crate) const OWNER: &str = "numa";
@@ -22,11 +26,22 @@ pub(crate) const TOPOLOGY_GROUP: &str = "topology.node.k8s.io";
 pub(crate) const TOPOLOGIES: &str = "noderesourcetopologies";
 pub(crate) const CONFIG_KEY: &str = "config.yaml";
 
-/// A node's report, without its contents.
+/// A node's report, without its zones.
 #[derive(Clone, Resource, Serialize, Deserialize)]
 #[resource(inherit = NodeResourceTopology)]
 pub(crate) struct Report {
     metadata: ObjectMeta,
+    #[serde(default)]
+    attributes: Vec<Attribute>,
+}
+
+impl Report {
+    /// The topology manager's policy and scope.
+    pub fn alignment(&self) -> String {
+        let value = |name| self.attributes.iter().find(|it| it.name == name);
+        let both = [POLICY_ATTRIBUTE, SCOPE_ATTRIBUTE].map(value);
+        both.map(|it| it.map_or("", |it| &it.value)).join("/")
+    }
 }
 
 /// Selects the exporters' DaemonSets, ConfigMaps and reports.

@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use crate::objects::Report;
 use hostel_reconcile::{Cache, Connection, Next, Object, ObjectKey, Queue};
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
@@ -57,11 +58,11 @@ pub(crate) async fn follow<K: Object>(cache: &Cache<K>, wake: &Wake) {
     cache.ready().await;
 }
 
-/// Like [`follow`], but only for objects that are new.
-pub(crate) async fn follow_arrivals<K: Object>(cache: &Cache<K>, wake: &Wake) {
+/// Like [`follow`], but only for a report that is new or has another alignment.
+pub(crate) async fn follow_reports(cache: &Cache<Report>, wake: &Wake) {
     let wake = Arc::clone(wake);
-    cache.on_change(move |old, _| {
-        if old.is_none() {
+    cache.on_change(move |old, new| {
+        if new.is_some() && old.map(Report::alignment) != new.map(Report::alignment) {
             wake();
         }
     });

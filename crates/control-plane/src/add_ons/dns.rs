@@ -35,6 +35,9 @@ const DNS_READY_PORT: i32 = 8181;
 const COREFILE: &str = "\
 .:5353 {$DNS_ADDRESS} {
     errors
+    health {
+        lameduck 5s
+    }
     ready :8181
     kubernetes cluster.local in-addr.arpa ip6.arpa {
         pods insecure

@@ -20,7 +20,7 @@ use crate::{
     objects::{Report, Site, of_exporters},
     platform::{Platform, Pool, invalid},
     progress::{Fault, INTERNAL_ERROR},
-    singleton::{RECHECK, Singleton, follow, follow_arrivals, label},
+    singleton::{RECHECK, Singleton, follow, follow_reports, label},
 };
 
 const UNPROCESSABLE: Option<u16> = Some(422);
@@ -60,7 +60,7 @@ pub(crate) async fn serve(
         follow(&reconciler.daemon_sets, wake),
         follow(&reconciler.config_maps, wake),
         // An exporter that is on its way out may publish once more.
-        follow_arrivals(&reconciler.reports, wake),
+        follow_reports(&reconciler.reports, wake),
     );
     Controller::on(queue.clone())
         .run(|key| reconciler.reconcile(key))

@@ -26,7 +26,7 @@ use crate::{
     Error,
     objects::{OWNER, Report, Site, TOPOLOGIES, TOPOLOGY_GROUP, is_observed, of_exporters, rule},
     progress::{Fault, INTERNAL_ERROR, Progress, UNSUPPORTED},
-    singleton::{RECHECK, Singleton, follow, follow_arrivals, follow_nodes},
+    singleton::{RECHECK, Singleton, follow, follow_nodes, follow_reports},
 };
 
 const ACCOUNT: &str = "secondary-scheduler";
@@ -85,7 +85,7 @@ pub(crate) async fn serve(cluster: &Connection, namespace: &str) {
     tokio::join!(
         follow(&reconciler.deployments, wake),
         follow(&reconciler.exporters, wake),
-        follow_arrivals(&reconciler.reports, wake),
+        follow_reports(&reconciler.reports, wake),
         follow_nodes(&reconciler.nodes, wake)
     );
     Controller::on(queue.clone())
@@ -126,8 +126,10 @@ impl Reconciler<'_> {
             .and_then(|text| serde_json::from_str(&text).ok());
         let deployment = self.deployments.get(self.namespace, DEPLOYMENT);
         let nodes = self.nodes.all();
-        let has_report = |node: &&Node| self.reports.get("", &node.name_any()).is_some();
-        let reported = nodes.iter().map(AsRef::as_ref).filter(has_report);
+        let reported = nodes.iter().filter_map(|node| {
+            let report = self.reports.get("", &node.name_any())?;
+            Some((node.as_ref(), report.alignment()))
+        });
         Ok(Reach::new(&self.exporters.all(), reported)
             .or_running(running, deployment.is_none_or(|it| is_settled(&it))))
     }

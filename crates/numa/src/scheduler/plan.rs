@@ -153,6 +153,8 @@ impl<'a> Plan<'a> {
             "cacheResyncPeriodSeconds": self.resync_seconds,
             "cache": {
                 "resyncMethod": "Autodetect",
+                // Otherwise the plug-in watches for other policies, and spins on a whole CPU once that watch ends.
+                "resyncScope": "OnlyResources",
                 "foreignPodsDetect": if is_aggressive { "All" } else { "OnlyExclusiveResources" },
                 "informerMode": if self.has_dedicated_informer { "Dedicated" } else { "Shared" },
             },

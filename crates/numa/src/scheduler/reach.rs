@@ -1,7 +1,8 @@
 //! The nodes that the scheduler may use. No I/O.
 //!
 //! The plug-in reads the reports once, as it starts, and lets any pod onto a node whose report it
-//! has not seen. So the scheduler is told which nodes had one, and is restarted to learn of more.
+//! has not seen. So the scheduler is told which nodes had one, and is restarted to learn of more,
+//! or of another topology manager policy.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -21,12 +22,15 @@ pub(super) const HOSTNAME: &str = "kubernetes.io/hostname";
 pub(super) struct Reach {
     /// The label keys and values of the pools that have exporters.
     pools: BTreeMap<String, BTreeSet<String>>,
-    /// The host names of the nodes that have a report.
-    reported: BTreeSet<String>,
+    /// The host names of the nodes that have a report, each with that report's alignment.
+    reported: BTreeMap<String, String>,
 }
 
 impl Reach {
-    pub fn new<'a>(exporters: &[Arc<DaemonSet>], reported: impl Iterator<Item = &'a Node>) -> Self {
+    pub fn new<'a>(
+        exporters: &[Arc<DaemonSet>],
+        reported: impl Iterator<Item = (&'a Node, String)>,
+    ) -> Self {
         let mut reach = Self::default();
         let selectors = exporters.iter().filter_map(|it| {
             it.spec
@@ -40,8 +44,8 @@ impl Reach {
         for (key, value) in selectors.filter_map(BTreeMap::first_key_value) {
             (reach.pools.entry(key.clone()).or_default()).insert(value.clone());
         }
-        let names = reported.filter_map(|node| label(node, HOSTNAME));
-        reach.reported = names.map(str::to_owned).collect();
+        let named = |(node, alignment)| Some((label(node, HOSTNAME)?.to_owned(), alignment));
+        reach.reported = reported.filter_map(named).collect();
         reach
     }
 
@@ -49,8 +53,8 @@ impl Reach {
     /// need none, and those that join wait for the last restart to end, or a rollout would never let it run.
     pub fn or_running(self, running: Option<Self>, is_settled: bool) -> Self {
         let suffices = |running: &Self| {
-            running.pools == self.pools
-                && (!is_settled || self.reported.is_subset(&running.reported))
+            let is_known = |(name, alignment)| running.reported.get(name) == Some(alignment);
+            running.pools == self.pools && (!is_settled || self.reported.iter().all(is_known))
         };
         running.filter(suffices).unwrap_or(self)
     }
@@ -70,7 +74,7 @@ impl Reach {
 
     /// What the scheduler adds to every pod's node affinity. Simulated nodes never report.
     pub fn affinity(&self) -> Option<Value> {
-        let reported = json!({"key": HOSTNAME, "operator": "In", "values": self.reported});
+        let reported = json!({"key": HOSTNAME, "operator": "In", "values": Vec::from_iter(self.reported.keys())});
         let mut terms = vec![
             self.outside(),
             vec![json!({"key": SIMULATED, "operator": "Exists"})],
@@ -90,16 +94,20 @@ mod tests {
     fn reach(pool: &str, reported: &str) -> Reach {
         Reach {
             pools: [("pool".to_owned(), [pool.to_owned()].into())].into(),
-            reported: reported.split(' ').map(str::to_owned).collect(),
+            reported: (reported
+                .split(' ')
+                .map(|it| (it[..1].to_owned(), it[1..].to_owned())))
+            .collect(),
         }
     }
 
     #[test]
-    fn only_a_new_report_or_another_pool_restarts_the_scheduler() {
+    fn only_a_new_report_alignment_or_pool_restarts_the_scheduler() {
         let running = reach("fast", "a b");
         for (now, is_settled, restarts) in [
             (reach("fast", "a"), true, false),
             (reach("fast", "a c"), true, true),
+            (reach("fast", "a b/pod"), true, true),
             (reach("fast", "a c"), false, false),
             (reach("other", "a b"), false, true),
         ] {
