@@ -122,11 +122,11 @@ async fn a_stub_domain_leads_to_web(guest: &Cluster) {
     let address = guest.kubectl("get service web -o jsonpath={.spec.clusterIP}");
     let address = address.await.ok();
     let server = format!("corp.example:53 {{\n hosts {{\n {address} www.corp.example\n }}\n}}\n");
-    guest.apply(serde_json::json!({
-        "apiVersion": "v1", "kind": "ConfigMap", "metadata": {"namespace": "kube-system", "name": "coredns-custom"},
-        "data": {"corp.server": server},
-    }))
-    .await;
+    let custom = serde_json::json!({
+        "metadata": {"namespace": "kube-system", "name": "coredns-custom"}, "data": {"corp.server": server},
+    });
+    let custom: k8s_openapi::api::core::v1::ConfigMap = serde_json::from_value(custom).unwrap();
+    guest.api.create(&custom).await.unwrap();
     let restart = "-n kube-system rollout restart daemonset/coredns";
     guest.kubectl(restart).await.ok();
     eventually("the stub domain to answer", || async {

@@ -372,7 +372,7 @@ fn a_new_file_system_is_said_to_stop_an_update_in_place() {
         config_map("c", "config", &config.to_string())
     };
     let spec = json!({
-        "config": [{"name": "c"}], "management": {"upgradeType": "InPlace"}, "platform": {"local": {"vm": {}}},
+        "config": [{"name": "c"}], "management": {"upgradeType": "InPlace"}, "platform": {"local": {"vm": {"cpus": 2}}},
     });
     let formatted = with(json!({"filesystems": [{"device": "/dev/vdb", "format": "xfs"}]}));
     expect(

@@ -285,6 +285,7 @@ async fn with_victim(host: &Host, manifests: &str, test: impl AsyncFnOnce(&Victi
 }
 
 #[test]
+#[ignore = "in the slow suite"]
 fn no_accident_to_an_object_costs_a_write_or_a_node() {
     Host::with(async |host| {
         let manifests = manifests(true);
