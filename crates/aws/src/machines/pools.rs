@@ -33,12 +33,14 @@ const IMAGE_INTERVAL: Duration = Duration::from_hours(6);
 const IMAGE_OWNER: &str = "075585003325";
 const IMAGE_NAMES: &str = "Flatcar-stable-*-hvm";
 
+type RegionAndArch = (String, &'static str);
+
 struct Reconciler<'a> {
     accounts: &'a Accounts,
     pools: Cache<NodePool>,
     policies: Cache<CapacityPolicy>,
-    /// By region and architecture, with the time of the answer.
-    images: Mutex<HashMap<(String, &'static str), (String, Instant)>>,
+    /// With the time of the answer.
+    images: Mutex<HashMap<RegionAndArch, (String, Instant)>>,
 }
 
 pub(super) async fn run(accounts: &Accounts) {

@@ -129,7 +129,7 @@ fn quota(claim: &core::PersistentVolumeClaim) -> Option<u64> {
     let given = claim.status.as_ref().and_then(|it| it.capacity.as_ref());
     let bytes = [asked, given].into_iter().filter_map(|it| {
         let size: hostel_api::quantity::Quantity = it?.get("storage")?.0.parse().ok()?;
-        u64::try_from(size.units()).ok()
+        Some(size.units())
     });
     Some((bytes.min()? / 4).min(LARGEST)).filter(|quota| *quota > DEFAULT)
 }
