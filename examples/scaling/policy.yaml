@@ -17,3 +17,4 @@ spec:
   template: simulated-template
   instanceTypes: [m5.xlarge, m5.4xlarge, g4dn.xlarge, g4dn.12xlarge]
   maxNodes: 10
+  keepWarm: 5s

@@ -50,6 +50,8 @@ operator:
       - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch, create, patch, delete]}
       - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [get, list, watch, create, patch, delete]}
       - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
+      # API servers are kept from the nodes' addresses and pod ranges.
+      - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
       # A deleted cluster takes along the machines of pools that were forced out.
       - {apiGroups: [cluster.x-k8s.io], resources: [machinedeployments, machinesets], verbs: [list, patch, delete]}
       - {apiGroups: [cluster.x-k8s.io], resources: [machines], verbs: [list, watch, delete]}

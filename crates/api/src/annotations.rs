@@ -10,8 +10,15 @@ const HEALTH_CHECKS: [&str; 3] = [
     "machine-health-check-node-startup-timeout",
     "machine-health-check-max-unhealthy",
 ];
-const ON_CLUSTERS: [&str; 3] = [
+const ON_CLUSTERS: [&str; 10] = [
     "aws-machine-public-ips",
+    "event-ttl-minutes",
+    "kube-apiserver-goaway-chance",
+    "kube-apiserver-gogc",
+    "kube-apiserver-gomemlimit",
+    "kube-apiserver-max-mutating-requests-inflight",
+    "kube-apiserver-max-requests-inflight",
+    "kube-apiserver-verbosity-level",
     "restart-date",
     "skip-release-image-validation",
 ];

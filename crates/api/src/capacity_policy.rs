@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     common::conditions,
+    node_model::Declared,
     node_pool::{Arch, TaintEffect},
     schema::{DNS_LABEL, LABEL_VALUE, Rules, rules},
     shapes::Shape,
@@ -46,6 +47,18 @@ pub struct CapacityPolicySpec {
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     #[schemars(transform = rules().set("maxProperties", 100))]
     pub shapes: BTreeMap<String, DeclaredShape>,
+    /// The NUMA zones and devices of instance types, by name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(transform = rules().set("maxProperties", 100))]
+    pub hardware: BTreeMap<String, Declared>,
+    /// The zones that nodes may be made in, the preferred one first. Without any, the template's own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(transform = rules().max_items(8).keyed_by("name"))]
+    pub zones: Vec<OfferedZone>,
+    /// Labels of the nodes. Each has the value that the pods select, or else its first.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(transform = rules().set("maxProperties", 16))]
+    pub node_labels: BTreeMap<String, Vec<String>>,
     /// The most nodes, over all pools made under this policy.
     #[schemars(transform = rules().between(0, 10_000))]
     pub max_nodes: i32,
@@ -53,14 +66,26 @@ pub struct CapacityPolicySpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = duration("15m", "1s"))]
     pub provision_timeout: Option<String>,
-    /// How long released nodes wait for the next workload.
+    /// How long released nodes stay, for their pods' logs and for the next workload.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(transform = duration("0s", "0s"))]
+    #[schemars(transform = duration("2m", "0s"))]
     pub keep_warm: Option<String>,
     /// How nodes are kept for their workload: NoSchedule or PreferNoSchedule.
     #[serde(default)]
     #[schemars(transform = rules().one_of(&["NoSchedule", "PreferNoSchedule"]))]
     pub taint_effect: TaintEffect,
+}
+
+/// A zone that nodes may be made in.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct OfferedZone {
+    /// The value of the nodes' label topology.kubernetes.io/zone.
+    #[schemars(transform = rules().length(1, 63).pattern(LABEL_VALUE))]
+    pub name: String,
+    /// On AWS, the ID of the cluster's subnet in that zone.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(transform = rules().max_length(255).pattern("^subnet-"))]
+    pub subnet: Option<String>,
 }
 
 fn duration(default: &str, least: &str) -> Rules {

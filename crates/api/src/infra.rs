@@ -46,6 +46,9 @@ pub struct LocalMachineSpec {
     /// The instance type whose capacity a simulated node reports.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub instance_type: Option<String>,
+    /// What a simulated node has beyond its instance type.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hardware: Option<crate::node_model::Declared>,
     /// Makes the node a virtual machine.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub vm: Option<LocalVm>,

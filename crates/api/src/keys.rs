@@ -13,6 +13,8 @@ pub const CLUSTER: &str = "hypershift.openshift.io/cluster";
 /// Label on the built-in kinds that hostel writes, so that its watches see nothing else.
 /// The value names the controller.
 pub const MANAGED_BY: &str = "hostel.dev/managed-by";
+/// Label on the pods of an add-on, which is no reason to buy or to keep a node.
+pub const ADD_ON: &str = "hostel.dev/add-on";
 /// Annotation with a digest of what was last applied.
 pub const APPLIED: &str = "hostel.dev/applied";
 /// Taint that keeps pods off a new Node until it has the labels that its kubelet may not set.
@@ -69,6 +71,8 @@ pub const NODE_MACHINE_NAMESPACE: &str = "cluster.x-k8s.io/cluster-namespace";
 pub const IGNITION_CA_SECRET: &str = "ignition-server-ca-cert";
 /// Secret in a control plane namespace; key `token`, which opens the cloud controller manager's role.
 pub const CLOUD_CONTROLLER_TOKEN_SECRET: &str = "cloud-controller-token";
+/// Secret in a control plane namespace, with the controllers' own way into the cluster.
+pub const OPERATOR_KUBECONFIG_SECRET: &str = "operator-kubeconfig";
 /// ConfigMap in a control plane namespace; key `ca.crt`.
 pub const CLUSTER_CA_CONFIG_MAP: &str = "cluster-ca";
 

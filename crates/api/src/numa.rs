@@ -24,6 +24,18 @@ pub const OPERATOR_NAME: &str = "numaresourcesoperator";
 /// The only name that a NUMAResourcesScheduler may have.
 pub const SCHEDULER_NAME: &str = "numaresourcesscheduler";
 
+pub const POLICY_ATTRIBUTE: &str = "topologyManagerPolicy";
+pub const SCOPE_ATTRIBUTE: &str = "topologyManagerScope";
+/// Annotation on a simulated Node, which has no exporter: a [`SimulatedReport`] as JSON.
+pub const SIMULATED_REPORT: &str = "hostel.dev/simulated-zones";
+
+#[derive(Serialize, Deserialize)]
+pub struct SimulatedReport {
+    pub topology: Topology,
+    /// The namespaces and names of the pods that it accounts for.
+    pub pods: Vec<(String, String)>,
+}
+
 const QUANTITY: &str = "^[-+]?([0-9]+([.][0-9]*)?|[.][0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][-+]?([0-9]+([.][0-9]*)?|[.][0-9]+))?$";
 
 pub fn crds() -> Vec<CustomResourceDefinition> {

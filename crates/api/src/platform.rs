@@ -9,6 +9,8 @@ use kube::api::ApiResource;
 pub use crate::common::PlatformType;
 use crate::{
     aws_machine::{AWSMachine, AWSMachineTemplate},
+    capacity_policy::OfferedZone,
+    common::AwsResourceRef,
     infra::{LocalMachine, LocalMachineTemplate, UserMachine},
     keys,
     node_pool::{LocalVm, NodePool, NodePoolPlatform},
@@ -142,6 +144,17 @@ pub struct NodeSystem {
 }
 
 impl NodePool {
+    /// Refuses a pool whose nodes could not run the operator's own programs.
+    pub fn check_arch(&self) -> Result<(), String> {
+        let (arch, own) = (self.spec.arch.as_str(), crate::node_model::own_arch());
+        if arch != own && self.hardware().programs() == ProgramSource::IgnitionServer {
+            return Err(format!(
+                "spec.arch is {arch}, but the operator has programs only for its own architecture, {own}"
+            ));
+        }
+        Ok(())
+    }
+
     pub fn node_system(&self) -> NodeSystem {
         let has_own_image = (self.spec.platform.aws.as_ref()).is_some_and(|it| it.ami.is_some());
         let (runs_ignition, chooses_kernel, has_read_only_usr) = match self.hardware() {
@@ -231,6 +244,25 @@ impl NodePoolPlatform {
             }
             PlatformType::None => (None, Hardware::Unknown),
         }
+    }
+
+    /// Makes these the options of machines in `zone`. The error says why they cannot be.
+    pub fn set_zone(&mut self, zone: &OfferedZone) -> Result<(), String> {
+        match self.type_ {
+            PlatformType::Aws => {
+                let id = Some(
+                    zone.subnet
+                        .clone()
+                        .ok_or(format!("zone {} has no subnet", zone.name))?,
+                );
+                self.aws.get_or_insert_default().subnet = AwsResourceRef {
+                    id,
+                    filters: Vec::new(),
+                };
+            }
+            PlatformType::Local | PlatformType::None => {}
+        }
+        Ok(())
     }
 
     /// Makes these the options of machines of another instance type. The error says why they cannot be.

@@ -16,6 +16,9 @@ pub const DESCRIBED: &str = "hostel.dev/instance-shapes";
 pub struct Described {
     pub version: V1,
     pub shapes: BTreeMap<String, DeclaredShape>,
+    /// The region of the pool's nodes, and their zone if they all have the same.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
 }
 
 impl Described {
@@ -110,6 +113,11 @@ pub fn lookup(instance_type: &str) -> Option<Shape> {
     all()
         .find(|(name, _)| name == instance_type)
         .map(|(_, shape)| shape)
+}
+
+/// Of the built-in types, those with 96 CPUs take both sockets of their host.
+pub fn numa_nodes(instance_type: &str) -> Option<i32> {
+    lookup(instance_type).map(|shape| if shape.cpus == 96 { 2 } else { 1 })
 }
 
 /// [`lookup`], or else what the cloud of `pool` has described.

@@ -80,7 +80,12 @@ pub(crate) fn of_role(role: Role, infra_id: &str, caller: &Caller) -> Value {
                 ],
             ),
             tag_during(&["RunInstances"]),
-            on_owned(&["ec2:CreateTags", "ec2:DeleteTags", "ec2:TerminateInstances"]),
+            on_owned(&[
+                "ec2:CreateTags",
+                "ec2:DeleteTags",
+                "ec2:ModifyInstanceMetadataOptions",
+                "ec2:TerminateInstances",
+            ]),
             json!({
                 "Effect": "Allow",
                 "Action": ["iam:PassRole"],
@@ -147,7 +152,9 @@ pub(crate) fn of_role(role: Role, infra_id: &str, caller: &Caller) -> Value {
                 "ec2:DescribeVolumes",
                 "ec2:DescribeVolumesModifications",
             ]),
-            tagging_it(anywhere(&["ec2:CreateSnapshot", "ec2:CreateVolume"])),
+            // The request's tag would also open the source, so each names only what it makes.
+            tagging_it(on(&["ec2:CreateSnapshot"], &["snapshot"])),
+            tagging_it(on(&["ec2:CreateVolume"], &["volume"])),
             tag_during(&["CreateSnapshot", "CreateVolume"]),
             on_owned(&[
                 "ec2:AttachVolume",

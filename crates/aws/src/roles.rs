@@ -6,7 +6,7 @@ pub const AUDIENCES: [&str; 2] = ["openshift", "sts.amazonaws.com"];
 /// The namespace and name of the ConfigMap whose `name` and `region` are the operator's bucket for issuers.
 pub const BUCKET_CONFIG_MAP: (&str, &str) = ("kube-public", "oidc-storage-provider-s3-config");
 
-/// A role that one service account of the hosted cluster assumes.
+/// A role that is opened by a token of the cluster's issuer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Role {
     CloudController,
@@ -23,32 +23,37 @@ impl Role {
         Self::Storage,
     ];
 
-    pub fn name(self, infra_id: &str) -> String {
-        let suffix = match self {
+    fn job(self) -> &'static str {
+        match self {
             Self::CloudController => "cloud-controller",
             Self::NodePool => "node-pool",
             Self::ControlPlaneOperator => "control-plane-operator",
             Self::Storage => "aws-ebs-csi-driver-controller",
-        };
-        format!("{infra_id}-{suffix}")
+        }
     }
 
-    /// The trusted account, in namespace `kube-system`.
-    pub fn service_account(self) -> &'static str {
+    pub fn name(self, infra_id: &str) -> String {
+        format!("{infra_id}-{}", self.job())
+    }
+
+    /// The `sub` claim that it trusts. A hosted cluster's administrator can get a token for any service
+    /// account, so only the role of a driver that runs there trusts one.
+    pub fn subject(self) -> String {
         match self {
+            Self::Storage => self.account_subject(),
+            _ => format!("hostel:{}", self.job()),
+        }
+    }
+
+    /// What it trusts if HyperShift or the first release made it.
+    pub fn account_subject(self) -> String {
+        let account = match self {
             Self::CloudController => "kube-controller-manager",
             Self::NodePool => "capa-controller-manager",
             Self::ControlPlaneOperator => "control-plane-operator",
             Self::Storage => "ebs-csi-controller-sa",
-        }
-    }
-
-    /// The `sub` claim of the trusted account's tokens.
-    pub fn subject(self) -> String {
-        format!(
-            "system:serviceaccount:kube-system:{}",
-            self.service_account()
-        )
+        };
+        format!("system:serviceaccount:kube-system:{account}")
     }
 }
 

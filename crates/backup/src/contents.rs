@@ -14,7 +14,7 @@ use hostel_api::{
     platform::PlatformType,
 };
 use hostel_control_plane::{
-    Keys,
+    Keys, planner,
     store::{KEYS_SECRET, archive::Backup},
 };
 use hostel_nodepool::config::CORE_LABEL;
@@ -127,20 +127,15 @@ pub async fn collect(management: &Connection, cluster: &HostedCluster) -> Result
 }
 
 /// The names of the Secrets and ConfigMaps that hostel reads for a cluster and its pools.
-pub fn references<'a>(
-    cluster: &'a HostedCluster,
-    pools: &'a [NodePool],
-) -> [(ApiResource, BTreeSet<&'a str>); 2] {
+pub fn references(
+    cluster: &HostedCluster,
+    pools: &[NodePool],
+) -> [(ApiResource, BTreeSet<String>); 2] {
     let spec = &cluster.spec;
-    let aescbc = (spec.secret_encryption.as_ref()).and_then(|it| it.aescbc.as_ref());
-    let secrets = [
-        spec.pull_secret_name(),
-        spec.ssh_key_name(),
-        referenced_name(&spec.service_account_signing_key),
-        referenced_name(&spec.audit_webhook),
-        aescbc.map(|keys| keys.active_key.name.as_str()),
-        aescbc.and_then(|keys| referenced_name(&keys.backup_key)),
-    ];
+    let secrets = [spec.pull_secret_name(), spec.ssh_key_name()]
+        .into_iter()
+        .flatten()
+        .map(str::to_owned);
     let of_cluster = [
         spec.trust_bundle_name(),
         spec.proxy().and_then(|it| referenced_name(&it.trusted_ca)),
@@ -150,8 +145,17 @@ pub fn references<'a>(
         .map(|reference| reference.name.as_str());
     let config_maps = of_cluster.into_iter().flatten().chain(of_pools);
     [
-        (kind::<Secret>(), secrets.into_iter().flatten().collect()),
-        (kind::<ConfigMap>(), config_maps.collect()),
+        (
+            kind::<Secret>(),
+            secrets.chain(planner::secret_names(cluster)).collect(),
+        ),
+        (
+            kind::<ConfigMap>(),
+            config_maps
+                .map(str::to_owned)
+                .chain(planner::config_map_names(cluster))
+                .collect(),
+        ),
     ]
 }
 

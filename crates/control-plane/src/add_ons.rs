@@ -1,17 +1,26 @@
-//! What hostel installs in every hosted cluster: its CRDs, the roles that nodes need, and DNS.
+//! What hostel installs in every hosted cluster: its CRDs, the roles that nodes and administrators
+//! need, DNS and metrics-server.
 
 mod dns;
+mod metrics;
 
 use futures::future::{BoxFuture, FutureExt, try_join_all};
-use hostel_api::keys::{MANAGED_BY, SYSTEM_NAMESPACE, TUNING_NAMESPACE};
-use hostel_reconcile::{Connection, Object, Result};
-use k8s_openapi::api::{
-    core::v1 as core,
-    rbac::v1::{ClusterRoleBinding, PolicyRule, Role, RoleBinding, RoleRef, Subject},
+use hostel_api::{
+    keys::{SYSTEM_NAMESPACE, TUNING_NAMESPACE},
+    names,
 };
+use hostel_reconcile::{Connection, Object, Result, rbac};
+use hostel_trust::certificates_in;
+use k8s_openapi::api::core::v1 as core;
 use kube::api::ObjectMeta;
+use serde_json::json;
 
-use crate::{CONTROLLER, Settings, api_server, keys::KUBELET_CLIENT};
+pub(crate) use self::metrics::HOST as METRICS_HOST;
+use crate::{
+    ADMIN_GROUP, AddOnImages, CONTROLLER, api_server,
+    keys::{FRONT_PROXY_CA, KUBELET_CLIENT},
+    planner::Desired,
+};
 
 /// Requests that run at once each take a TLS connection, which the client then keeps.
 #[derive(Clone, Copy, PartialEq)]
@@ -20,56 +29,72 @@ pub(crate) enum Rollout {
     OneByOne,
 }
 
+type Step<'a> = BoxFuture<'a, Result<()>>;
+
+/// Changes when the add-ons should not wait for their next check.
+pub(crate) fn digest(desired: &Desired) -> String {
+    let Desired { settings, keys, .. } = desired;
+    let inputs = json!([
+        settings.wants_dns,
+        settings.wants_metrics,
+        keys.finished_rotations()
+    ]);
+    names::digest(inputs.to_string().as_bytes(), 16)
+}
+
 pub(crate) async fn install(
     guest: &Connection,
-    settings: &Settings,
-    dns_image: &str,
+    desired: &Desired,
+    images: &AddOnImages,
     rollout: Rollout,
 ) -> Result<()> {
     let bindings = [
-        binding(
+        (
             "hostel:node-bootstrap",
             "system:node-bootstrapper",
-            "Group",
-            "system:bootstrappers",
+            rbac::group("system:bootstrappers"),
         ),
         // kube-proxy and the agent's route table run under the kubelet's identity.
-        binding(
+        (
             "hostel:node-proxy",
             "system:node-proxier",
-            "Group",
-            "system:nodes",
+            rbac::group("system:nodes"),
         ),
-        binding(
+        (
             "hostel:kubelet-api",
             "system:kubelet-api-admin",
-            "User",
-            KUBELET_CLIENT,
+            rbac::user(KUBELET_CLIENT),
         ),
-        binding(
-            "hostel:coredns",
-            "hostel:coredns",
-            "User",
-            "system:serviceaccount:kube-system:coredns",
-        ),
+        (ADMIN_GROUP, "cluster-admin", rbac::group(ADMIN_GROUP)),
     ];
-    let namespaces = [SYSTEM_NAMESPACE, TUNING_NAMESPACE].map(|name| core::Namespace {
+    let [system, tuning] = [SYSTEM_NAMESPACE, TUNING_NAMESPACE].map(|name| core::Namespace {
         metadata: metadata(None, name),
         ..Default::default()
     });
     let crds = hostel_api::crds::hosted().into_iter();
-    let crds = crds.map(|crd| api_server::install_crds(guest, vec![crd]).boxed());
-    let mut steps: Vec<_> = crds.collect();
-    steps.extend(bindings.map(|binding| ensure(guest, binding)));
-    let [system, tuning] = namespaces;
+    let mut steps =
+        Vec::from_iter(crds.map(|crd| api_server::install_crds(guest, vec![crd]).boxed()));
+    for (name, role, subject) in bindings {
+        steps.push(ensure(
+            guest,
+            rbac::cluster_binding(metadata(None, name), role, vec![subject]),
+        ));
+    }
     steps.push(ensure(guest, tuning));
     steps.push(Box::pin(async move {
         guest.ensure(&system).await?;
-        let (role, binding) = problem_reporting();
+        // It lets a machine that has only its bootstrap token say why it cannot join.
+        let (role, binding) = rbac::grant(
+            metadata(Some(SYSTEM_NAMESPACE), "hostel:node-problems"),
+            rbac::rule("", "events", "create patch"),
+            rbac::group("system:bootstrappers"),
+        );
         guest.ensure(&role).await?;
         guest.ensure(&binding).await.map(drop)
     }));
-    steps.extend(dns::steps(guest, settings, dns_image));
+    steps.extend(trust(guest, desired));
+    steps.extend(dns::steps(guest, &desired.settings, &images.dns));
+    steps.push(metrics::step(guest, desired, images));
     if rollout == Rollout::AllAtOnce {
         return try_join_all(steps).await.map(drop);
     }
@@ -80,63 +105,89 @@ pub(crate) async fn install(
     outcome
 }
 
-fn ensure<K: Object>(guest: &Connection, object: K) -> BoxFuture<'_, Result<()>> {
-    Box::pin(async move { guest.ensure(&object).await.map(drop) })
+fn trust<'a>(guest: &'a Connection, desired: &'a Desired) -> Vec<Step<'a>> {
+    let (role, binding) = rbac::shown_to_nodes(hostel_trust::metadata(CONTROLLER));
+    let mut steps = vec![ensure(guest, role), ensure(guest, binding)];
+    // During a rotation, nodes are told of a phase only once the components have it.
+    if desired.rotations().next().is_none() {
+        let trust = Some(desired.keys.trust()).filter(|it| it.generation > 0);
+        steps.extend(trust.map(|it| ensure(guest, it.config_map(CONTROLLER, &[]))));
+    }
+    steps.push(Box::pin(drop_retired_authorities(guest, desired)));
+    steps
+}
+
+/// Aggregated APIs take their authorities from this ConfigMap, to which the API server only adds.
+async fn drop_retired_authorities(guest: &Connection, desired: &Desired) -> Result<()> {
+    let Desired { keys, settings, .. } = desired;
+    let found = guest.get::<core::ConfigMap>("kube-system", "extension-apiserver-authentication");
+    let Some(live) = found.await? else {
+        return Ok(());
+    };
+    for (entry, trusted) in [
+        (
+            "client-ca-file",
+            keys.client_authorities(&settings.options.client_authorities),
+        ),
+        ("requestheader-client-ca-file", keys.bundle(FRONT_PROXY_CA)),
+    ] {
+        let parsed = |bundle: &str| {
+            Vec::from_iter(certificates_in(bundle).filter_map(|it| pem::parse(it).ok()))
+        };
+        let listed = live
+            .data
+            .as_ref()
+            .and_then(|it| it.get(entry))
+            .map_or("", |it| it);
+        let known = parsed(&trusted);
+        if parsed(listed).iter().any(|it| !known.contains(it)) {
+            guest
+                .patch(&live, json!({"data": {entry: trusted}}))
+                .await?;
+        }
+    }
+    Ok(())
+}
+
+fn ensure<K: Object>(guest: &Connection, object: K) -> Step<'_> {
+    keep(guest, object, true)
+}
+
+/// An add-on that is turned off is removed, so that the user's own can take its place.
+fn keep<K: Object>(guest: &Connection, object: K, is_wanted: bool) -> Step<'_> {
+    Box::pin(async move {
+        match is_wanted {
+            true => guest.ensure(&object).await.map(drop),
+            false => guest.withdraw(&object).await,
+        }
+    })
 }
 
 pub(crate) fn metadata(namespace: Option<&str>, name: &str) -> ObjectMeta {
-    ObjectMeta {
-        namespace: namespace.map(str::to_owned),
-        name: Some(name.to_owned()),
-        labels: Some([(MANAGED_BY.to_owned(), CONTROLLER.to_owned())].into()),
-        ..ObjectMeta::default()
-    }
+    rbac::metadata(CONTROLLER, namespace, name)
 }
 
 fn strings(items: &[&str]) -> Vec<String> {
     items.iter().map(|item| (*item).to_owned()).collect()
 }
 
-fn binding(name: &str, role: &str, kind: &str, subject: &str) -> ClusterRoleBinding {
-    let api_group = "rbac.authorization.k8s.io".to_owned();
-    ClusterRoleBinding {
-        metadata: metadata(None, name),
-        subjects: Some(vec![Subject {
-            api_group: Some(api_group.clone()),
-            kind: kind.to_owned(),
-            name: subject.to_owned(),
-            namespace: None,
+/// A simulated node would report the pod as running, and nothing would answer.
+fn on_real_nodes() -> core::Affinity {
+    let real_nodes = core::NodeSelectorTerm {
+        match_expressions: Some(vec![core::NodeSelectorRequirement {
+            key: hostel_api::keys::SIMULATED.to_owned(),
+            operator: "DoesNotExist".to_owned(),
+            values: None,
         }]),
-        role_ref: RoleRef {
-            api_group,
-            kind: "ClusterRole".to_owned(),
-            name: role.to_owned(),
-        },
+        match_fields: None,
+    };
+    core::Affinity {
+        node_affinity: Some(core::NodeAffinity {
+            required_during_scheduling_ignored_during_execution: Some(core::NodeSelector {
+                node_selector_terms: vec![real_nodes],
+            }),
+            ..Default::default()
+        }),
+        ..Default::default()
     }
-}
-
-/// Lets a machine that has only its bootstrap token say why it cannot join.
-fn problem_reporting() -> (Role, RoleBinding) {
-    const NAME: &str = "hostel:node-problems";
-    let role = Role {
-        metadata: metadata(Some(SYSTEM_NAMESPACE), NAME),
-        rules: Some(vec![PolicyRule {
-            api_groups: Some(strings(&[""])),
-            resources: Some(strings(&["events"])),
-            verbs: strings(&["create", "patch"]),
-            ..PolicyRule::default()
-        }]),
-    };
-    let ClusterRoleBinding {
-        subjects, role_ref, ..
-    } = binding(NAME, NAME, "Group", "system:bootstrappers");
-    let binding = RoleBinding {
-        metadata: role.metadata.clone(),
-        subjects,
-        role_ref: RoleRef {
-            kind: "Role".to_owned(),
-            ..role_ref
-        },
-    };
-    (role, binding)
 }

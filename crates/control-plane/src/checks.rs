@@ -2,8 +2,11 @@
 
 use std::net::Ipv4Addr;
 
-use hostel_api::hosted_cluster::{HostedCluster, HostedClusterSpec, SecretEncryptionType};
+use hostel_api::hosted_cluster::{
+    HostedCluster, HostedClusterSpec, SecretEncryptionType, controls::Rotated,
+};
 use ipnet::Ipv4Net;
+use kube::ResourceExt;
 
 use crate::{PodNetwork, Settings, Site, plane};
 
@@ -67,7 +70,20 @@ pub(crate) fn without_effect(cluster: &HostedCluster, orchestrated: bool) -> Vec
     let is_known = |key: &str| orchestrated && plane::is_requests_annotation(key);
     let annotations =
         hostel_api::annotations::without_effect_on_cluster(&cluster.metadata, is_known);
-    [unsupported_fields(&cluster.spec, orchestrated), annotations].concat()
+    // The user replaces a key of their own by editing the spec.
+    let is_idle = |it: &Rotated| {
+        cluster.own_key_field(*it).is_some() && cluster.annotations().contains_key(&it.annotation())
+    };
+    let rotations = Rotated::ALL
+        .into_iter()
+        .filter(is_idle)
+        .map(|it| format!("annotation {}", it.annotation()));
+    [
+        unsupported_fields(&cluster.spec, orchestrated),
+        annotations,
+        rotations.collect(),
+    ]
+    .concat()
 }
 
 fn unsupported_fields(spec: &HostedClusterSpec, orchestrated: bool) -> Vec<String> {
@@ -80,10 +96,6 @@ fn unsupported_fields(spec: &HostedClusterSpec, orchestrated: bool) -> Vec<Strin
     let mut fields = spec.unsupported_fields();
     fields.extend(named([
         (
-            "spec.auditWebhook",
-            hostel_api::common::referenced_name(&spec.audit_webhook).is_some(),
-        ),
-        (
             "spec.configuration.proxy.readinessEndpoints",
             spec.proxy()
                 .is_some_and(|proxy| !proxy.readiness_endpoints.is_empty()),
@@ -91,12 +103,6 @@ fn unsupported_fields(spec: &HostedClusterSpec, orchestrated: bool) -> Vec<Strin
         (
             "spec.etcd.managed.storage.persistentVolume.storageClassName",
             volume.is_some_and(|v| v.storage_class_name.is_some()),
-        ),
-        (
-            "spec.kubeAPIServerDNSName",
-            spec.kube_api_server_dns_name
-                .as_ref()
-                .is_some_and(|name| !name.is_empty()),
         ),
         (
             "spec.networking.allocateNodeCIDRs",

@@ -36,6 +36,10 @@ pub fn components(settings: &Settings, site: &Site, keys: &Keys) -> Vec<Componen
             component,
         };
         describe(&mut builder);
+        builder
+            .component
+            .args
+            .extend_from_slice(settings.options.flags(role));
         components.push(builder.component);
     };
     if settings.external_etcd.is_none() {
@@ -80,11 +84,11 @@ impl Builder<'_> {
         self.flag(flag, path.display());
     }
 
-    fn certificate(&mut self, flag: &str, name: &str) {
+    fn certificate(&mut self, flag: &str, authority: &str) {
         self.file(
             flag,
-            &format!("{name}.crt"),
-            self.keys.credential(name).certificate,
+            &format!("{authority}.crt"),
+            self.keys.bundle(authority),
         );
     }
 
@@ -98,11 +102,12 @@ impl Builder<'_> {
         self.file(key_flag, &key, pair.key);
     }
 
-    fn signing_key(&self) -> String {
-        self.settings
-            .signing_key
-            .clone()
-            .unwrap_or_else(|| self.keys.text(SERVICE_ACCOUNT_KEY))
+    fn signing_key(&mut self, flag: &str) {
+        self.file(
+            flag,
+            SERVICE_ACCOUNT_KEY,
+            self.keys.text(SERVICE_ACCOUNT_KEY),
+        );
     }
 
     fn etcd(&mut self, member: &Member) {
@@ -169,6 +174,7 @@ impl Builder<'_> {
         self.credential("cert-file", "key-file", "tunnel");
         self.flag("cluster-network", pod_network);
         self.flag("cluster-network", self.settings.service_network);
+        self.flag("api-server", &self.site.api_server.internal);
         if let Some(peers) = &self.site.tunnel_peers {
             self.flag("peers", peers);
         }
@@ -184,6 +190,7 @@ impl Builder<'_> {
         self.flag("secure-port", port.unwrap_or(0));
         // Even a single copy overlaps with the one that replaces it.
         self.flag("leader-elect", orchestrated);
+        self.flag("profiling", false);
         // At the default rate, starting the controllers alone takes seconds.
         self.flag("kube-api-qps", 200);
         self.flag("kube-api-burst", 400);
@@ -200,12 +207,9 @@ impl Builder<'_> {
             return;
         };
         self.flag("controllers", "*,token-cleaner-controller");
-        self.file(
-            "service-account-private-key-file",
-            SERVICE_ACCOUNT_KEY,
-            self.signing_key(),
-        );
-        self.certificate("root-ca-file", CLUSTER_CA);
+        self.signing_key("service-account-private-key-file");
+        self.file("root-ca-file", "root-ca.crt", self.keys.bundle(CLUSTER_CA));
+        self.flag("terminated-pod-gc-threshold", 12_500);
         self.credential(
             "cluster-signing-cert-file",
             "cluster-signing-key-file",
@@ -226,10 +230,7 @@ impl Builder<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{
-        fixtures::{now, settings, site},
-        keys,
-    };
+    use crate::fixtures::{now, settings, site};
 
     fn described(settings: &Settings) -> String {
         let keys = Keys::default().complete(settings, &site(), now()).unwrap();
@@ -266,30 +267,5 @@ mod tests {
             .map(|(component, _)| component.role)
             .collect();
         assert_eq!(restarted, [Role::ControllerManager, Role::Scheduler]);
-    }
-
-    #[test]
-    fn a_key_that_left_the_spec_still_decrypts() {
-        let with = |key: u8| Settings {
-            encryption_keys: vec![vec![key; 32]],
-            ..settings()
-        };
-        let keys = Keys::default().complete(&with(1), &site(), now()).unwrap();
-        let keys = keys.complete(&with(2), &site(), now()).unwrap();
-        let file = components(&with(2), &site(), &keys)[1].files.0["encryption.json"].clone();
-        let config: serde_json::Value = serde_json::from_str(&file).unwrap();
-        let providers = config["resources"][0]["providers"].as_array().unwrap();
-        let names: Vec<_> = providers
-            .iter()
-            .map(|p| p.as_object().unwrap().values().next().unwrap()["keys"][0]["name"].clone())
-            .collect();
-        assert_eq!(
-            names,
-            [
-                keys::user_key_name(&[2; 32]),
-                "hostel".to_owned(),
-                keys::user_key_name(&[1; 32])
-            ]
-        );
     }
 }

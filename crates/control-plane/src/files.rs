@@ -4,9 +4,16 @@ use std::collections::BTreeMap;
 
 use hostel_api::names;
 
-use crate::{Keys, keys::ETCD_CA};
+use hostel_trust::certificates_in;
+
+use crate::{
+    Keys,
+    keys::{ETCD_CA, KUBECONFIG_CA},
+};
 
 pub(crate) const KUBECONFIG: &str = "kubeconfig";
+pub(crate) const CLIENT_CA: &str = "client-ca.crt";
+pub(crate) const AUTHENTICATION: &str = "authentication.json";
 const DIGITS: usize = 16;
 
 /// Contents by name. No `Debug`: they hold keys.
@@ -23,7 +30,10 @@ impl Files {
 
     /// Every program reads the pairs that its flags name again. The tunnel's client is named in a file.
     fn text(&self, reloaded: bool) -> String {
-        let is_reloaded = |file| self.pair_of(file).is_some_and(|it| it != "tunnel-client");
+        let is_reloaded = |file: &str| {
+            [CLIENT_CA, AUTHENTICATION].contains(&file)
+                || self.pair_of(file).is_some_and(|it| it != "tunnel-client")
+        };
         let chosen = self.0.iter().filter(|it| is_reloaded(it.0) == reloaded);
         chosen.map(|(_, text)| text.as_str()).collect()
     }
@@ -41,13 +51,20 @@ impl Files {
 
     /// The same files of `component`, with the certificates that `keys` now has.
     pub fn renewed(&self, component: &str, keys: &Keys) -> Self {
-        let own_etcd = self.0.get("etcd-ca.crt") == Some(&keys.credential(ETCD_CA).certificate);
+        let own_etcd = self.0.get("etcd-ca.crt") == Some(&keys.bundle(ETCD_CA));
         let renewed = |(file, old): (&String, &String)| {
             let new = match self.pair_of(file) {
                 // That of an unmanaged etcd is the user's.
                 Some("etcd-client") if !own_etcd => None,
                 Some(_) => keys.entries.get(file).cloned(),
                 None if file == KUBECONFIG => keys.renewed_kubeconfig(old, component),
+                None if file == CLIENT_CA => certificates_in(old).next().map(|first| {
+                    old.replacen(
+                        first,
+                        keys.credential(KUBECONFIG_CA).certificate.trim_end(),
+                        1,
+                    )
+                }),
                 None => None,
             };
             (file.clone(), new.unwrap_or_else(|| old.clone()))
@@ -77,7 +94,11 @@ mod tests {
     fn renewing_files_without_a_spec_gives_what_the_spec_would() {
         let keys = Keys::default().complete(&settings(), &site(), now());
         let (keys, later) = (keys.unwrap(), now() + SignedDuration::from_hours(24 * 400));
-        let renewed = keys.renewed(None, later).unwrap();
+        let mut revoked = keys.clone();
+        revoked
+            .revoke_kubeconfigs(Some(&"now".to_owned()), later)
+            .unwrap();
+        let renewed = revoked.renewed(None, later).unwrap();
         assert!(renewed.expiries().all(|(_, end)| end > later.as_second()));
         assert!(renewed == renewed.complete(&settings(), &site(), later).unwrap());
 

@@ -17,6 +17,8 @@ pub fn settings() -> Settings {
     };
     Settings {
         pods: Some(pods),
+        options: crate::options::Options::of(&cluster(json!({})), &crate::settings::unread)
+            .unwrap(),
         ..Settings::management(KubeVersion::new(1, 34, 3))
     }
 }

@@ -1,14 +1,20 @@
 //! All keys of one control plane, as named PEM or base64 texts that fit in a Secret or a file.
 
+mod encryption;
+mod recovery;
+mod rotation;
+mod token;
+
 use std::collections::BTreeMap;
 
-use base64::{Engine, engine::general_purpose::STANDARD};
-use hostel_api::names;
+use hostel_trust::{hosts_of, is_issued_by};
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::rotation::{Phase, Rotation};
 use crate::{
     Settings, Site,
+    kubeconfig::{ADMIN_GROUP, ADMIN_USER},
     pki::{self, Credential, Identity, PkiError},
 };
 
@@ -19,7 +25,10 @@ pub(crate) const SERVICE_ACCOUNT_KEY: &str = "service-account.key";
 pub(crate) const ENCRYPTION_KEY: &str = "secretbox.key";
 pub(crate) const KUBELET_CLIENT: &str = "system:kube-apiserver-kubelet-client";
 pub(crate) const FRONT_PROXY_CLIENT: &str = "front-proxy-client";
-const USER_KEY_PREFIX: &str = "aescbc-";
+/// It issues users' kubeconfigs and nothing else, so replacing it touches no node.
+pub(crate) const KUBECONFIG_CA: &str = "kubeconfig-ca";
+pub(crate) const OPERATOR_USER: &str = "system:hostel-operator";
+const AUTHORITIES: [&str; 3] = [CLUSTER_CA, ETCD_CA, FRONT_PROXY_CA];
 /// New ones would lock out the nodes, the tokens in use and the Secrets in etcd.
 const IRREPLACEABLE: [&str; 8] = [
     "cluster-ca.crt",
@@ -48,25 +57,26 @@ impl Keys {
         now: Timestamp,
     ) -> Result<Self, PkiError> {
         let mut keys = self.clone();
-        for authority in [CLUSTER_CA, ETCD_CA, FRONT_PROXY_CA] {
-            if keys.credential(authority).key.is_empty() {
+        let is_hosted = settings.pods.is_some();
+        for authority in AUTHORITIES
+            .into_iter()
+            .chain(is_hosted.then_some(KUBECONFIG_CA))
+        {
+            let Credential { certificate, key } = keys.credential(authority);
+            if certificate.is_empty() || key.is_empty() {
                 keys.store(authority, Credential::new_authority(authority, now)?);
             }
-        }
-        for (name, hosts) in certificates(settings, site) {
-            keys.issue_if_due(name, hosts, settings.certificate_lifetime, now)?;
         }
         if !keys.entries.contains_key(SERVICE_ACCOUNT_KEY) {
             keys.entries
                 .insert(SERVICE_ACCOUNT_KEY.to_owned(), pki::new_signing_key()?);
         }
-        keys.entries
-            .entry(ENCRYPTION_KEY.to_owned())
-            .or_insert_with(|| STANDARD.encode(rand::random::<[u8; 32]>()));
-        // A user's key is kept after it leaves the spec, because Secrets may still be encrypted with it.
-        for key in &settings.encryption_keys {
-            keys.entries
-                .insert(user_key_name(key), STANDARD.encode(key));
+        keys.complete_encryption(settings);
+        if is_hosted {
+            keys.begin_rotations(settings, self.entries.is_empty(), now)?;
+        }
+        for (name, hosts) in certificates(settings, site) {
+            keys.issue_if_due(name, hosts, settings.certificate_lifetime, now)?;
         }
         Ok(keys)
     }
@@ -80,7 +90,7 @@ impl Keys {
     ) -> Result<Self, PkiError> {
         let mut keys = self.clone();
         for name in self.entries.keys().filter_map(|it| it.strip_suffix(".crt")) {
-            if let Some(hosts) = self.credential(name).hosts() {
+            if let Some(hosts) = hosts_of(&self.credential(name).certificate) {
                 keys.issue_if_due(name, hosts, lifetime, now)?;
             }
         }
@@ -94,11 +104,17 @@ impl Keys {
         lifetime: Option<SignedDuration>,
         now: Timestamp,
     ) -> Result<(), PkiError> {
-        if let Some((authority, mut identity)) = identity(name, hosts) {
-            identity.lifetime = identity.lifetime.or(lifetime);
-            if !self.credential(name).still_serves(&identity, now) {
-                self.store(name, self.credential(authority).issue(&identity, now)?);
-            }
+        let Some((authority, mut identity)) = self.identity(name, hosts) else {
+            return Ok(());
+        };
+        identity.lifetime = identity.lifetime.or(lifetime);
+        let (held, issuer) = (self.credential(name), self.credential(authority));
+        if !held.still_serves(&identity, now)
+            || !is_issued_by(&held.certificate, &issuer.certificate)
+        {
+            let mut issued = issuer.issue(&identity, now)?;
+            issued.certificate += &self.cross_certificates(authority);
+            self.store(name, issued);
         }
         Ok(())
     }
@@ -107,32 +123,6 @@ impl Keys {
     pub fn missing(&self) -> Vec<&'static str> {
         let lacks = |name: &&str| self.text(name).is_empty();
         IRREPLACEABLE.into_iter().filter(lacks).collect()
-    }
-
-    /// Takes the keys that are [missing](Self::missing), and the user's encryption keys, from `backup`.
-    /// Lost certificates come back too, since new ones would restart the components.
-    pub(crate) fn put_back(&mut self, backup: &Self) {
-        for name in backup
-            .entries
-            .keys()
-            .filter_map(|it| it.strip_suffix(".crt"))
-        {
-            let Credential { certificate, key } = self.credential(name);
-            if certificate.is_empty() || key.is_empty() {
-                self.store(name, backup.credential(name));
-            }
-        }
-        let user_keys = backup.user_keys().map(|(name, _)| name.as_str());
-        for name in self.missing().into_iter().chain(user_keys) {
-            self.entries.insert(name.to_owned(), backup.text(name));
-        }
-    }
-
-    /// `None` if they have no irreplaceable entry in common.
-    pub fn are_of_same_cluster(&self, other: &Self) -> Option<bool> {
-        let pairs = IRREPLACEABLE.map(|name| (self.text(name), other.text(name)));
-        let mut shared = pairs.iter().filter(|(a, b)| !a.is_empty() && !b.is_empty());
-        shared.next().map(|(a, b)| a == b)
     }
 
     fn store(&mut self, name: &str, credential: Credential) {
@@ -159,22 +149,26 @@ impl Keys {
         names.filter_map(|name| Some((name, self.credential(name).expiry()?)))
     }
 
-    /// Names and base64 values of every encryption key that the user ever gave.
-    pub(crate) fn user_keys(&self) -> impl Iterator<Item = (&String, &String)> {
-        self.entries
-            .iter()
-            .filter(|(name, _)| name.starts_with(USER_KEY_PREFIX))
+    /// The authority and the subject of a certificate. `None` for an authority's own.
+    fn identity(&self, name: &str, hosts: Vec<String>) -> Option<(&'static str, Identity)> {
+        if name == "admin" && !self.credential(KUBECONFIG_CA).key.is_empty() {
+            let groups = vec![ADMIN_GROUP.to_owned()];
+            return Some((
+                KUBECONFIG_CA,
+                Identity {
+                    groups,
+                    ..Identity::client(ADMIN_USER)
+                },
+            ));
+        }
+        identity(name, hosts)
     }
-}
-
-pub(crate) fn user_key_name(key: &[u8]) -> String {
-    format!("{USER_KEY_PREFIX}{}", names::digest(key, 12))
 }
 
 /// The certificates that a control plane needs, each with the hosts that it serves under.
 fn certificates(settings: &Settings, site: &Site) -> Vec<(&'static str, Vec<String>)> {
     let service_address = settings.service_address(1).to_string();
-    let api_hosts = vec![
+    let mut api_hosts = vec![
         site.api_server.published.host.as_str(),
         &site.api_server.internal.host,
         &service_address,
@@ -184,6 +178,7 @@ fn certificates(settings: &Settings, site: &Site) -> Vec<(&'static str, Vec<Stri
         "kubernetes.default.svc",
         "kubernetes.default.svc.cluster.local",
     ];
+    api_hosts.extend(settings.options.dns_name.as_deref());
     // Backups reach a member through a forwarded port.
     let mut etcd_hosts = vec!["127.0.0.1"];
     etcd_hosts.extend(site.members.iter().map(|it| it.client.host.as_str()));
@@ -201,7 +196,8 @@ fn certificates(settings: &Settings, site: &Site) -> Vec<(&'static str, Vec<Stri
             "tunnel",
             vec![hostel_tunnel::SERVER_NAME, &site.tunnel.internal.host],
         ));
-        clients.push("tunnel-client");
+        all.push(("metrics-server", vec![crate::add_ons::METRICS_HOST]));
+        clients.extend(["tunnel-client", "operator"]);
     }
     if settings.cloud.is_some() {
         clients.push("cloud-controller-manager");
@@ -214,14 +210,14 @@ fn certificates(settings: &Settings, site: &Site) -> Vec<(&'static str, Vec<Stri
     all.into_iter().map(owned).collect()
 }
 
-/// The authority and the subject of a certificate. `None` for an authority's own.
+/// Of the certificates that are not for users.
 fn identity(name: &str, hosts: Vec<String>) -> Option<(&'static str, Identity)> {
     let peer = |name, hosts| Identity {
         client: true,
         ..Identity::server(name, hosts)
     };
     let master = |name| Identity {
-        group: Some("system:masters"),
+        groups: vec!["system:masters".to_owned()],
         ..Identity::client(name)
     };
     let authority = match name {
@@ -237,7 +233,9 @@ fn identity(name: &str, hosts: Vec<String>) -> Option<(&'static str, Identity)> 
         "kubelet-client" => Identity::client(KUBELET_CLIENT),
         "kube-controller-manager" => Identity::client("system:kube-controller-manager"),
         "kube-scheduler" => Identity::client("system:kube-scheduler"),
-        "admin" => master("system:admin"),
+        "admin" => master(ADMIN_USER),
+        "operator" => master(OPERATOR_USER),
+        "metrics-server" => Identity::server("metrics-server", hosts),
         "cloud-controller-manager" => master("system:cloud-controller-manager"),
         "tunnel" => peer(hostel_tunnel::SERVER, hosts),
         // Renewing it restarts the API server, which holds longer-lived keys beside it anyway.
@@ -282,7 +280,7 @@ mod tests {
         );
 
         let renewed = after(250, &site());
-        assert_eq!(renewed.len(), 18);
+        assert_eq!(renewed.len(), 22);
         assert!(!renewed.iter().any(|name| name.contains("-ca.")
             || name == SERVICE_ACCOUNT_KEY
             || name == ENCRYPTION_KEY));
@@ -309,7 +307,7 @@ mod tests {
             let then = now() + SignedDuration::from_secs(seconds);
             changed(&keys, &keys.complete(&brief, &site, then).unwrap()).len()
         };
-        assert_eq!([119, 120].map(renewed_after), [0, 18]);
+        assert_eq!([119, 120].map(renewed_after), [0, 22]);
     }
 
     #[test]
@@ -344,8 +342,8 @@ mod tests {
                 .1
         };
         for (name, hosts) in certificates(&settings(), &site()) {
-            let (signer, _) = identity(name, hosts).unwrap();
-            for authority in [CLUSTER_CA, ETCD_CA, FRONT_PROXY_CA] {
+            let (signer, _) = keys.identity(name, hosts).unwrap();
+            for authority in [CLUSTER_CA, ETCD_CA, FRONT_PROXY_CA, KUBECONFIG_CA] {
                 let (leaf, root) = (pem(name), pem(authority));
                 let verified = leaf
                     .parse_x509()

@@ -4,6 +4,7 @@
 //! [`Runtime`] runs. The local management plane is built from the same pieces.
 
 mod add_ons;
+mod advice;
 mod api_server;
 mod checks;
 mod components;
@@ -14,6 +15,7 @@ mod fixtures;
 mod keys;
 mod kubeconfig;
 mod objects;
+mod options;
 mod pki;
 mod plane;
 pub mod planner;
@@ -27,11 +29,13 @@ mod runtime;
 mod settings;
 pub mod store;
 
+pub use advice::advise;
 pub use api_server::{becomes_ready, install_crds};
 pub use components::components;
 pub use controller::run;
 pub use files::Files;
 pub use keys::Keys;
+pub use kubeconfig::{ADMIN_GROUP, ADMIN_USER};
 pub use pki::{Credential, Identity, MIN_CERTIFICATE_LIFETIME, PkiError};
 pub use plane::Plane;
 pub use planner::IgnitionEndpoint;
@@ -39,8 +43,8 @@ pub use pods::{PodOptions, PodRuntime, data_in_claims};
 pub use release::skew_problem;
 pub use restarts::{Restart, restarts};
 pub use runtime::{
-    Address, Component, ComponentState, Endpoint, Member, Membership, Role, Runtime, RuntimeError,
-    Site, StoredData,
+    AddOnImages, Address, Component, ComponentState, Endpoint, Member, Membership, Role, Runtime,
+    RuntimeError, Site, StoredData, Verdict, refusal_in,
 };
 pub use settings::{PodNetwork, Settings};
 

@@ -10,7 +10,11 @@ use k8s_openapi::{
 };
 use kube::{Resource, ResourceExt, api::ObjectMeta};
 
-use crate::{Keys, Site, add_ons, keys::CLUSTER_CA, planner::status};
+use crate::{
+    Address, Keys, add_ons,
+    keys::CLUSTER_CA,
+    planner::{Desired, status},
+};
 
 pub const KEYS_SECRET: &str = "control-plane-keys";
 const FORMAT_ENTRY: &str = "format";
@@ -84,26 +88,70 @@ pub fn stored_keys(secret: &Secret) -> Option<Keys> {
     (format.is_empty() || format == FORMAT).then_some(Keys { entries })
 }
 
-pub(crate) fn admin_kubeconfig(cluster: &HostedCluster, keys: &Keys, site: &Site) -> Secret {
-    // No owner reference: a foreground deletion would take it before the machines are gone.
-    let metadata = metadata(
-        cluster,
-        cluster.metadata.namespace.as_deref(),
-        &status::kubeconfig_name(cluster),
-    );
-
-    let name = cluster.name_any();
-    let published = keys.admin_kubeconfig(&name, site);
-    let internal = Some(keys.internal_kubeconfig(&name, site)).filter(|it| *it != published);
-    let internal = internal
-        .as_deref()
-        .map(|it| (Guests::INTERNAL_KUBECONFIG, it));
+/// With a second entry for pods of the management cluster, where their way is another.
+fn kubeconfigs(
+    metadata: ObjectMeta,
+    cluster: &HostedCluster,
+    identity: &str,
+    desired: &Desired,
+) -> Secret {
+    let endpoint = &desired.site.api_server;
+    let text = |server| {
+        desired
+            .keys
+            .kubeconfig(&cluster.name_any(), identity, server)
+    };
+    let (published, internal) = (text(&endpoint.published), text(&endpoint.internal));
+    let internal =
+        (internal != published).then_some((Guests::INTERNAL_KUBECONFIG, internal.as_str()));
     secret(
         metadata,
         [("kubeconfig", published.as_str())]
             .into_iter()
             .chain(internal),
     )
+}
+
+pub(crate) fn admin_kubeconfig(cluster: &HostedCluster, desired: &Desired) -> Secret {
+    // No owner reference: a foreground deletion would take it before the machines are gone.
+    let metadata = metadata(
+        cluster,
+        cluster.metadata.namespace.as_deref(),
+        &status::kubeconfig_name(cluster),
+    );
+    kubeconfigs(metadata, cluster, "admin", desired)
+}
+
+pub(crate) fn operator_kubeconfig(cluster: &HostedCluster, desired: &Desired) -> Secret {
+    let metadata = metadata(
+        cluster,
+        Some(&plane_name(cluster)),
+        keys::OPERATOR_KUBECONFIG_SECRET,
+    );
+    kubeconfigs(metadata, cluster, "operator", desired)
+}
+
+/// The administrator's, for `spec.kubeAPIServerDNSName`.
+pub(crate) fn custom_kubeconfig(cluster: &HostedCluster, desired: &Desired) -> Option<Secret> {
+    let options = &desired.settings.options;
+    let server = Address::new(
+        options.dns_name.as_ref()?,
+        desired.site.api_server.published.port,
+    );
+    let served = options
+        .named_certificates
+        .iter()
+        .find(|it| it.serves(&server.host));
+    let chain = served.map_or("", |it| &it.pair.certificate);
+    let text = desired
+        .keys
+        .kubeconfig_trusting(chain, &cluster.name_any(), "admin", server);
+    let metadata = metadata(
+        cluster,
+        cluster.metadata.namespace.as_deref(),
+        &status::custom_kubeconfig_name(cluster),
+    );
+    Some(secret(metadata, [("kubeconfig", text.as_str())]))
 }
 
 pub(crate) fn ignition_ca(cluster: &HostedCluster, pem: &str) -> Secret {
@@ -124,7 +172,7 @@ pub(crate) fn cluster_ca(cluster: &HostedCluster, keys: &Keys) -> ConfigMap {
             Some(&plane_name(cluster)),
             keys::CLUSTER_CA_CONFIG_MAP,
         ),
-        data: Some([("ca.crt".to_owned(), keys.credential(CLUSTER_CA).certificate)].into()),
+        data: Some([("ca.crt".to_owned(), keys.bundle(CLUSTER_CA))].into()),
         ..ConfigMap::default()
     }
 }

@@ -1,14 +1,16 @@
 //! Certificate authorities and what they issue.
 
-use std::net::IpAddr;
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+use hostel_trust::{hosts_of, read_certificate};
 
 use jiff::{SignedDuration, Timestamp};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
-    Issuer, KeyPair, KeyUsagePurpose,
+    Issuer, KeyPair, KeyUsagePurpose, PublicKeyData, SigningKey,
 };
+use sha2::{Digest, Sha256};
 use time::OffsetDateTime;
-use x509_parser::extensions::GeneralName;
+use yasna::models::ObjectIdentifier;
 
 pub(crate) const AUTHORITY_LIFE: SignedDuration = SignedDuration::from_hours(24 * 3650);
 const LEAF_LIFE: SignedDuration = SignedDuration::from_hours(24 * 365);
@@ -34,8 +36,8 @@ pub struct Credential {
 /// Whom a certificate names, and for what.
 #[derive(Clone, Debug, Default)]
 pub struct Identity {
-    pub name: &'static str,
-    pub group: Option<&'static str>,
+    pub name: String,
+    pub groups: Vec<String>,
     /// DNS names and addresses to serve under.
     pub hosts: Vec<String>,
     pub client: bool,
@@ -44,17 +46,17 @@ pub struct Identity {
 }
 
 impl Identity {
-    pub fn client(name: &'static str) -> Self {
+    pub fn client(name: &str) -> Self {
         Self {
-            name,
+            name: name.to_owned(),
             client: true,
             ..Self::default()
         }
     }
 
-    pub fn server(name: &'static str, hosts: Vec<String>) -> Self {
+    pub fn server(name: &str, hosts: Vec<String>) -> Self {
         Self {
-            name,
+            name: name.to_owned(),
             hosts,
             ..Self::default()
         }
@@ -72,14 +74,9 @@ fn parameters(
     };
     let mut parameters = CertificateParams::new(identity.hosts.clone())?;
     parameters.distinguished_name = DistinguishedName::new();
-    if let Some(group) = identity.group {
-        parameters
-            .distinguished_name
-            .push(DnType::OrganizationName, group);
-    }
     parameters
         .distinguished_name
-        .push(DnType::CommonName, identity.name);
+        .push(DnType::CommonName, &identity.name);
     parameters.not_before = at(-BACKDATE)?;
     parameters.not_after = at(life)?;
     parameters.key_usages = vec![KeyUsagePurpose::DigitalSignature];
@@ -93,11 +90,11 @@ fn new_key() -> Result<KeyPair, rcgen::Error> {
 
 fn generate(
     subject: &str,
-    sign: impl FnOnce(&KeyPair) -> Result<rcgen::Certificate, rcgen::Error>,
+    sign: impl FnOnce(&KeyPair) -> Result<String, rcgen::Error>,
 ) -> Result<Credential, PkiError> {
     let made = new_key().and_then(|key| {
         Ok(Credential {
-            certificate: sign(&key)?.pem(),
+            certificate: sign(&key)?,
             key: key.serialize_pem(),
         })
     });
@@ -107,20 +104,87 @@ fn generate(
     })
 }
 
+fn authority_parameters(name: &str, now: Timestamp) -> Result<CertificateParams, rcgen::Error> {
+    let mut parameters = parameters(&Identity::client(name), now, AUTHORITY_LIFE)?;
+    parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    parameters.key_usages.push(KeyUsagePurpose::KeyCertSign);
+    Ok(parameters)
+}
+
+/// `certificate` with the groups of `identity` in its subject, signed again. Kubernetes reads
+/// groups from repeated organisations, and rcgen holds only one attribute of a type.
+fn with_groups(
+    certificate: &[u8],
+    identity: &Identity,
+    signer: &KeyPair,
+) -> Result<Vec<u8>, rcgen::Error> {
+    const SUBJECT: usize = 5;
+    const COMMON_NAME: u64 = 3;
+    const ORGANIZATION: u64 = 10;
+    let split = |der: &[u8]| {
+        yasna::parse_der(der, |it| it.collect_sequence_of(|part| part.read_der()))
+            .map_err(|_| rcgen::Error::CouldNotParseCertificate)
+    };
+    let join = |parts: &[Vec<u8>]| {
+        yasna::construct_der(|it| {
+            it.write_sequence(|it| parts.iter().for_each(|part| it.next().write_der(part)))
+        })
+    };
+    let attribute = |(kind, text): (u64, &String)| {
+        let pair = join(&[
+            yasna::construct_der(|it| {
+                it.write_oid(&ObjectIdentifier::from_slice(&[2, 5, 4, kind]))
+            }),
+            yasna::construct_der(|it| it.write_utf8_string(text)),
+        ]);
+        yasna::construct_der(|it| it.write_set(|it| it.next().write_der(&pair)))
+    };
+    let subject = (identity.groups.iter().map(|group| (ORGANIZATION, group)))
+        .chain([(COMMON_NAME, &identity.name)]);
+    let mut parts = split(certificate)?;
+    let mut body = split(&parts[0])?;
+    body[SUBJECT] = join(&Vec::from_iter(subject.map(attribute)));
+    parts[0] = join(&body);
+    let signature = signer.sign(&parts[0])?;
+    parts[2] = yasna::construct_der(|it| it.write_bitvec_bytes(&signature, signature.len() * 8));
+    Ok(join(&parts))
+}
+
 impl Credential {
-    pub fn new_authority(name: &'static str, now: Timestamp) -> Result<Self, PkiError> {
+    pub fn new_authority(name: &str, now: Timestamp) -> Result<Self, PkiError> {
         generate(name, |key| {
-            let mut parameters = parameters(&Identity::client(name), now, AUTHORITY_LIFE)?;
-            parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-            parameters.key_usages.push(KeyUsagePurpose::KeyCertSign);
-            parameters.self_signed(key)
+            Ok(authority_parameters(name, now)?.self_signed(key)?.pem())
         })
     }
 
+    fn issuer(&self) -> Result<Issuer<'static, KeyPair>, rcgen::Error> {
+        Issuer::from_ca_cert_pem(&self.certificate, KeyPair::from_pem(&self.key)?)
+    }
+
+    /// A certificate for the authority `successor`, by which clients that trust only this one
+    /// accept what the successor issues.
+    pub(crate) fn cross_sign(&self, successor: &Self, now: Timestamp) -> Result<String, PkiError> {
+        let name = read_certificate(&successor.certificate, |it| {
+            Some(
+                it.subject()
+                    .iter_common_name()
+                    .next()?
+                    .as_str()
+                    .ok()?
+                    .to_owned(),
+            )
+        });
+        let subject = name.flatten().unwrap_or_default();
+        let signed = authority_parameters(&subject, now).and_then(|mut parameters| {
+            parameters.use_authority_key_identifier_extension = true;
+            parameters.signed_by(&KeyPair::from_pem(&successor.key)?, &self.issuer()?)
+        });
+        Ok(signed.map_err(|cause| PkiError { subject, cause })?.pem())
+    }
+
     pub fn issue(&self, identity: &Identity, now: Timestamp) -> Result<Self, PkiError> {
-        generate(identity.name, |key| {
-            let issuer =
-                Issuer::from_ca_cert_pem(&self.certificate, KeyPair::from_pem(&self.key)?)?;
+        generate(&identity.name, |key| {
+            let issuer = self.issuer()?;
             let mut parameters = parameters(identity, now, identity.lifetime.unwrap_or(LEAF_LIFE))?;
             parameters.is_ca = IsCa::ExplicitNoCa;
             parameters.use_authority_key_identifier_extension = true;
@@ -134,33 +198,22 @@ impl Credential {
                     .extended_key_usages
                     .push(ExtendedKeyUsagePurpose::ClientAuth);
             }
-            parameters.signed_by(key, &issuer)
+            let certificate = with_groups(
+                parameters.signed_by(key, &issuer)?.der(),
+                identity,
+                issuer.key(),
+            )?;
+            let lines = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+            Ok(pem::encode_config(
+                &pem::Pem::new("CERTIFICATE", certificate),
+                lines,
+            ))
         })
     }
 
     /// In seconds since the epoch.
     pub(crate) fn expiry(&self) -> Option<i64> {
-        let (_, pem) = x509_parser::pem::parse_x509_pem(self.certificate.as_bytes()).ok()?;
-        Some(pem.parse_x509().ok()?.validity().not_after.timestamp())
-    }
-
-    /// The DNS names and addresses that it serves under.
-    pub(crate) fn hosts(&self) -> Option<Vec<String>> {
-        let (_, pem) = x509_parser::pem::parse_x509_pem(self.certificate.as_bytes()).ok()?;
-        let certificate = pem.parse_x509().ok()?;
-        let names = certificate.subject_alternative_name().ok().flatten();
-        let hosts = names
-            .iter()
-            .flat_map(|names| &names.value.general_names)
-            .filter_map(|name| match name {
-                GeneralName::DNSName(name) => Some((*name).to_owned()),
-                GeneralName::IPAddress(bytes) => (<[u8; 4]>::try_from(*bytes).map(IpAddr::from))
-                    .or_else(|_| <[u8; 16]>::try_from(*bytes).map(IpAddr::from))
-                    .map(|address| address.to_string())
-                    .ok(),
-                _ => None,
-            });
-        Some(hosts.collect())
+        read_certificate(&self.certificate, |it| it.validity().not_after.timestamp())
     }
 
     /// Whether it has its key, names the hosts of `identity`, and has between a third and all of its lifetime left.
@@ -169,7 +222,7 @@ impl Credential {
         // With room for an issuer whose clock was ahead.
         let allowed = life / 3 + 1..=life + life / 3;
         (self.expiry()).is_some_and(|end| allowed.contains(&(end - now.as_second())))
-            && self.hosts().as_ref() == Some(&identity.hosts)
+            && hosts_of(&self.certificate).as_ref() == Some(&identity.hosts)
             && !self.key.is_empty()
     }
 }
@@ -180,6 +233,14 @@ pub(crate) fn new_signing_key() -> Result<String, PkiError> {
         cause,
     })?;
     Ok(key.serialize_pem())
+}
+
+/// The name by which tokens and an issuer's documents refer to a signing key.
+pub(crate) fn key_id(private_key: &str) -> Option<String> {
+    let public_key = KeyPair::from_pem(private_key)
+        .ok()?
+        .subject_public_key_info();
+    Some(URL_SAFE_NO_PAD.encode(Sha256::digest(public_key)))
 }
 
 /// `None` unless `private_key` is an RSA or ECDSA key in PEM.
@@ -193,6 +254,28 @@ mod tests {
     use x509_parser::pem::parse_x509_pem;
 
     use super::*;
+
+    #[test]
+    fn every_group_is_in_the_signed_subject() {
+        let authority = Credential::new_authority("a", Timestamp::now()).unwrap();
+        let identity = Identity {
+            groups: ["x", "y, z", "é"].map(str::to_owned).into(),
+            ..Identity::client("alice")
+        };
+        let issued = authority.issue(&identity, Timestamp::now()).unwrap();
+        let groups = read_certificate(&issued.certificate, |leaf| {
+            read_certificate(&authority.certificate, |root| {
+                leaf.verify_signature(Some(root.public_key())).unwrap()
+            })
+            .unwrap();
+            Vec::from_iter(
+                leaf.subject()
+                    .iter_organization()
+                    .map(|it| it.as_str().unwrap().to_owned()),
+            )
+        });
+        assert_eq!(groups, Some(identity.groups));
+    }
 
     #[test]
     fn new_keys_are_p256_also_under_a_stored_authority_of_p384() {

@@ -12,7 +12,7 @@ use k8s_openapi::{api::core::v1::Toleration, apimachinery::pkg::util::intstr::In
 use kube::ResourceExt;
 use serde::de::DeserializeOwned;
 
-use crate::{Role, planner::status};
+use crate::{Address, Role, planner::status};
 
 const RESTART_DATE: &str = "hypershift.openshift.io/restart-date";
 /// Followed by `<component>.<component>`.
@@ -35,11 +35,14 @@ pub struct Plane {
     pub(crate) volume: Option<Volume>,
     pub(crate) placement: Placement,
     pub(crate) requests: BTreeMap<Role, BTreeMap<String, String>>,
-    pub(crate) repository: Option<String>,
+    /// Where the release's images come from, if it says.
+    pub repository: Option<String>,
     pub(crate) pull_secret: Option<Vec<u8>>,
     pub(crate) api_server: Publishing,
     pub(crate) tunnel: Publishing,
     pub(crate) allowed_ranges: Vec<String>,
+    /// The servers that the spec makes the API server call.
+    pub(crate) endpoints: Vec<Address>,
 }
 
 #[derive(Clone)]
@@ -100,6 +103,7 @@ impl Plane {
             requests: requests(cluster)?,
             repository: release.and_then(|release| release.repository.clone()),
             pull_secret: None,
+            endpoints: Vec::new(),
             api_server: publishing(spec, "APIServer")?,
             tunnel: publishing(spec, "Konnectivity")?,
             allowed_ranges: allowed.map_or_else(Vec::new, |api| api.allowed_cidr_blocks.clone()),

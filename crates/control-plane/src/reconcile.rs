@@ -2,13 +2,15 @@
 
 use std::{sync::Arc, time::Duration};
 
-use hostel_api::hosted_cluster::HostedCluster;
+use hostel_api::hosted_cluster::{HostedCluster, controls::Rotated};
 use hostel_reconcile::{Next, Plan, Server, Write};
 use jiff::Timestamp;
 
 use crate::{
-    Component, ComponentState, Keys, Plane, RuntimeError, Site, objects,
-    planner::{self, Desired, HEALTH_INTERVAL, Observed, Progress, Stage, Step, Stop, teardown},
+    Component, ComponentState, Keys, Plane, Role, RuntimeError, Site, Verdict, objects,
+    planner::{
+        self, Desired, HEALTH_INTERVAL, Need, Observed, Progress, Stage, Step, Stop, teardown,
+    },
 };
 
 /// What a reconcile reaches besides the management cluster: the [`Runtime`](crate::Runtime), the
@@ -25,6 +27,7 @@ pub trait Environment {
         plane: &Plane,
         component: &Component,
     ) -> Result<ComponentState, RuntimeError>;
+    async fn try_out(&self, plane: &Plane, component: &Component) -> Result<Verdict, RuntimeError>;
     async fn renew(&self, plane: &Plane, keys: &Keys) -> Result<(), RuntimeError>;
     /// Returns whether they have all ended.
     async fn stop_clients(&self, plane: &str) -> Result<bool, RuntimeError>;
@@ -36,6 +39,8 @@ pub trait Environment {
     async fn probe(&self, kubeconfig: &str, grace: Duration) -> Result<bool, Stop>;
     async fn kube_system_uid(&self, kubeconfig: &str) -> Result<Option<String>, Stop>;
     async fn install_add_ons(&self, kubeconfig: &str, desired: &Desired) -> Result<(), Stop>;
+    /// Works towards `need`. The error says what is still in the way.
+    async fn meet(&self, need: Need, kubeconfig: &str, desired: &Desired) -> Result<(), Stop>;
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -162,22 +167,18 @@ impl<S: Server, E: Environment> Reconcile<'_, S, E> {
         Ok(Some(
             match planner::provision(observed, prepared, site?, environment.now())? {
                 Stage::Write(write) => self.write(write).await?,
-                Stage::Done(desired) => Ended::Waits(self.take_steps(&desired).await?),
+                Stage::Done(desired) => self.take_steps(&desired).await?,
             },
         ))
     }
 
-    async fn take_steps(&mut self, desired: &Desired) -> Result<Duration, Stop> {
-        let Self {
-            observed,
-            server,
-            environment,
-            progress,
-        } = self;
+    async fn take_steps(&mut self, desired: &Desired) -> Result<Ended, Stop> {
+        let (observed, server, environment) = (self.observed, self.server, self.environment);
         let (plane, kubeconfig) = (&desired.plane, desired.kubeconfig(observed));
         // An add-on that the cluster refuses must not cost it its other components.
         let mut add_ons = Ok(());
         loop {
+            let progress = &mut self.progress;
             match desired.next_step(progress) {
                 Step::StopClients => {
                     progress.clients_have_ended = environment.stop_clients(&plane.name).await?
@@ -191,9 +192,17 @@ impl<S: Server, E: Environment> Reconcile<'_, S, E> {
                         }
                     }
                 }
+                Step::Try(role) => return self.try_out(desired, role).await,
+                Step::Rotate => {
+                    if let Some(write) = self.rotate(desired, &kubeconfig).await? {
+                        return Ok(self.write(write).await?);
+                    }
+                }
                 Step::MaintainEtcd => environment.maintain_etcd(desired),
                 Step::PublishAccess => {
-                    desired.access(observed).apply(*server).await?;
+                    desired.access(observed).apply(server).await?;
+                    progress.has_custom_kubeconfig =
+                        Some(desired.settings.options.dns_name.is_some());
                     progress.api_server = Some(desired.site.api_server.published.clone());
                     progress.ignition_endpoint =
                         observed.ignition.as_ref().map(|it| it.address.clone());
@@ -205,7 +214,7 @@ impl<S: Server, E: Environment> Reconcile<'_, S, E> {
                     let found = environment.kube_system_uid(&kubeconfig).await?;
                     progress.data = Some(match desired.judge_data(observed, found) {
                         Ok(write) => {
-                            Plan::only(write).apply(*server).await?;
+                            Plan::only(write).apply(server).await?;
                             Ok(())
                         }
                         Err(loss) => Err(loss),
@@ -215,12 +224,47 @@ impl<S: Server, E: Environment> Reconcile<'_, S, E> {
                     add_ons = environment.install_add_ons(&kubeconfig, desired).await;
                     progress.add_ons_installed = add_ons.is_ok();
                 }
-                Step::Wait(interval) => return add_ons.map(|()| interval),
+                Step::Wait(interval) => return add_ons.map(|()| Ended::Waits(interval)),
             }
         }
     }
 
-    async fn renew_certificates(&self) -> Result<Option<Ended>, Stop> {
+    async fn try_out(&mut self, desired: &Desired, role: Role) -> Result<Ended, Stop> {
+        let verdict = match desired.trial(role) {
+            Some(component) => self.environment.try_out(&desired.plane, &component).await?,
+            None => Verdict::Accepted,
+        };
+        Ok(self
+            .write(desired.judge_trial(self.observed, role, verdict)?)
+            .await?)
+    }
+
+    async fn rotate(&mut self, desired: &Desired, kubeconfig: &str) -> Result<Option<Write>, Stop> {
+        let mut ready = Vec::new();
+        for credential in desired.rotations() {
+            let mut obstacle =
+                desired.obstacle_outside(self.observed, credential, self.environment.now());
+            for need in desired.needs(credential) {
+                if obstacle.is_none() {
+                    let met = self.environment.meet(*need, kubeconfig, desired).await;
+                    obstacle = met
+                        .err()
+                        .map(|stop| hostel_reconcile::quote(&stop.to_string()));
+                }
+            }
+            match obstacle {
+                Some(obstacle) => {
+                    let rotating = self.progress.rotating.get_or_insert_default();
+                    rotating.insert(credential, desired.describe_rotation(credential, &obstacle));
+                }
+                None => ready.push(credential),
+            }
+        }
+        let advance = || desired.advance(self.observed, &ready, self.environment.now());
+        (!ready.is_empty()).then(advance).transpose()
+    }
+
+    async fn renew_certificates(&mut self) -> Result<Option<Ended>, Stop> {
         let write = match planner::renewal(self.observed, self.environment.now())? {
             None => None,
             Some(Stage::Write(write)) => Some(write),
@@ -228,6 +272,9 @@ impl<S: Server, E: Environment> Reconcile<'_, S, E> {
                 self.environment
                     .renew(&renewal.plane, &renewal.keys)
                     .await?;
+                let mut rotated = renewal.keys.finished_rotations();
+                rotated.retain(|credential, _| *credential == Rotated::Kubeconfigs.to_string());
+                self.progress.rotated.extend(rotated);
                 renewal.kubeconfig
             }
         };

@@ -21,9 +21,17 @@ fn authorities_and_keys_are_kept_and_still_issue_certificates() {
     let completed = stored.complete(&settings(), &site(), now()).unwrap();
     let kept = |name| !stored.text(name).is_empty() && completed.text(name) == stored.text(name);
     let lasting = "cluster-ca.crt cluster-ca.key etcd-ca.crt etcd-ca.key front-proxy-ca.crt \
-        front-proxy-ca.key service-account.key secretbox.key admin.crt";
+        front-proxy-ca.key service-account.key secretbox.key";
     assert_eq!(lasting.split(' ').find(|name| !kept(*name)), None);
     assert!(!kept("kube-apiserver.crt"), "its address has changed");
+    assert_eq!(completed.are_of_same_cluster(&stored), Some(true));
+    assert_eq!(
+        completed.encryption_providers()[0]["secretbox"]["keys"][0]["name"],
+        "hostel"
+    );
+    let authorities = completed.client_authorities("");
+    let issued_the_admin = |it| hostel_trust::is_issued_by(&stored.text("admin.crt"), it);
+    assert!(hostel_trust::certificates_in(&authorities).any(issued_the_admin));
 }
 
 #[test]

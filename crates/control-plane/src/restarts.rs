@@ -2,13 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use hostel_api::{hosted_cluster::HostedCluster, names, version::Release};
+use hostel_api::{hosted_cluster::HostedCluster, version::Release};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::PodTemplateSpec;
 use kube::ResourceExt;
 use serde_json::Value;
 
-use crate::{Address, Keys, Plane, PodOptions, Role, Settings, checks, components, pods, release};
+use crate::{
+    Address, Keys, Plane, PodOptions, Role, Settings, checks, components,
+    options::refuse_overrides, pods, release, settings,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Restart {
@@ -104,9 +107,7 @@ fn describe(
 ) -> Result<BTreeMap<Role, PodTemplateSpec>, String> {
     let mut plane = Plane::of(cluster, Some(release))?;
     plane.pull_secret = cluster.spec.pull_secret_name().map(|_| Vec::new());
-    let mut settings = Settings::of(&cluster.spec, release.version, |reference| {
-        Ok(names::digest(reference.secret.as_bytes(), 32).into())
-    })?;
+    let mut settings = Settings::of(cluster, release.version, &settings::unread)?;
     let anywhere = || Address::new("localhost", 1);
     let site = pods::site(&plane, anywhere(), anywhere());
     if !checks::may_be_orchestrated(cluster) {
@@ -118,9 +119,13 @@ fn describe(
     }
     *keys = (keys.complete(&settings, &site, Timestamp::UNIX_EPOCH))
         .map_err(|error| error.to_string())?;
-    let components = components(&settings, &site, keys).into_iter();
+    // A rotation takes a new key of the user's into use, and restarts the same components.
+    keys.adopt_user_keys(&settings);
+    let components = components(&settings, &site, keys);
+    refuse_overrides(&settings.options, &components)?;
     let options = PodOptions::default();
     Ok(components
+        .into_iter()
         .map(|it| (it.role, pods::template(&plane, &it, &options)))
         .collect())
 }

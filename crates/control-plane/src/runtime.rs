@@ -13,6 +13,9 @@ use ipnet::Ipv4Net;
 
 use crate::{Files, Keys, Plane, keys::ETCD_CA};
 
+/// A loopback address on which no component listens, so that a trial can use their ports.
+const TRIAL_ADDRESS: [u8; 4] = [127, 0, 0, 2];
+
 /// The programs of a control plane, in the order in which they depend on each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
@@ -102,6 +105,21 @@ impl Address {
     }
 }
 
+impl Address {
+    pub(crate) fn of_url(url: &str) -> Option<Self> {
+        let url: http::Uri = url.parse().ok()?;
+        let usual = if url.scheme_str() == Some("http") {
+            80
+        } else {
+            443
+        };
+        Some(Self::new(
+            url.host()?.trim_matches(['[', ']']),
+            url.port_u16().unwrap_or(usual),
+        ))
+    }
+}
+
 impl From<SocketAddr> for Address {
     fn from(address: SocketAddr) -> Self {
         Self::new(&address.ip().to_string(), address.port())
@@ -187,6 +205,31 @@ impl Site {
         self.directory.join(role.to_string())
     }
 
+    /// Where an API server that is a process writes its audit log. Older parts lie beside it.
+    pub fn audit_log(directory: &std::path::Path) -> PathBuf {
+        directory.join("audit/audit.log")
+    }
+
+    /// Where a second copy of `role` runs beside the real one, with files of its own. An etcd there
+    /// is alone and empty.
+    pub fn for_trial(&self, role: Role) -> Self {
+        let mut site = self.clone();
+        let aside = |address: SocketAddr| SocketAddr::from((TRIAL_ADDRESS, address.port()));
+        if !self.orchestrated {
+            site.directory.push("trial");
+            site.api_server.listen = aside(self.api_server.listen);
+        }
+        if role == Role::Etcd {
+            (site.etcd, site.etcd_peer) = (aside(self.etcd), aside(self.etcd_peer));
+            site.members = vec![Member {
+                name: "trial".to_owned(),
+                client: site.etcd.into(),
+                peer: site.etcd_peer.into(),
+            }];
+        }
+        site
+    }
+
     pub fn etcd_data(&self) -> PathBuf {
         self.directory.join("data")
     }
@@ -204,6 +247,74 @@ pub enum ComponentState {
     DataLost(String),
 }
 
+/// What a component made of its settings, in a copy that served nobody.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Pending,
+    Accepted,
+    /// With its own words.
+    Refused(String),
+}
+
+/// Finds the reason among the last `output` of a program that would not start.
+pub fn refusal_in(output: &str) -> Verdict {
+    let reason = |line: &str| {
+        let markers = [
+            "Error: ",
+            " err=",
+            "\"error\":",
+            "fatal error: ",
+            "flag provided but ",
+            "invalid value ",
+            "invalid boolean ",
+        ];
+        let (marker, at) = markers.iter().find_map(|it| Some((it, line.find(it)?)))?;
+        let start = if marker.ends_with([':', '=']) || marker.ends_with(": ") {
+            at + marker.len()
+        } else {
+            at
+        };
+        Some(
+            line[start..]
+                .replace("\\\"", "'")
+                .replace("\\n", " ")
+                .trim_matches(['"', '}'])
+                .to_owned(),
+        )
+    };
+    // klog indents a value of several lines below `err=<`.
+    let output = output.replace("=<\n\t", "=").replace("\n\t", " ");
+    let mut lines = output.lines().rev().filter(|line| !line.trim().is_empty());
+    let found = lines
+        .clone()
+        .find_map(reason)
+        .or_else(|| lines.next().map(str::to_owned));
+    Verdict::Refused(hostel_reconcile::quote(
+        found.as_deref().unwrap_or("it ended without a word"),
+    ))
+}
+
+/// The images of a cluster's add-ons.
+#[derive(Clone, Debug)]
+pub struct AddOnImages {
+    pub dns: String,
+    pub metrics_server: String,
+    /// Whether the cluster's nodes are expected to reach a registry.
+    pub can_be_pulled: bool,
+}
+
+impl AddOnImages {
+    /// From the Kubernetes project's registry, or a `mirror` of it.
+    pub fn official(mirror: Option<&str>) -> Self {
+        let registry = mirror.unwrap_or(crate::pods::OFFICIAL_REGISTRY);
+        Self {
+            dns: format!("{registry}/coredns/coredns:v1.14.2"),
+            metrics_server: format!("{registry}/metrics-server/metrics-server:v0.8.1"),
+            can_be_pulled: true,
+        }
+    }
+}
+
 /// etcd data that a runtime has for a plane, whether or not a HostedCluster is there for it.
 #[derive(Clone, Debug, Default)]
 pub struct StoredData {
@@ -215,7 +326,7 @@ pub struct StoredData {
 
 impl StoredData {
     pub fn may_belong_to(&self, keys: &Keys) -> bool {
-        (self.etcd_ca.as_ref()).is_none_or(|it| *it == keys.credential(ETCD_CA).certificate)
+        (self.etcd_ca.as_ref()).is_none_or(|it| it.contains(&keys.credential(ETCD_CA).certificate))
     }
 }
 
@@ -252,8 +363,7 @@ pub trait Runtime: Send + Sync {
     /// A range that pod and service networks must stay clear of.
     fn own_network(&self) -> Option<Ipv4Net>;
 
-    /// The CoreDNS image that nodes of its clusters can run.
-    fn dns_image(&self, plane: &Plane) -> String;
+    fn add_on_images(&self, plane: &Plane) -> AddOnImages;
 
     async fn site(&self, plane: &Plane) -> Result<Site, RuntimeError>;
 
@@ -263,6 +373,9 @@ pub trait Runtime: Send + Sync {
         plane: &Plane,
         component: &Component,
     ) -> Result<ComponentState, RuntimeError>;
+
+    /// Starts `component`, which is described for a trial, beside the one that runs.
+    async fn try_out(&self, plane: &Plane, component: &Component) -> Result<Verdict, RuntimeError>;
 
     /// Gives the components the certificates of `keys`, and changes nothing else about them.
     async fn renew(&self, plane: &Plane, keys: &Keys) -> Result<(), RuntimeError>;

@@ -1,16 +1,24 @@
 //! What one control plane is to be, checked and free of references.
 
-use std::net::Ipv4Addr;
+use std::{collections::BTreeMap, net::Ipv4Addr};
 
 use hostel_api::{
     common::referenced_name,
-    hosted_cluster::{HostedClusterSpec, UnmanagedEtcd},
+    hosted_cluster::{
+        HostedCluster, HostedClusterSpec, UnmanagedEtcd,
+        controls::{AddOn, Rotated, SIGNING_KEY_OVERLAP},
+    },
     version::KubeVersion,
 };
 use ipnet::Ipv4Net;
 use jiff::SignedDuration;
 
-use crate::{Credential, checks, components::Cloud, pki};
+use kube::ResourceExt;
+
+use crate::{Credential, checks, components::Cloud, options::Options, pki};
+
+/// A kubelet replaces every pod's token within a day, and so do most other holders.
+const DEFAULT_OVERLAP: SignedDuration = SignedDuration::from_hours(24);
 
 /// No `Debug`: it can hold the user's keys.
 #[derive(Clone)]
@@ -28,6 +36,13 @@ pub struct Settings {
     pub(crate) certificate_lifetime: Option<SignedDuration>,
     pub(crate) external_etcd: Option<ExternalEtcd>,
     pub(crate) cloud: Option<Cloud>,
+    pub(crate) options: Options,
+    /// The values of the rotation annotations.
+    pub(crate) rotations: BTreeMap<Rotated, String>,
+    pub(crate) signing_key_overlap: SignedDuration,
+    pub(crate) wants_dns: bool,
+    /// `None` if it depends on whether nodes can pull.
+    pub(crate) wants_metrics: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,22 +62,66 @@ pub(crate) struct ExternalEtcd {
     pub client: Credential,
 }
 
-/// One entry of a Secret beside the HostedCluster.
+/// One entry of a Secret or ConfigMap beside the HostedCluster.
 pub(crate) struct Reference<'a> {
     pub field: &'static str,
-    pub secret: &'a str,
+    pub name: &'a str,
+    pub is_config_map: bool,
     pub entry: &'static str,
     /// What `fits` accepts, in words.
     pub wanted: &'static str,
     pub fits: fn(&[u8]) -> bool,
 }
 
+pub(crate) type Reader<'a> = dyn Fn(Reference) -> Result<Vec<u8>, String> + 'a;
+
+impl Reference<'_> {
+    pub fn text(self, read: &Reader) -> Result<String, String> {
+        read(self).map(text)
+    }
+}
+
+/// Stands in for what is referred to, for those who see only the HostedCluster.
+pub(crate) fn unread(reference: Reference) -> Result<Vec<u8>, String> {
+    Ok(hostel_api::names::digest(reference.name.as_bytes(), 32).into())
+}
+
 /// The Secrets that [`Settings::of`] may ask for.
-pub(crate) fn secret_names(spec: &HostedClusterSpec) -> impl Iterator<Item = &str> {
+pub(crate) fn secret_names(spec: &HostedClusterSpec) -> Vec<String> {
     let etcd = unmanaged(spec).map(|etcd| etcd.tls.client_secret.name.as_str());
-    (referenced_name(&spec.service_account_signing_key).into_iter())
+    let configuration = spec.plane_configuration().unwrap_or_default();
+    let named = [&spec.service_account_signing_key, &spec.audit_webhook]
+        .into_iter()
+        .filter_map(referenced_name);
+    let all = named
         .chain(encryption_secrets(spec))
         .chain(etcd)
+        .chain(configuration.secret_names());
+    all.map(str::to_owned).collect()
+}
+
+pub(crate) fn config_map_names(spec: &HostedClusterSpec) -> Vec<String> {
+    let configuration = spec.plane_configuration().unwrap_or_default();
+    configuration
+        .config_map_names()
+        .map(str::to_owned)
+        .collect()
+}
+
+pub(crate) fn rotation_request(cluster: &HostedCluster, credential: Rotated) -> Option<&String> {
+    cluster
+        .annotations()
+        .get(&credential.annotation())
+        .filter(|it| !it.is_empty())
+}
+
+fn overlap(cluster: &HostedCluster) -> Result<SignedDuration, String> {
+    let Some(text) = cluster.annotations().get(SIGNING_KEY_OVERLAP) else {
+        return Ok(DEFAULT_OVERLAP);
+    };
+    let overlap = hostel_api::duration::parse(text.trim());
+    let overlap = overlap.map_err(|error| format!("annotation {SIGNING_KEY_OVERLAP}: {error}"))?;
+    Ok(overlap.try_into().unwrap_or(SignedDuration::MAX))
 }
 
 fn unmanaged(spec: &HostedClusterSpec) -> Option<&UnmanagedEtcd> {
@@ -94,19 +153,27 @@ impl Settings {
             certificate_lifetime: None,
             external_etcd: None,
             cloud: None,
+            options: Options::default(),
+            rotations: BTreeMap::new(),
+            signing_key_overlap: DEFAULT_OVERLAP,
+            wants_dns: true,
+            wants_metrics: None,
         }
     }
 
     pub(crate) fn of(
-        spec: &HostedClusterSpec,
+        cluster: &HostedCluster,
         version: KubeVersion,
-        read: impl Fn(Reference) -> Result<Vec<u8>, String>,
+        read: &Reader,
     ) -> Result<Self, String> {
+        let spec = &cluster.spec;
+        cluster.check_add_ons()?;
         let (pods, service_network) = checks::networks(spec, None)?;
         let signing_key = referenced_name(&spec.service_account_signing_key).map(|secret| {
             read(Reference {
                 field: "spec.serviceAccountSigningKey",
-                secret,
+                name: secret,
+                is_config_map: false,
                 entry: "key",
                 wanted: "an RSA or ECDSA private key in PEM",
                 fits: |key| pki::public_key(&String::from_utf8_lossy(key)).is_some(),
@@ -115,7 +182,8 @@ impl Settings {
         let encryption_keys = encryption_secrets(spec).map(|secret| {
             read(Reference {
                 field: "spec.secretEncryption.aescbc",
-                secret,
+                name: secret,
+                is_config_map: false,
                 entry: "key",
                 wanted: "16, 24 or 32 bytes",
                 fits: |key| matches!(key.len(), 16 | 24 | 32),
@@ -125,12 +193,13 @@ impl Settings {
             let pem = |entry| {
                 let reference = Reference {
                     field: "spec.etcd.unmanaged.tls.clientSecret",
-                    secret: &etcd.tls.client_secret.name,
+                    name: &etcd.tls.client_secret.name,
+                    is_config_map: false,
                     entry,
                     wanted: "PEM",
                     fits: |pem| x509_parser::pem::parse_x509_pem(pem).is_ok(),
                 };
-                read(reference).map(text)
+                reference.text(read)
             };
             Ok::<_, String>(ExternalEtcd {
                 endpoint: etcd.endpoint.clone(),
@@ -152,6 +221,15 @@ impl Settings {
             certificate_lifetime: None,
             external_etcd: external_etcd.transpose()?,
             cloud: Cloud::of(spec)?,
+            options: Options::of(cluster, read)?,
+            rotations: BTreeMap::from_iter(
+                Rotated::ALL
+                    .into_iter()
+                    .filter_map(|it| Some((it, rotation_request(cluster, it)?.clone()))),
+            ),
+            signing_key_overlap: overlap(cluster)?,
+            wants_dns: cluster.wants(AddOn::Dns) != Some(false),
+            wants_metrics: cluster.wants(AddOn::MetricsServer),
         })
     }
 

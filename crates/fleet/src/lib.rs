@@ -1,6 +1,7 @@
 //! What the management cluster's objects say about themselves, boiled down to a state and what each waits for.
 
 mod feed;
+pub mod logs;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -39,6 +40,7 @@ const WARNINGS: &[(&str, &str)] = &[
     ("ReconciliationSucceeded", "False"),
     ("RefreshAvailable", "True"),
     ("RolloutBlocked", "True"),
+    (hostel_api::hosted_cluster::controls::ROTATING, "True"),
     (recovery::UNKNOWN_HOSTS, "True"),
     ("SizeSpecified", "False"),
     ("TuningApplied", "False"),

@@ -1,6 +1,6 @@
 //! What the scaler reads: workloads, nodes' settings, OCM's replies and its own records.
 
-use hostel_api::node_model::NodeModel;
+use hostel_api::node_model::{Declared, NodeModel};
 use hostel_api::{
     name_syntax::{is_label_value, is_qualified_name},
     shapes,
@@ -53,7 +53,16 @@ pub fn kubelet_settings(input: &[u8]) -> Option<()> {
     let shape = shapes::lookup("m5.4xlarge").unwrap();
     let node = NodeShape::foreseen(
         "m5.4xlarge",
-        NodeModel::virtual_machine("m5.4xlarge", shape, None, &settings),
+        NodeModel::virtual_machine(
+            "m5.4xlarge",
+            shape,
+            None,
+            &Declared {
+                numa_nodes: Some(2),
+                ..Declared::default()
+            },
+            &settings,
+        ),
     );
     for (name, free) in node.free.iter().filter(|(name, _)| *name != "pods") {
         assert!(free <= node.capacity.get(name), "{name}");

@@ -12,7 +12,7 @@ mod report;
 
 use std::time::{Duration, Instant};
 
-use hostel_api::{capacity_policy, node_pool::NodePool, shapes};
+use hostel_api::{capacity_policy, node_model::ZONE, node_pool::NodePool, shapes};
 use hostel_reconcile::Filter;
 use hostel_scaler::packing::{
     NodeShape, Packing, PodGroup, PodShape, lower_bound, pack, pack_within,
@@ -26,6 +26,7 @@ use crate::{harness::Host, report::report};
 const PODS: u64 = 10_000;
 const POD_SHAPES: u64 = 50;
 const INSTANCE_TYPES: usize = 50;
+const HOSTNAME: &str = "kubernetes.io/hostname";
 const ROUNDS: usize = 9;
 const CRD: &str = include_str!("../../../examples/scaling/provisioning-request-crd.yaml");
 
@@ -39,22 +40,49 @@ fn planning() {
     let mut types = Vec::from_iter(shapes::all());
     types.drain(..types.len() - INSTANCE_TYPES);
     let types = Vec::from_iter(types.iter().map(|(name, it)| NodeShape::cloud(name, *it)));
-    let templates = Vec::from_iter((0..PODS).map(|pod| template(pod % POD_SHAPES)));
-    let read = || {
-        let pods = templates
+    let read = |pods: &[PodTemplateSpec]| {
+        let shapes = pods
             .iter()
-            .map(|it| PodShape::of_template(it).unwrap());
-        Vec::from_iter(pods.map(|pod| PodGroup { pod, count: 1 }))
+            .map(|it| PodShape::of_template("default", it).unwrap());
+        Vec::from_iter(shapes.map(|pod| PodGroup { pod, count: 1 }))
     };
-    let times = (0..ROUNDS).map(|_| {
-        let began = Instant::now();
-        std::hint::black_box(pack(&read(), &types).unwrap());
-        began.elapsed().as_secs_f64()
-    });
-    let what = format!("{PODS} pods of {POD_SHAPES} shapes over {INSTANCE_TYPES} types");
-    report(&what, times.collect());
+    let pods = |count, has_terms| {
+        Vec::from_iter((0..count).map(|pod| template(pod % POD_SHAPES, has_terms)))
+    };
+    let in_zone = |zone: &'static str| {
+        types.iter().map(move |it| {
+            let mut node = it.clone().renamed(&format!("{} in {zone}", it.name));
+            node.labels.insert(ZONE.to_owned(), zone.to_owned());
+            node
+        })
+    };
+    let zoned = Vec::from_iter(["a", "b", "c"].into_iter().flat_map(in_zone));
+    for (offers, has_terms, kind) in [
+        (&types, false, ""),
+        (
+            &zoned,
+            true,
+            " in 3 zones, a third with spread or anti-affinity",
+        ),
+    ] {
+        for count in [PODS, 10 * PODS] {
+            let pods = pods(count, has_terms);
+            let mut nodes = 0;
+            let times = Vec::from_iter((0..ROUNDS).map(|_| {
+                let began = Instant::now();
+                nodes = pack(&read(&pods), offers).unwrap().total();
+                began.elapsed().as_secs_f64()
+            }));
+            report(
+                &format!(
+                    "{count} pods of {POD_SHAPES} shapes over {INSTANCE_TYPES} types{kind} ({nodes} nodes)"
+                ),
+                times,
+            );
+        }
+    }
 
-    let groups = read();
+    let groups = read(&pods(PODS, false));
     let one_type = Vec::from_iter(
         types
             .iter()
@@ -66,7 +94,7 @@ fn planning() {
         ("fewest nodes", &types, 0),
         ("g4dn.12xlarge only", &one_type, u32::MAX),
     ] {
-        let packing = pack_within(&groups, types, cap).unwrap();
+        let packing = pack_within(&groups, types, &[], cap).unwrap();
         let used = |name| {
             let requested = groups.iter().map(|it| it.pod.requests.get(name));
             100 * requested.sum::<u64>() / offered(&packing, types, name)
@@ -83,7 +111,7 @@ fn planning() {
 }
 
 /// From 0.25 to 8 CPUs with 1 to 8 GiB each, and a GPU for every tenth shape. No two are alike.
-fn template(shape: u64) -> PodTemplateSpec {
+fn template(shape: u64, has_terms: bool) -> PodTemplateSpec {
     let millis = 250 * (1 + shape * 7 % 32);
     let requests = json!({
         "cpu": format!("{millis}m"),
@@ -91,7 +119,18 @@ fn template(shape: u64) -> PodTemplateSpec {
         "nvidia.com/gpu": u64::from(shape % 10 == 3).to_string(),
     });
     let container = json!({"name": "main", "image": "any", "resources": {"limits": requests}});
-    serde_json::from_value(json!({"spec": {"containers": [container]}})).unwrap()
+    let labels = json!({"app": format!("app-{shape}")});
+    let over = |key| json!({"topologyKey": key, "labelSelector": {"matchLabels": labels}, "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule"});
+    let mut spec = match has_terms.then_some(shape % 9) {
+        Some(0) => json!({"topologySpreadConstraints": [over(ZONE)]}),
+        Some(3) => json!({"topologySpreadConstraints": [over(ZONE), over(HOSTNAME)]}),
+        Some(6) => {
+            json!({"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [over(HOSTNAME)]}}})
+        }
+        _ => json!({}),
+    };
+    spec["containers"] = json!([container]);
+    serde_json::from_value(json!({"metadata": {"labels": labels}, "spec": spec})).unwrap()
 }
 
 fn offered(packing: &Packing, types: &[NodeShape], name: &str) -> u64 {
@@ -114,7 +153,7 @@ async fn workload_to_pool(host: &Host) {
         }))
         .await;
     guest
-        .apply(json!({"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"name": "pod"}, "template": template(1)}))
+        .apply(json!({"apiVersion": "v1", "kind": "PodTemplate", "metadata": {"name": "pod"}, "template": template(1, false)}))
         .await;
     guest.kubectl("get provisioningrequests").await.ok();
     let kind = GroupVersionKind::gvk("autoscaling.x-k8s.io", "v1", "ProvisioningRequest");

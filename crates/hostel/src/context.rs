@@ -31,6 +31,18 @@ pub struct Context {
     kubeconfig: Option<PathBuf>,
 }
 
+/// The cluster that a command names.
+pub async fn find_cluster(
+    management: &Connection,
+    namespace: &str,
+    name: &str,
+) -> Result<HostedCluster> {
+    let found = management.get(namespace, name).await?;
+    found.with_context(|| {
+        format!("there is no cluster {namespace}/{name}; `hostel status` lists them")
+    })
+}
+
 impl Context {
     pub fn new(kubeconfig: Option<PathBuf>) -> Self {
         Self { kubeconfig }

@@ -47,6 +47,9 @@ pub fn main() -> ExitCode {
     {
         return code;
     }
+    if let Some(code) = hostel_agent::node::run_as_cni_plugin() {
+        return code;
+    }
     let cli = Cli::parse();
     if cli.parse_only {
         return ExitCode::SUCCESS;

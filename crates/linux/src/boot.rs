@@ -15,10 +15,13 @@ pub const IMAGES: &str = "/run/images";
 /// empty, or holds the reason why the import failed.
 pub const IMAGE_RECEIPTS: &str = "/var/lib/hostel/imported";
 
+/// The cluster's PersistentVolumes, which are on the host and so outlast any node.
+pub const VOLUMES: &str = "/run/volumes";
+
 /// Where QEMU's firmware configuration has a virtual machine's `MachineIdentity`.
 pub const VM_IDENTITY: &str = "opt/dev.hostel/machine";
-/// The tags of the 9p shares that a virtual machine mounts at [`IMAGES`] and [`IMAGE_RECEIPTS`].
-pub const VM_SHARES: [&str; 2] = ["images", "receipts"];
+/// The tags of the 9p shares that a virtual machine mounts at [`IMAGES`], [`IMAGE_RECEIPTS`] and [`VOLUMES`].
+pub const VM_SHARES: [&str; 3] = ["images", "receipts", "volumes"];
 
 /// While a node's last line of output has these words, the rest of that line is what its boot waits for.
 pub const STALLED: &str = "cannot boot yet: ";

@@ -3,6 +3,7 @@
 pub mod boot;
 mod error;
 pub mod file;
+pub mod log;
 pub mod netlink;
 pub mod program;
 pub mod resolver;

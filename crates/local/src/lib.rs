@@ -1,4 +1,5 @@
 //! Control planes and nodes on this machine.
+pub mod add_ons;
 mod etcd_data;
 #[doc(hidden)]
 pub mod fuzzing;
@@ -13,6 +14,7 @@ mod released;
 pub mod sandbox;
 pub mod simulated;
 pub mod supervisor;
+mod trial;
 
 pub use images::{forget_images, load_image, load_own_image};
 pub use node_error::NodeError;

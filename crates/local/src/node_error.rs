@@ -24,7 +24,7 @@ pub enum NodeError {
          stop the VPN, container network or other hostel home that does so, or start afresh with `hostel down --purge`"
     )]
     SubnetTaken { subnet: Ipv4Net, by: Ipv4Net },
-    #[error("every address of {0} has a node")]
+    #[error("every address of {0} has a node or a load balancer")]
     SubnetFull(Ipv4Net),
     #[error(
         "this home has no network for real nodes; run `hostel up` as root, \

@@ -10,8 +10,8 @@ use std::{
 use async_trait::async_trait;
 use hostel_api::version::KubeVersion;
 use hostel_control_plane::{
-    Component, ComponentState, Files, Keys, Plane, Role, Runtime, RuntimeError, Site, StoredData,
-    store,
+    AddOnImages, Component, ComponentState, Files, Keys, Plane, Role, Runtime, RuntimeError, Site,
+    StoredData, Verdict, store,
 };
 use hostel_packages::{COREDNS_IMAGE, Toolchain};
 use ipnet::Ipv4Net;
@@ -20,7 +20,9 @@ use serde::{Deserialize, Serialize};
 use crate::{
     etcd_data::{self, EtcdData},
     home::{self, Home},
+    network::Network,
     supervisor::{self, Supervisor, Unit, UnitState},
+    trial::Trials,
 };
 
 const PLANES: &str = "planes";
@@ -48,6 +50,7 @@ pub struct ProcessRuntime {
     /// Read at the start: once the file is replaced, the kernel reports it as deleted.
     hostel: PathBuf,
     had_supervisor: AtomicBool,
+    trials: Trials,
 }
 
 fn failed(error: impl std::fmt::Display) -> RuntimeError {
@@ -116,6 +119,11 @@ pub(crate) fn etcd_data(home: &Home, plane: &str) -> EtcdData {
     EtcdData(home.path().join(PLANES).join(plane))
 }
 
+/// The audit log of `plane`, if `home` runs it.
+pub fn audit_log(home: &Home, plane: &str) -> PathBuf {
+    Site::audit_log(&home.path().join(PLANES).join(plane))
+}
+
 /// The etcd data that `home` has for `plane`.
 pub fn stored_data(home: &Home, plane: &str) -> Option<StoredData> {
     etcd_data(home, plane).stored()
@@ -146,11 +154,28 @@ fn without_data(data: &EtcdData, etcd: Option<&UnitState>) -> ComponentState {
     }
 }
 
-fn write_files(directory: &Path, files: &Files) -> Result<(), RuntimeError> {
+/// Files that are no longer wanted go, since they may hold retired keys.
+pub(crate) fn write_files(directory: &Path, files: &Files) -> Result<(), RuntimeError> {
     for (name, contents) in &files.0 {
         home::write_atomic(&directory.join(name), contents.as_bytes(), 0o600).map_err(failed)?;
     }
+    for entry in std::fs::read_dir(directory).into_iter().flatten().flatten() {
+        if !files.0.contains_key(&*entry.file_name().to_string_lossy()) {
+            std::fs::remove_file(entry.path()).ok();
+        }
+    }
     Ok(())
+}
+
+/// What a component's process needs beside its own variables.
+pub(crate) fn environment(component: &Component) -> std::collections::BTreeMap<String, String> {
+    let mut env = component.env.clone();
+    // A proxy that is set for downloads cannot reach nodes or etcd.
+    env.insert("NO_PROXY".to_owned(), "*".to_owned());
+    if component.role == Role::Etcd && cfg!(target_arch = "aarch64") {
+        env.insert("ETCD_UNSUPPORTED_ARCH".to_owned(), "arm64".to_owned());
+    }
+    env
 }
 
 fn read_files(directory: &Path) -> Files {
@@ -177,6 +202,7 @@ impl ProcessRuntime {
             network,
             hostel: std::env::current_exe().unwrap_or_else(|_| "hostel".into()),
             had_supervisor: AtomicBool::new(false),
+            trials: Trials::default(),
         }
     }
 
@@ -267,8 +293,23 @@ impl Runtime for ProcessRuntime {
         self.network
     }
 
-    fn dns_image(&self, _: &Plane) -> String {
-        COREDNS_IMAGE.to_owned()
+    fn add_on_images(&self, plane: &Plane) -> AddOnImages {
+        AddOnImages {
+            dns: COREDNS_IMAGE.to_owned(),
+            can_be_pulled: matches!(Network::load(&self.home), Ok(Some(network)) if !network.is_isolated()),
+            ..AddOnImages::official(plane.repository.as_deref())
+        }
+    }
+
+    async fn try_out(&self, plane: &Plane, component: &Component) -> Result<Verdict, RuntimeError> {
+        let (program, site) = (
+            self.program(component).await?,
+            self.site(plane).await?.for_trial(component.role),
+        );
+        self.trials
+            .run(&plane.name, &program, component, &site)
+            .await
+            .map_err(failed)
     }
 
     async fn site(&self, plane: &Plane) -> Result<Site, RuntimeError> {
@@ -303,7 +344,7 @@ impl Runtime for ProcessRuntime {
         }
         write_files(&site.files_of(component.role), &component.files)?;
         unit.args.clone_from(&component.args);
-        unit.env.clone_from(&component.env);
+        unit.env = environment(component);
         unit.revision = component.files.revision() + plane.restart_mark(component.role);
         // Clients stop before what they depend on.
         unit.stop_order = match component.role {
@@ -311,12 +352,6 @@ impl Runtime for ProcessRuntime {
             Role::Etcd => 30,
             _ => 10,
         };
-        // A proxy that is set for downloads cannot reach nodes or etcd.
-        unit.env.insert("NO_PROXY".to_owned(), "*".to_owned());
-        if component.role == Role::Etcd && cfg!(target_arch = "aarch64") {
-            unit.env
-                .insert("ETCD_UNSUPPORTED_ARCH".to_owned(), "arm64".to_owned());
-        }
         let supervisor = self.supervisor().await?;
         if component.role == Role::Etcd {
             let data = etcd_data(&self.home, &plane.name);
@@ -374,6 +409,9 @@ impl Runtime for ProcessRuntime {
             self.stop(plane, role).await?;
         }
         crate::forget_images(&self.home, plane).map_err(failed)?;
+        crate::add_ons::remove(&self.home, plane)
+            .await
+            .map_err(failed)?;
         match std::fs::remove_dir_all(&directory) {
             Err(error) if error.kind() != ErrorKind::NotFound => {
                 Err(failed(home::failed_to("delete", &directory)(error)))

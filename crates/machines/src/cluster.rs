@@ -90,12 +90,9 @@ impl Reconciler<'_> {
         let (Some(name), Some(status)) = (&hosted.spec.infra_id, &hosted.status) else {
             return Ok(());
         };
-        let (Some(endpoint), Some(admin)) = (&status.control_plane_endpoint, &status.kubeconfig)
+        let kubeconfig = Guests::kubeconfig(&self.secrets, hosted).await?;
+        let (Some(endpoint), Some(kubeconfig)) = (&status.control_plane_endpoint, kubeconfig)
         else {
-            return Ok(());
-        };
-        let admin = self.secrets.get(&key.namespace, &admin.name).await?;
-        let Some(kubeconfig) = admin.and_then(|secret| Guests::kubeconfig_in(&secret)) else {
             return Ok(());
         };
         let (management, namespace) = (&self.world.management, plane_of(key));

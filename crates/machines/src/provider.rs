@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use hostel_api::capi::condition;
 use hostel_api::capi::{AddressType, MachineAddress};
 use kube::Resource;
 use kube::core::ApiResource;
@@ -142,9 +143,9 @@ impl ProviderError {
     /// The reason of the Machine's condition.
     pub fn reason(&self) -> &'static str {
         match self {
-            Self::Invalid(_) => "InvalidConfiguration",
-            Self::NoCapacity(_) => "InsufficientCapacity",
-            Self::Quota(_) => "QuotaExceeded",
+            Self::Invalid(_) => condition::INVALID_HOST,
+            Self::NoCapacity(_) => condition::NO_CAPACITY,
+            Self::Quota(_) => condition::NO_QUOTA,
             Self::Throttled(_) => "Throttled",
             Self::NotAllowed(_) => "NotAllowed",
             Self::Gone(_) => "ResourceGone",

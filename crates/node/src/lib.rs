@@ -53,6 +53,9 @@ enum Cli {
 }
 
 pub fn main() -> ExitCode {
+    if let Some(code) = hostel_agent::node::run_as_cni_plugin() {
+        return code;
+    }
     let Cli::Node(command) = Cli::parse();
     allocator::configure();
     process::run(Builder::new_multi_thread(), command.run())

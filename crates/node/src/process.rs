@@ -48,7 +48,7 @@ fn start_logging() {
     };
     let logger = tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::try_from_env("HOSTEL_LOG").unwrap_or_else(|_| default()))
-        .with_writer(std::io::stderr)
+        .with_writer(|| hostel_linux::log::Stderr)
         // A line that cannot be written, as on a full disk, would otherwise panic its task.
         .log_internal_errors(false)
         .with_target(false);

@@ -20,7 +20,7 @@ pub const BUNDLE_DIR: &str = "/opt/hostel/programs";
 
 /// It stays readable when an upgrade has replaced the file.
 const THIS_PROGRAM: &str = "/proc/self/exe";
-const CNI_PLUGINS: [&str; 4] = ["bridge", "host-local", "loopback", "portmap"];
+pub const CNI_PLUGINS: [&str; 3] = ["host-local", "loopback", "ptp"];
 /// The C library must be the one that matches the node's loader.
 const NODES_OWN_LIBRARIES: [&str; 7] = [
     "ld-linux",

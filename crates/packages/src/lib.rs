@@ -22,7 +22,7 @@ mod vm_image;
 
 use std::path::PathBuf;
 
-pub use bundle::{BUNDLE_DIR, Bundle, BundleFile, Installed, sha256_of};
+pub use bundle::{BUNDLE_DIR, Bundle, BundleFile, CNI_PLUGINS, Installed, sha256_of};
 pub use error::{Error, io_remedy};
 pub use image::{BUSYBOX_IMAGE, COREDNS_IMAGE, HostelImage, PAUSE_IMAGE, write_program_image};
 pub use pins::{DEFAULT_VERSION, known_versions};

@@ -140,7 +140,6 @@ impl Toolchain {
         let (kubelet, runc, host_local, containerd, network, images) = try_join!(
             self.kubernetes(NODE, "kubelet", version),
             self.runc(None),
-            // Not `bridge`, which is also a program of iproute2.
             self.pinned("cni-plugins", "lib/cni", "host-local"),
             self.distributed("containerd", "containerd"),
             self.network_programs(),

@@ -14,7 +14,7 @@ use crate::{
     admission::Admission,
     baseline::Baseline,
     fields,
-    proposal::{Proposal, key_secrets, pruned},
+    proposal::{Proposal, authority_config_maps, key_secrets, pruned},
     report::{Action, ClusterPlan, Reason, Restart},
 };
 
@@ -95,9 +95,31 @@ fn explain(
         let [was, is] = [&baseline.objects, &proposal.objects]
             .map(|it| Some(&it.secrets.get(&secret)?.object.data));
         if was.is_some() && was != is {
+            let configuration = new.object.spec.plane_configuration().unwrap_or_default();
+            let is_reloaded = configuration.secret_names().any(|name| name == secret.name);
+            let effect = if is_reloaded {
+                "the API server takes without a restart"
+            } else {
+                "restarts the API server"
+            };
             plan.reasons.push(Action::Update.because(format_args!(
-                "Secret {} changed, which restarts the API server",
+                "Secret {} changed, which {effect}",
                 secret.name
+            )));
+        }
+    }
+    for credential in hostel_api::hosted_cluster::controls::Rotated::ALL {
+        let [was, is] = [old, new].map(|it| {
+            it.object
+                .metadata
+                .annotations
+                .as_ref()?
+                .get(&credential.annotation())
+        });
+        if is.is_some() && was != is {
+            plan.reasons.push(Action::Update.because(format_args!(
+                "annotation {} changed, which rotates the {credential}",
+                credential.annotation()
             )));
         }
     }
@@ -135,6 +157,18 @@ fn secret_problem(
         match proposal.objects.secrets.get(&key) {
             Some(secret) => observed.user_secrets.push(secret.object.clone()),
             // Files often leave Secrets out.
+            None if !baseline.is_live => return None,
+            None => {}
+        }
+    }
+    for key in authority_config_maps(&observed.cluster) {
+        if proposal.is_pruned("ConfigMap", &key) {
+            return Some(format!(
+                "ConfigMap {key} would be deleted, and the cluster still uses it"
+            ));
+        }
+        match proposal.objects.config_maps.get(&key) {
+            Some(found) => observed.user_config_maps.push(found.object.clone()),
             None if !baseline.is_live => return None,
             None => {}
         }

@@ -146,7 +146,11 @@ impl Proposal {
         let is_touched =
             |key: ObjectKey| input.secrets.contains_key(&key) || self.is_pruned("Secret", &key);
         let touched = (self.objects.clusters.iter()).filter(|(key, it)| {
-            self.is_pruned("HostedCluster", key) || key_secrets(&it.object).any(is_touched)
+            self.is_pruned("HostedCluster", key)
+                || key_secrets(&it.object).any(is_touched)
+                || authority_config_maps(&it.object).any(|key| {
+                    input.config_maps.contains_key(&key) || self.is_pruned("ConfigMap", &key)
+                })
         });
         touched
             .map(|(key, _)| key)
@@ -171,10 +175,19 @@ impl Proposal {
     }
 }
 
-/// The Secrets that hold a cluster's signing and encryption keys, and its way into an unmanaged etcd.
+/// The Secrets that a cluster's control plane reads.
 pub(crate) fn key_secrets(cluster: &HostedCluster) -> impl Iterator<Item = ObjectKey> {
     let namespace = cluster.namespace().unwrap_or_default();
     hostel_control_plane::planner::secret_names(cluster)
+        .into_iter()
+        .map(move |name| ObjectKey::new(&namespace, name))
+}
+
+/// The ConfigMaps with the authorities that its API server trusts.
+pub(crate) fn authority_config_maps(cluster: &HostedCluster) -> impl Iterator<Item = ObjectKey> {
+    let namespace = cluster.namespace().unwrap_or_default();
+    hostel_control_plane::planner::config_map_names(cluster)
+        .into_iter()
         .map(move |name| ObjectKey::new(&namespace, name))
 }
 

@@ -35,6 +35,17 @@ impl Connection {
         Ok(written.or(live).unwrap_or_else(|| desired.clone()))
     }
 
+    /// The opposite of [`Connection::ensure`]. An object of that name with another value of the
+    /// label [`keys::MANAGED_BY`] is the user's, and stays.
+    pub async fn withdraw<K: Object>(&self, desired: &K) -> Result<()> {
+        let key = ObjectKey::of(desired);
+        let manager = |it: &K| it.meta().labels.as_ref()?.get(keys::MANAGED_BY).cloned();
+        match self.get::<K>(&key.namespace, &key.name).await? {
+            Some(live) if manager(&live) == manager(desired) => self.delete(&live).await,
+            _ => Ok(()),
+        }
+    }
+
     /// Makes the status of `object` equal `status`, sending only what differs. Fails with a
     /// conflict if the object changed since it was read. Returns the object if it was written.
     pub async fn patch_status<K: Object>(

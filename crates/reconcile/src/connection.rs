@@ -127,7 +127,8 @@ impl Connection {
         })?))
     }
 
-    async fn self_contained(text: &str) -> Result<Config, ConnectError> {
+    /// Parses a kubeconfig from a Secret. It may not run a command or name a file.
+    pub fn parse_kubeconfig(text: &str) -> Result<Kubeconfig, ConnectError> {
         let kubeconfig = Kubeconfig::from_yaml(text).map_err(|_| ConnectError::Unreadable)?;
         let mut users = kubeconfig
             .auth_infos
@@ -146,6 +147,11 @@ impl Connection {
         if reaches_out {
             return Err(ConnectError::NotSelfContained);
         }
+        Ok(kubeconfig)
+    }
+
+    async fn self_contained(text: &str) -> Result<Config, ConnectError> {
+        let kubeconfig = Self::parse_kubeconfig(text)?;
         let config =
             Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await;
         let mut config = config.map_err(|error| ConnectError::Unusable(describe(&error)))?;

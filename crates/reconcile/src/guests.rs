@@ -8,7 +8,7 @@ use std::{
 };
 
 use futures::{FutureExt, future::OptionFuture};
-use hostel_api::{hosted_cluster::HostedCluster, names};
+use hostel_api::{hosted_cluster::HostedCluster, keys, names};
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 use tokio::{
@@ -97,16 +97,40 @@ pub struct Guests {
 }
 
 impl Guests {
-    /// The entry of an admin kubeconfig Secret for pods of the management cluster, which a load
+    /// The entry of a kubeconfig Secret for pods of the management cluster, which a load
     /// balancer's allowed ranges may shut out.
     pub const INTERNAL_KUBECONFIG: &str = "internal-kubeconfig";
 
-    /// Of a cluster's admin kubeconfig Secret, the entry that works from where this process runs.
-    pub fn kubeconfig_in(secret: &Secret) -> Option<Vec<u8>> {
+    /// The kubeconfig with which controllers reach `cluster` from where this process runs. `None`
+    /// until it is published. A control plane that hostel does not run has only the administrator's.
+    pub async fn kubeconfig(
+        secrets: &Referenced<Secret>,
+        cluster: &HostedCluster,
+    ) -> Result<Option<Vec<u8>>> {
+        let key = ObjectKey::of(cluster);
+        let Some(admin) = cluster
+            .status
+            .as_ref()
+            .and_then(|it| it.kubeconfig.as_ref())
+        else {
+            return Ok(None);
+        };
+        let own = secrets
+            .get(&plane_of(&key), keys::OPERATOR_KUBECONFIG_SECRET)
+            .await?;
+        // Two names can map to one namespace.
+        let secret = match own
+            .filter(|it| ObjectKey::annotated(&**it, keys::CLUSTER).as_ref() == Some(&key))
+        {
+            None => secrets.get(&key.namespace, &admin.name).await?,
+            own => own,
+        };
         let in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
-        let data = secret.data.as_ref()?;
-        let internal = data.get(Self::INTERNAL_KUBECONFIG).filter(|_| in_pod);
-        Some(internal.or(data.get("kubeconfig"))?.0.clone())
+        Ok(secret.and_then(|secret| {
+            let data = secret.data.as_ref()?;
+            let internal = data.get(Self::INTERNAL_KUBECONFIG).filter(|_| in_pod);
+            Some(internal.or(data.get("kubeconfig"))?.0.clone())
+        }))
     }
 
     pub fn new(management: &Connection) -> Self {
@@ -214,20 +238,12 @@ impl Tracker {
             .await;
     }
 
-    async fn kubeconfig(&self, key: &ObjectKey) -> Result<Option<Vec<u8>>> {
-        let cluster = self.clusters.find(key);
-        let Some(name) = cluster
-            .and_then(|cluster| Some(cluster.status.as_ref()?.kubeconfig.as_ref()?.name.clone()))
-        else {
-            return Ok(None);
-        };
-        let secret = self.secrets.get(&key.namespace, &name).await?;
-        Ok(secret.and_then(|secret| Guests::kubeconfig_in(&secret)))
-    }
-
     async fn connect(&self, key: ObjectKey) -> Result<Next> {
-        let kubeconfig = self.kubeconfig(&key).await?;
         let cluster = self.clusters.find(&key);
+        let kubeconfig = match &cluster {
+            Some(cluster) => Guests::kubeconfig(&self.secrets, cluster).await?,
+            None => None,
+        };
         let recovering = cluster.as_ref().is_some_and(|it| it.is_recovering());
         let limit = cluster.and_then(|it| it.annotations().get(WATCH_LIMIT).cloned());
         let digest = kubeconfig

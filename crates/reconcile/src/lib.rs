@@ -26,6 +26,7 @@ pub mod plan;
 mod queue;
 mod quote;
 mod rate_limit;
+pub mod rbac;
 mod referenced;
 mod request;
 mod shard;

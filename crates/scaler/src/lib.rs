@@ -3,6 +3,7 @@
 //! `demand` reads workloads, `planner` decides with the help of [`packing`], and `controller` carries
 //! that out on a [`backend`]. [`autoscaler`] resizes existing pools for pods that are pending.
 
+mod admission;
 pub mod autoscaler;
 pub mod backend;
 pub mod claim;
@@ -11,6 +12,7 @@ mod demand;
 #[doc(hidden)]
 pub mod fuzzing;
 mod names;
+mod optional_kind;
 pub mod packing;
 mod planner;
 mod policy;
@@ -20,6 +22,7 @@ mod record;
 mod released;
 #[doc(hidden)]
 pub mod simulation;
+mod surroundings;
 mod terms;
 
 pub use claim::{Claim, Holder};

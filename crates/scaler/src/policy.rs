@@ -84,11 +84,10 @@ impl Management {
             ));
         }
         countable(&self.pools, cluster)?;
-        Ok(PoolTemplate {
-            template: usable_template(&self.pools, cluster, &policy.spec.template)?,
-            policy: policy.name_any(),
-            shapes: shapes(&policy),
-        })
+        PoolTemplate::under(
+            &policy,
+            usable_template(&self.pools, cluster, &policy.spec.template)?,
+        )
     }
 
     fn active_policy(&self, cluster: &ObjectKey) -> ActivePolicy {
@@ -221,13 +220,15 @@ pub(crate) fn terms(policy: &CapacityPolicy, template: Option<&NodePool>) -> Ter
         max_nodes: spec.max_nodes.unsigned_abs(),
         instance_types: Some(instance_types),
         shapes: shapes(policy),
+        zones: spec.zones.iter().map(|it| it.name.clone()).collect(),
+        node_labels: spec.node_labels.clone(),
         provision_timeout: duration(&spec.provision_timeout).unwrap_or(defaults.provision_timeout),
         keep_warm: duration(&spec.keep_warm).unwrap_or(defaults.keep_warm),
         taint_effect: spec.taint_effect,
     }
 }
 
-fn shapes(policy: &CapacityPolicy) -> BTreeMap<String, Shape> {
+pub(crate) fn shapes(policy: &CapacityPolicy) -> BTreeMap<String, Shape> {
     (policy.spec.shapes.iter())
         .map(|(name, shape)| (name.clone(), shape.into()))
         .collect()

@@ -2,7 +2,7 @@
 //!
 //! The workload's owner can edit these, so they never decide how much is in use: pools do.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -12,6 +12,7 @@ const STATE: &str = "hostel.dev/capacity-state";
 const REASON: &str = "hostel.dev/capacity-reason";
 const MESSAGE: &str = "hostel.dev/capacity-message";
 const SINCE: &str = "hostel.dev/capacity-since";
+const AVOIDS: &str = "hostel.dev/capacity-avoids";
 /// A copied manifest brings another workload's annotations along, which this gives away.
 const SUBJECT: &str = "hostel.dev/capacity-workload";
 const MAX_MESSAGE: usize = 1000;
@@ -45,6 +46,7 @@ pub(crate) mod reason {
     pub const NEVER_FITS: &str = "ExceedsPolicy";
     pub const INVALID: &str = "FailedToCreatePods";
     pub const REFUSED: &str = "CreationRefused";
+    pub const EVICTED: &str = "WorkloadEvicted";
     pub const EXPIRED: &str = "Expired";
     pub const REVOKED: &str = "CapacityRevoked";
     pub const UNUSED: &str = "CapacityReservationTimeExpired";
@@ -58,6 +60,8 @@ pub(crate) struct Record {
     pub message: String,
     /// When it entered this state.
     pub since: Timestamp,
+    /// Instance types, each with its zone, whose nodes did not come for it.
+    pub avoided: BTreeSet<String>,
 }
 
 impl Record {
@@ -67,6 +71,7 @@ impl Record {
             reason: reason.to_owned(),
             message: message[..message.floor_char_boundary(MAX_MESSAGE)].to_owned(),
             since,
+            avoided: BTreeSet::new(),
         }
     }
 
@@ -75,12 +80,20 @@ impl Record {
         if text(SUBJECT)? != workload_id {
             return None;
         }
-        Some(Self::new(
-            serde_json::from_value(json!(text(STATE)?)).ok()?,
-            text(REASON)?,
-            text(MESSAGE)?,
-            text(SINCE)?.parse().ok()?,
-        ))
+        let state = serde_json::from_value(json!(text(STATE)?)).ok()?;
+        Some(Self {
+            avoided: text(AVOIDS)
+                .into_iter()
+                .flat_map(|it| it.split(','))
+                .map(str::to_owned)
+                .collect(),
+            ..Self::new(
+                state,
+                text(REASON)?,
+                text(MESSAGE)?,
+                text(SINCE)?.parse().ok()?,
+            )
+        })
     }
 
     /// Stores `record` in a workload's annotations, or removes the one that is there.
@@ -89,7 +102,10 @@ impl Record {
         workload_id: &str,
         annotations: &mut BTreeMap<String, String>,
     ) {
+        let avoided =
+            record.map(|it| Vec::from_iter(it.avoided.iter().map(String::as_str)).join(","));
         for (key, value) in [
+            (AVOIDS, json!(avoided.filter(|it| !it.is_empty()))),
             (STATE, json!(record.map(|record| record.state))),
             (REASON, json!(record.map(|record| &record.reason))),
             (MESSAGE, json!(record.map(|record| &record.message))),

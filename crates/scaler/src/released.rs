@@ -44,7 +44,7 @@ fn a_served_workload_keeps_its_record_and_its_pool() {
     let plan = planner::plan(&Input {
         now: now(),
         terms: Terms::default(),
-        nodes: nodes::count(&pools, &shared(hosted()), &[]),
+        nodes: nodes::count(&pools, &shared(hosted()), &[], &Default::default()),
         workloads: vec![workload],
         pools,
         ..Input::default()

@@ -1,6 +1,6 @@
 //! The planner, its executor and the NodePool back end's writes, for the simulation to drive.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use hostel_api::{capacity_policy::CapacityPolicy, capi::Machine, node_pool::NodePool, shapes};
 use hostel_reconcile::{ObjectKey, Server};
@@ -60,21 +60,17 @@ pub async fn reconcile(
         now: seen.now,
         terms: policy::terms(policy, Some(&seen.template)),
         max_name_length: node_pool::MAX_NAME,
-        nodes: nodes::count(&pools, &seen.nodes, &[]),
+        nodes: nodes::count(&pools, &seen.nodes, &[], &Default::default()),
         catalog: Catalog {
             shapes: choices.iter().filter_map(shape).collect(),
             choices,
-            daemons: Vec::new(),
+            ..Catalog::default()
         },
         workloads,
         pools,
         ..Input::default()
     };
-    let pool_template = PoolTemplate {
-        template: seen.template,
-        policy: policy.name_any(),
-        shapes: BTreeMap::new(),
-    };
+    let pool_template = PoolTemplate::under(policy, seen.template)?;
     let executor = Executor {
         cluster: server,
         pools: &CachedPools {

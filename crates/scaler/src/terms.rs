@@ -13,6 +13,10 @@ pub struct Terms {
     pub instance_types: Option<Vec<String>>,
     /// These win over the provider's shapes and the built-in ones.
     pub shapes: BTreeMap<String, Shape>,
+    /// The preferred one first. Without any, nodes are wherever the back end puts them.
+    pub zones: Vec<String>,
+    /// The values that each of these node labels may have.
+    pub node_labels: BTreeMap<String, Vec<String>>,
     pub provision_timeout: Duration,
     pub keep_warm: Duration,
     /// Of the taint that keeps a pool for its workload.
@@ -25,6 +29,8 @@ impl Default for Terms {
             max_nodes: 0,
             instance_types: None,
             shapes: BTreeMap::new(),
+            zones: Vec::new(),
+            node_labels: BTreeMap::new(),
             provision_timeout: Duration::from_secs(15 * 60),
             keep_warm: Duration::ZERO,
             // The one effect that needs no tolerations on the cluster's DaemonSets.

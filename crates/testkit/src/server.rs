@@ -66,7 +66,9 @@ impl ApiServer {
         if options.scheduler {
             server.processes.start(
                 "kube-scheduler",
-                Command::new(programs.kube_scheduler).args(common),
+                Command::new(programs.kube_scheduler)
+                    .args(common)
+                    .args(["--kube-api-qps=500", "--kube-api-burst=1000"]),
             );
         }
         if options.controller_manager {

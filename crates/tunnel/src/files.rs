@@ -11,7 +11,7 @@ use tokio::sync::watch;
 
 use super::{Tls, tls::TlsError};
 
-const REREAD_INTERVAL: Duration = Duration::from_secs(5);
+pub(super) const REREAD_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug)]
 pub struct KeyFiles {
@@ -29,12 +29,20 @@ pub enum KeyFileError {
 }
 
 impl KeyFiles {
-    pub fn load(&self) -> Result<Tls, KeyFileError> {
+    pub(super) fn read(&self) -> Result<[Vec<u8>; 3], KeyFileError> {
         let read = |path: &Path| {
             std::fs::read(path).map_err(|cause| KeyFileError::Read(path.into(), cause))
         };
-        let (authority, certificate) = (read(&self.authority)?, read(&self.certificate)?);
-        Tls::from_pem(&authority, &certificate, &read(&self.key)?)
+        Ok([
+            read(&self.authority)?,
+            read(&self.certificate)?,
+            read(&self.key)?,
+        ])
+    }
+
+    pub fn load(&self) -> Result<Tls, KeyFileError> {
+        let [authority, certificate, key] = self.read()?;
+        Tls::from_pem(&authority, &certificate, &key)
             .map_err(|cause| KeyFileError::Unusable(self.clone(), cause.into()))
     }
 

@@ -7,6 +7,7 @@ mod agent;
 mod files;
 #[doc(hidden)]
 pub mod fuzzing;
+mod members;
 mod nodes;
 mod route;
 mod server;
@@ -18,6 +19,7 @@ mod wire;
 
 pub use agent::run_agent;
 pub use files::{KeyFileError, KeyFiles};
+pub use members::Members;
 pub use server::Server;
 pub use setup::{announce, egress_configuration};
 pub use tls::{Tls, TlsError};

@@ -22,7 +22,7 @@ use tokio::{
 };
 
 use super::{
-    Tls,
+    Members, Tls,
     nodes::Nodes,
     route::Router,
     tls::{Call, Caller},
@@ -58,6 +58,7 @@ const LIMITS: Limits = Limits {
 /// One replica of one cluster's tunnel.
 pub struct Server {
     pub(super) tls: watch::Receiver<Tls>,
+    pub(super) members: watch::Receiver<Members>,
     pub(super) cluster_networks: Vec<IpNet>,
     pub(super) peers: Vec<String>,
     pub(super) limits: Limits,
@@ -75,11 +76,13 @@ impl Server {
     /// may include this one.
     pub fn new(
         tls: watch::Receiver<Tls>,
+        members: watch::Receiver<Members>,
         cluster_networks: Vec<IpNet>,
         peers: Vec<String>,
     ) -> Self {
         Self {
             tls,
+            members,
             cluster_networks,
             peers,
             limits: LIMITS,
@@ -94,9 +97,21 @@ impl Server {
         let (mut handshakes, mut calls) = (JoinSet::new(), JoinSet::new());
         let mut strangers = VecDeque::<AbortHandle>::new();
         let mut by_node = HashMap::<String, AbortHandle>::new();
+        let mut members = server.members.clone();
+        let mut before = members.borrow_and_update().clone();
         loop {
             tokio::select! {
                 Some(_) = calls.join_next() => {}
+                Ok(()) = members.changed() => {
+                    let now = members.borrow_and_update().clone();
+                    for (name, call) in &by_node {
+                        if before.admit(name) && !now.admit(name) {
+                            tracing::info!(node = name, "disconnected, since it has no Node");
+                            call.abort();
+                        }
+                    }
+                    before = now;
+                }
                 accepted = listener.accept() => {
                     let Ok((stream, from)) = accepted else {
                         sleep(ACCEPT_RETRY).await;
@@ -198,6 +213,16 @@ impl Server {
     ) -> Result<(Response<NoBody>, Use), Refusal> {
         if let Caller::Node(name) = caller {
             let (response, address) = welcome(request)?;
+            // A node that has just registered may call before the watch has brought its Node.
+            let mut members = self.members.clone();
+            let admitted = timeout(
+                self.limits.wait_for_node,
+                members.wait_for(|it| it.admit(name)),
+            );
+            if !admitted.await.is_ok_and(|found| found.is_ok()) {
+                let reason = format!("the cluster has no Node {name}");
+                return Err(Refusal::new(StatusCode::FORBIDDEN, reason));
+            }
             return Ok((response, Use::Node(name.clone(), address)));
         }
         let router = Router {

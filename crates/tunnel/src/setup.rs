@@ -2,18 +2,14 @@
 
 use std::path::Path;
 
-use hostel_api::keys::MANAGED_BY;
-use hostel_reconcile::{Connection, Result};
-use k8s_openapi::api::{
-    core::v1::ConfigMap,
-    rbac::v1::{PolicyRule, Role, RoleBinding, RoleRef, Subject},
-};
-use kube::api::ObjectMeta;
+use hostel_reconcile::{Connection, Result, rbac};
+use k8s_openapi::api::core::v1::ConfigMap;
 use serde_json::json;
 
 pub(super) const NAMESPACE: &str = "kube-system";
 pub(super) const CONFIG_MAP: &str = "hostel-tunnel";
 pub(super) const ADDRESS: &str = "address";
+const OWN_ROLE: &str = "hostel:tunnel";
 
 /// The API server's `--egress-selector-config-file`. etcd and webhooks with a URL stay direct.
 pub fn egress_configuration(address: &str, ca: &Path, certificate: &Path, key: &Path) -> String {
@@ -35,46 +31,22 @@ pub fn egress_configuration(address: &str, ca: &Path, certificate: &Path, key: &
 
 /// Tells the nodes of `guest` which `host:port` to dial. They watch it, so a change rolls nothing.
 pub async fn announce(guest: &Connection, address: &str, manager: &str) -> Result<()> {
-    let metadata = ObjectMeta {
-        namespace: Some(NAMESPACE.to_owned()),
-        name: Some(CONFIG_MAP.to_owned()),
-        labels: Some([owned((MANAGED_BY, manager))].into()),
-        ..ObjectMeta::default()
-    };
-    let rbac = "rbac.authorization.k8s.io";
+    let metadata = rbac::metadata(manager, Some(NAMESPACE), CONFIG_MAP);
     let config_map = ConfigMap {
         metadata: metadata.clone(),
         data: Some([("version", "1"), (ADDRESS, address)].map(owned).into()),
         ..ConfigMap::default()
     };
-    let role = Role {
-        metadata: metadata.clone(),
-        rules: Some(vec![PolicyRule {
-            api_groups: Some(vec![String::new()]),
-            resources: Some(vec!["configmaps".to_owned()]),
-            resource_names: Some(vec![CONFIG_MAP.to_owned()]),
-            verbs: ["get", "list", "watch"].map(str::to_owned).into(),
-            ..PolicyRule::default()
-        }]),
-    };
-    let binding = RoleBinding {
-        metadata,
-        subjects: Some(vec![Subject {
-            api_group: Some(rbac.to_owned()),
-            kind: "Group".to_owned(),
-            name: "system:nodes".to_owned(),
-            namespace: None,
-        }]),
-        role_ref: RoleRef {
-            api_group: rbac.to_owned(),
-            kind: "Role".to_owned(),
-            name: CONFIG_MAP.to_owned(),
-        },
-    };
+    let (role, binding) = rbac::shown_to_nodes(metadata);
+    let own = rbac::metadata(manager, None, OWN_ROLE);
+    let own_role = rbac::cluster_role(own.clone(), vec![rbac::rule("", "nodes", "list watch")]);
+    let own_binding = rbac::cluster_binding(own, OWN_ROLE, vec![rbac::user(crate::SERVER)]);
     tokio::try_join!(
         guest.ensure(&config_map),
         guest.ensure(&role),
-        guest.ensure(&binding)
+        guest.ensure(&binding),
+        guest.ensure(&own_role),
+        guest.ensure(&own_binding)
     )?;
     Ok(())
 }

@@ -89,11 +89,11 @@ fn config(node: &Node, snapshotter: &str) -> Value {
     // A plug-in that the user installs puts its files in the usual places.
     let (cni_programs, cni_config) = if node.spec.manage_pod_network {
         (
-            node.programs.cni_dir.as_path(),
+            pod_network::plugin_directory(),
             pod_network::config_directory(),
         )
     } else {
-        (Path::new("/opt/cni/bin"), "/etc/cni/net.d".into())
+        ("/opt/cni/bin".into(), "/etc/cni/net.d".into())
     };
     let unused_snapshotters = ["aufs", "btrfs", "devmapper", "zfs"]
         .map(|name| format!("io.containerd.snapshotter.v1.{name}"));

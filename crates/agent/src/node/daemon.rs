@@ -30,22 +30,20 @@ const LAST_OUTPUT: Duration = Duration::from_millis(200);
 /// With `reported`, its failures become problems of the node.
 pub(super) async fn keep_running(
     name: &str,
-    mut command: Command,
+    command: &mut Command,
     reported: Option<(Source, &Problems)>,
 ) -> Infallible {
-    if reported.is_some() {
-        command.stderr(Stdio::piped());
-    }
     command
+        .stderr(Stdio::piped())
         .stdin(Stdio::null())
         .process_group(0)
         .kill_on_drop(true);
-    hostel_linux::program::end_with_parent(&mut command);
+    hostel_linux::program::end_with_parent(command);
     let mut backoff = Backoff::new(FIRST_DELAY, LONGEST_DELAY);
     loop {
         let started = Instant::now();
         let mut last_error = None;
-        let ended = run(&mut command, |line| {
+        let ended = run(command, |line| {
             if let Some((Source::Kubelet, problems)) = reported {
                 output::follow_kubelet(line, problems);
             }
@@ -89,7 +87,7 @@ async fn relay(output: Option<ChildStderr>, mut on_line: impl FnMut(&str)) {
         .await
     {
         // A log that cannot be written, as on a full disk, must not stop the program.
-        io::stderr().write_all(&line).ok();
+        hostel_linux::log::Stderr.write_all(&line).ok();
         on_line(String::from_utf8_lossy(&line).trim_end());
         line.clear();
     }
@@ -110,7 +108,7 @@ mod tests {
             .stdout(sender.into_blocking_fd().unwrap());
         let mut starts = [0; 2];
         tokio::select! {
-            never = keep_running("test", command, None) => match never {},
+            never = keep_running("test", &mut command, None) => match never {},
             read = receiver.read_exact(&mut starts) => read.unwrap(),
         };
         assert_eq!(&starts, b"xx");

@@ -4,7 +4,7 @@ use hostel_linux::Result;
 use serde_json::json;
 use tokio::process::Command;
 
-use super::{Node, files, kubelet};
+use super::{Node, files, kubelet, pod_network};
 
 pub(super) fn configure(node: &Node) -> Result<Command> {
     let mut config = json!({
@@ -15,8 +15,8 @@ pub(super) fn configure(node: &Node) -> Result<Command> {
         "hostnameOverride": node.identity.node_name,
         "bindAddress": node.identity.address,
         "clusterCIDR": node.spec.pod_cidr,
-        // Otherwise a pod's answer to a pod of the same node would be switched past the translation.
-        "nftables": {"masqueradeAll": !node.host.filters_bridges},
+        // A network plug-in of the user's may switch a pod's answer past the translation.
+        "nftables": {"masqueradeAll": !node.spec.manage_pod_network && !pod_network::filters_bridges()},
     });
     if node.identity.shares_kernel {
         config["oomScoreAdj"] = json!(0);

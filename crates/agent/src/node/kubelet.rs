@@ -1,13 +1,14 @@
 //! The kubelet's configuration and first credentials.
 
-use std::{fs, net::IpAddr, path::Path};
+use std::{fs, net::IpAddr, time::Duration};
 
 use hostel_api::node_model::default_reserve;
 use hostel_linux::{Attempt, Error, Result, resolver::Resolver};
+use parking_lot::Mutex;
 use serde_json::{Map, Value, json};
-use tokio::process::Command;
+use tokio::{process::Command, sync::Notify, time::Instant};
 
-use super::{Node, containerd, files};
+use super::{Node, containerd, files, trust};
 
 /// The kubelet writes it, and it names [`CERTIFICATE`].
 pub(super) const KUBECONFIG: &str = "/var/lib/kubelet/kubeconfig";
@@ -18,7 +19,32 @@ const CHECKPOINTS: [&str; 2] = [
     "/var/lib/kubelet/cpu_manager_state",
     "/var/lib/kubelet/memory_manager_state",
 ];
-const CLUSTER_CA: &str = "/etc/hostel/cluster-ca.crt";
+/// The same for its server.
+pub(super) const SERVING_CERTIFICATE: &str = "/var/lib/kubelet/pki/kubelet-server-current.pem";
+/// The kubelet reads it again when it changes.
+pub(super) const CLUSTER_CA: &str = "/etc/hostel/cluster-ca.crt";
+
+/// A way to have the kubelet started anew, which leaves its pods running.
+#[derive(Default)]
+pub(super) struct Restart {
+    asked: Notify,
+    last: Mutex<Option<Instant>>,
+}
+
+impl Restart {
+    pub fn ask(&self) {
+        *self.last.lock() = Some(Instant::now());
+        self.asked.notify_one();
+    }
+
+    pub async fn asked(&self) {
+        self.asked.notified().await;
+    }
+
+    pub fn was_within(&self, time: Duration) -> bool {
+        self.last.lock().is_some_and(|last| last.elapsed() < time)
+    }
+}
 
 pub(super) fn configure(node: &Node) -> Result<Command> {
     let (config_path, bootstrap_path) = (
@@ -34,7 +60,10 @@ pub(super) fn configure(node: &Node) -> Result<Command> {
     }
     files::write_json(&config_path, &config)?;
     files::write_json(&bootstrap_path, &bootstrap_kubeconfig(node))?;
-    files::write(Path::new(CLUSTER_CA), node.spec.cluster_ca.as_bytes())?;
+    files::write(
+        CLUSTER_CA.as_ref(),
+        trust::authorities(&node.spec).as_bytes(),
+    )?;
     write_pod_resolver(node)?;
 
     let mut command = node.command(&node.programs.kubelet)?;

@@ -22,8 +22,9 @@ use super::{
 };
 
 /// The last holds the note that the machine has joined, so that an interrupted removal can be repeated.
-const STATE: [&str; 4] = [
+const STATE: [&str; 5] = [
     "/run/hostel",
+    hostel_linux::log::DIRECTORY,
     "/var/lib/kubelet",
     "/etc/hostel",
     "/var/lib/hostel",
@@ -109,9 +110,13 @@ async fn remove_network(has_own_bridge: bool) -> Result<()> {
     if Path::new(NFT).exists() {
         let mut nft = Command::new(NFT);
         nft.args(["-f", "-"]);
-        let tables = [pod_network::TABLE, "kube-proxy"]
-            .map(program::drop_nft_table)
-            .concat();
+        let tables = [
+            pod_network::TABLE,
+            hostel_network_policy::TABLE,
+            "kube-proxy",
+        ]
+        .map(program::drop_nft_table)
+        .concat();
         let script = tables + "add table ip6 kube-proxy\ndelete table ip6 kube-proxy\n";
         program::run(nft, &script)
             .await
@@ -129,6 +134,7 @@ async fn remove_network(has_own_bridge: bool) -> Result<()> {
         netlink.delete_route(route.destination, route.hop).await?;
     }
     if has_own_bridge {
+        // Pods that an earlier release started were on this bridge.
         netlink.delete_link("cni0").await?;
     }
     netlink.delete_link(pod_network::OVERLAY).await

@@ -14,6 +14,7 @@ use serde_json::json;
 
 use super::{
     Node, ProgramSource, daemon, images::Imported, kube_proxy, kubelet, pod_network::PodNetwork,
+    trust,
 };
 use crate::{
     os,
@@ -32,6 +33,7 @@ pub(super) async fn run(
     network: Option<&PodNetwork<'_>>,
     has_images: &Imported,
     updates: &RealHost,
+    restart: &kubelet::Restart,
 ) -> Infallible {
     loop {
         let Some(certificate) = current_certificate() else {
@@ -45,25 +47,31 @@ pub(super) async fn run(
         };
         tokio::select! {
             () = renewed => tracing::info!("the kubelet has a new certificate"),
-            Err(error) = serve(node, network, has_images, updates) => {
+            ended = serve(node, network, has_images, updates, restart) => if let Err(error) = ended {
                 tracing::warn!("cannot act as the node: {}", describe(&*error));
                 tokio::time::sleep(RETRY).await;
-            }
+            },
         }
     }
 }
 
+/// Returns when the node has new credentials or authorities.
 async fn serve(
     node: &Node,
     network: Option<&PodNetwork<'_>>,
     has_images: &Imported,
     updates: &RealHost,
-) -> Result<Infallible, Failure> {
+    restart: &kubelet::Restart,
+) -> Result<(), Failure> {
     let session = Session::as_node().await?;
     let (connection, name) = (&session.0, &node.identity.node_name);
-    let proxy = kube_proxy::configure(node)?;
+    let mut proxy = kube_proxy::configure(node)?;
     let credential = fs::read(kubelet::CERTIFICATE)?;
-    let tls = tunnel::Tls::from_pem(node.spec.cluster_ca.as_bytes(), &credential, &credential)?;
+    let tls = tunnel::Tls::from_pem(
+        trust::authorities(&node.spec).as_bytes(),
+        &credential,
+        &credential,
+    )?;
 
     let pods = async {
         // A node becomes Ready when it has a pod network, and should not before it has its images.
@@ -76,7 +84,7 @@ async fn serve(
     let services = async {
         // Started before its Node exists, kube-proxy would back off for seconds.
         wait_until_registered(connection, name).await;
-        daemon::keep_running("kube-proxy", proxy, None).await
+        daemon::keep_running("kube-proxy", &mut proxy, None).await
     };
     let updated = async {
         // With the API server in reach, a correction can come, so the kernel is good enough to keep.
@@ -89,12 +97,18 @@ async fn serve(
         update::run(connection.clone(), name.clone(), updates.clone()).await;
         Err("the update loop ended".into())
     };
+    let tunnel = async {
+        // The tunnel admits no node before that.
+        wait_until_registered(connection, name).await;
+        tunnel::run_agent(connection, &tls, node.identity.address).await
+    };
     let tuned = tuning::Host::real(std::path::Path::new("/"), node.identity.shares_kernel);
     tokio::select! {
         () = tuning::run(connection.clone(), name.clone(), tuned) => Err("the tuning loop ended".into()),
-        never = pods => Ok(never),
-        never = services => Ok(never),
-        never = tunnel::run_agent(connection, &tls, node.identity.address) => Ok(never),
+        never = pods => match never {},
+        never = services => match never {},
+        never = tunnel => match never {},
+        () = trust::follow(node, connection, restart) => Ok(()),
         ended = updated => ended,
     }
 }

@@ -12,6 +12,7 @@ mod output;
 mod pod_network;
 mod preflight;
 mod problems;
+mod trust;
 
 use std::{
     ffi::{OsStr, OsString},
@@ -31,6 +32,7 @@ use self::problems::{Problems, Reporter, Source};
 pub use self::{
     files::{read_json, write_json},
     leave::{is_registered, remove_node},
+    pod_network::run_as_cni_plugin,
     preflight::ProgramSource,
 };
 use crate::{
@@ -117,6 +119,7 @@ pub async fn run_until_reboot(
         programs,
         program_source,
     };
+    hostel_linux::log::keep_copy();
     let outcome = run(&node, os).await;
     if let Err(error) = &outcome {
         report_failure(&node.identity.node_name, error).await;
@@ -133,8 +136,9 @@ async fn run(node: &Node, os: Option<Os>) -> Result<(), NodeError> {
         return Ok(());
     }
     node.write_nft_launcher()?;
-    let runtime = containerd::configure(node)?;
-    let kubelet = kubelet::configure(node)?;
+    let mut runtime = containerd::configure(node)?;
+    let mut kubelet = kubelet::configure(node)?;
+    let restart = kubelet::Restart::default();
     let network = pod_network::PodNetwork::prepare(node).await?;
     let reboot = Arc::new(Notify::new());
     let updates = RealHost::new("/".into(), node.spec.clone(), {
@@ -149,20 +153,28 @@ async fn run(node: &Node, os: Option<Os>) -> Result<(), NodeError> {
     let problems = Problems::default();
     let has_images = images::Imported::new(false);
 
+    let kubelets = async {
+        loop {
+            tokio::select! {
+                never = daemon::keep_running("the kubelet", &mut kubelet, Some((Source::Kubelet, &problems))) => return never,
+                () = restart.asked() => tracing::info!("restarting the kubelet"),
+            }
+        }
+    };
     let with_runtime = async {
         containerd::wait_until_listening(node).await;
         tokio::select! {
-            never = daemon::keep_running("the kubelet", kubelet, Some((Source::Kubelet, &problems))) => never,
+            never = kubelets => never,
             never = images::keep_imported(node, &has_images, &problems) => never,
         }
     };
     tokio::select! {
         () = reboot.notified() => Ok(()),
         () = os::trial_expires() => Ok(()),
-        never = daemon::keep_running("containerd", runtime, Some((Source::Runtime, &problems))) => match never {},
+        never = daemon::keep_running("containerd", &mut runtime, Some((Source::Runtime, &problems))) => match never {},
         never = problems.keep_reporting(node.reporter()) => match never {},
         never = with_runtime => match never {},
-        never = member::run(node, network.as_ref(), &has_images, &updates) => match never {},
+        never = member::run(node, network.as_ref(), &has_images, &updates, &restart) => match never {},
     }
 }
 
@@ -186,8 +198,6 @@ struct Host {
     has_systemd: bool,
     /// Whether `/var/lib` is on a file system that cAdvisor can measure without seeing its device.
     has_plain_disk: bool,
-    /// Whether the packet filter sees what a bridge switches.
-    filters_bridges: bool,
 }
 
 impl Host {
@@ -199,7 +209,6 @@ impl Host {
             has_systemd: os::has_systemd(),
             has_plain_disk: statfs("/var/lib")
                 .is_ok_and(|found| plain.contains(&found.filesystem_type())),
-            filters_bridges: Path::new(pod_network::BRIDGE_FILTERING).exists(),
         }
     }
 }
@@ -273,7 +282,6 @@ impl Node {
                 is_sandbox: true,
                 has_systemd: false,
                 has_plain_disk: true,
-                filters_bridges: true,
             },
         }
     }

@@ -1,10 +1,12 @@
-//! The pod network: a bridge on each node, and a route to every other node's pods.
+//! The pod network: a routed link for each pod, and a route to every other node's pods.
 //!
 //! Routes live in the node and lead to a node's own address, so clusters that share a link and
 //! a pod CIDR never receive each other's packets. Where a router lies between two nodes, the
 //! route goes through VXLAN.
 
+mod cni;
 mod plan;
+mod policy;
 
 use std::{
     collections::BTreeSet, convert::Infallible, fs, net::IpAddr, ops::RangeInclusive,
@@ -22,10 +24,11 @@ use k8s_openapi::api::core::v1 as core;
 
 use serde_json::{Value, json};
 
+pub use self::cni::run_as_cni_plugin;
 use self::plan::{Plan, Wanted, pod_cidr};
 use super::{Node, NodeError, files};
 
-pub(super) const BRIDGE_FILTERING: &str = "/proc/sys/net/bridge/bridge-nf-call-iptables";
+const BRIDGE_FILTERING: &str = "/proc/sys/net/bridge/bridge-nf-call-iptables";
 const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
 pub(super) const TABLE: &str = "hostel-pods";
 pub(super) const OVERLAY: &str = "hostel-vxlan";
@@ -40,6 +43,15 @@ pub(super) fn config_directory() -> PathBuf {
     files::generated("cni")
 }
 
+pub(super) fn plugin_directory() -> PathBuf {
+    files::generated("cni-plugins")
+}
+
+/// Whether the packet filter can see what a bridge switches.
+pub(super) fn filters_bridges() -> bool {
+    fs::exists(BRIDGE_FILTERING).unwrap_or_default()
+}
+
 pub(super) struct PodNetwork<'a> {
     node: &'a Node,
     netlink: Netlink,
@@ -52,7 +64,7 @@ impl<'a> PodNetwork<'a> {
     pub async fn prepare(node: &'a Node) -> std::result::Result<Option<Self>, NodeError> {
         for setting in [FORWARDING]
             .into_iter()
-            .chain(node.host.filters_bridges.then_some(BRIDGE_FILTERING))
+            .chain(filters_bridges().then_some(BRIDGE_FILTERING))
         {
             fs::write(setting, "1").on("write", setting)?;
         }
@@ -81,11 +93,13 @@ impl<'a> PodNetwork<'a> {
         })?;
         // containerd watches the directory only if it finds it.
         fs::create_dir_all(config_directory()).on("make", config_directory())?;
-        let mut nft = node.command(super::NFT.as_ref())?;
-        nft.args(["-f", "-"]);
-        program::run(nft, &egress_table(pods.trunc()))
-            .await
-            .to("set up address translation for pods")?;
+        cni::link_plugins(&node.programs.cni_dir)?;
+        nft(
+            node,
+            &egress_table(pods.trunc()),
+            "set up address translation for pods",
+        )
+        .await?;
         Ok(Some(Self {
             node,
             mtu: pod_mtu(&netlink, uplink).await?,
@@ -98,8 +112,15 @@ impl<'a> PodNetwork<'a> {
         }))
     }
 
-    /// Keeps the CNI configuration and the routes true to the cluster's Nodes.
     pub async fn follow(&self, connection: &Connection) -> Infallible {
+        tokio::select! {
+            never = self.follow_nodes(connection) => never,
+            never = policy::enforce(self.node, connection) => never,
+        }
+    }
+
+    /// Keeps the CNI configuration and the routes true to the cluster's Nodes.
+    async fn follow_nodes(&self, connection: &Connection) -> Infallible {
         let nodes = connection.cache::<core::Node>();
         let mut changes = nodes.changes();
         nodes.ready().await;
@@ -221,22 +242,28 @@ fn write_cni_config(own: Ipv4Net, mtu: u32) -> Result<()> {
         "cniVersion": "1.0.0",
         "name": "hostel",
         "plugins": [
+            // Not a bridge, which would switch a node's own pods past their policies.
             {
-                "type": "bridge",
-                "bridge": "cni0",
-                "isDefaultGateway": true,
-                "hairpinMode": true,
-                "mtu": mtu,
+                "type": "ptp", "mtu": mtu,
                 // Leases are kept where a reboot forgets them, as it does the pods.
-                "ipam": {"type": "host-local", "dataDir": files::generated("leases"), "ranges": [[{"subnet": own}]]},
+                "ipam": {
+                    "type": "host-local", "dataDir": files::generated("leases"),
+                    "ranges": [[{"subnet": own}]], "routes": [{"dst": "0.0.0.0/0"}],
+                },
             },
-            {"type": "portmap", "capabilities": {"portMappings": true}},
+            {"type": cni::PLUGIN, "capabilities": {"portMappings": true}},
         ],
     });
     if files::read_json::<Value>(&path).is_ok_and(|present| present == config) {
         return Ok(());
     }
     files::write_json(&path, &config)
+}
+
+async fn nft(node: &Node, script: &str, purpose: &str) -> Result<()> {
+    let mut nft = node.command(super::NFT.as_ref())?;
+    nft.args(["-f", "-"]);
+    program::run(nft, script).await.map(drop).to(purpose)
 }
 
 /// Nothing outside the cluster has a route to a pod, the API server included.

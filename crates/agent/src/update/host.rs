@@ -170,6 +170,8 @@ impl Host for RealHost {
         };
 
         before.revision.clone_from(&spec.revision);
+        // The node follows a rotation by itself.
+        before.cluster_ca.clone_from(&spec.cluster_ca);
         if was_stale
             || needs_boot
             || spec != before

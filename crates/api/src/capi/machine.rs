@@ -189,6 +189,19 @@ impl Machine {
             .find(|condition| condition.type_ == type_)
     }
 
+    /// Why the provider cannot make its host, if waiting is unlikely to help.
+    pub fn refusal(&self) -> Option<&str> {
+        let reasons = [
+            super::condition::NO_CAPACITY,
+            super::condition::NO_QUOTA,
+            super::condition::INVALID_HOST,
+        ];
+        let host = self.condition(super::condition::INFRASTRUCTURE_READY)?;
+        reasons
+            .contains(&host.reason.as_str())
+            .then_some(&host.message)
+    }
+
     /// Whether the condition is present and True.
     pub fn is(&self, type_: &str) -> bool {
         self.condition(type_)

@@ -47,6 +47,12 @@ pub mod condition {
     pub const BOOTSTRAP_CONFIG_READY: &str = "BootstrapConfigReady";
     pub const DELETING: &str = "Deleting";
     pub const INFRASTRUCTURE_READY: &str = "InfrastructureReady";
+    /// Three reasons of [`INFRASTRUCTURE_READY`].
+    pub const NO_CAPACITY: &str = "InsufficientCapacity";
+    pub const NO_QUOTA: &str = "QuotaExceeded";
+    pub const INVALID_HOST: &str = "InvalidConfiguration";
+    /// A reason of [`NODE_HEALTHY`].
+    pub const NODE_DELETED: &str = "NodeDeleted";
     pub const MACHINES_READY: &str = "MachinesReady";
     pub const MACHINES_UP_TO_DATE: &str = "MachinesUpToDate";
     pub const NODE_HEALTHY: &str = "NodeHealthy";

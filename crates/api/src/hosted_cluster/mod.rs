@@ -1,5 +1,7 @@
 //! HostedCluster: a Kubernetes control plane that runs as a guest of the management cluster.
 
+pub mod configuration;
+pub mod controls;
 mod etcd;
 mod networking;
 mod other;
@@ -152,6 +154,14 @@ impl HostedClusterSpec {
         self.issuer_url.as_deref().unwrap_or(DEFAULT_ISSUER_URL)
     }
 
+    /// False where the user installs a network plug-in.
+    pub fn has_own_pod_network(&self) -> bool {
+        self.networking
+            .as_ref()
+            .and_then(|it| it.network_type.as_deref())
+            != Some("Other")
+    }
+
     pub fn pull_secret_name(&self) -> Option<&str> {
         referenced_name(&self.pull_secret)
     }
@@ -185,8 +195,17 @@ impl HostedClusterSpec {
                 .filter(|(name, value)| !other::asks_for_nothing(name, value))
                 .map(move |(name, _)| format!("{parent}.{name}"))
         })
-        .filter(|path| path != "spec.autoscaling")
+        .filter(|path| {
+            let section = path.strip_prefix("spec.configuration.");
+            path != "spec.autoscaling"
+                && section.is_none_or(|it| !configuration::SECTIONS.contains(&it))
+        })
         .chain(autoscaling.into_iter().flat_map(other::ignored_autoscaling))
+        .chain(
+            self.plane_configuration()
+                .unwrap_or_default()
+                .unsupported_fields(),
+        )
         .collect()
     }
 }

@@ -99,11 +99,11 @@ pub(super) struct OtherSpec {
 #[derive(JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct OtherConfiguration {
-    /// Not acted on.
+    /// The API server's audit profile, certificates, client authorities, TLS profile and CORS origins.
     api_server: Option<Opaque>,
-    /// Not acted on.
+    /// The OpenID Connect providers that users sign in with.
     authentication: Option<Opaque>,
-    /// Not acted on.
+    /// The feature gates of the control plane, under customNoUpgrade.
     feature_gate: Option<Opaque>,
     /// Not acted on.
     image: Option<Opaque>,

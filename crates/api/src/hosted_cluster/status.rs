@@ -1,5 +1,7 @@
 //! What a hosted cluster is.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -37,6 +39,9 @@ pub struct HostedClusterStatus {
     /// The hosts that have no Machine, and are kept until they are destroyed by name.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unknown_hosts: Vec<String>,
+    /// For each credential, the value of its rotation annotation that was last carried out.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub rotated: BTreeMap<String, String>,
     /// What is in order, and what the cluster waits for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(transform = conditions())]
@@ -134,4 +139,11 @@ pub struct AwsClusterStatus {
         skip_serializing_if = "Option::is_none"
     )]
     pub default_worker_security_group_id: Option<String>,
+    /// The signing keys that the operator has published in the issuer's documents.
+    #[serde(
+        rename = "issuerKeyIDs",
+        default,
+        skip_serializing_if = "Vec::is_empty"
+    )]
+    pub issuer_key_ids: Vec<String>,
 }

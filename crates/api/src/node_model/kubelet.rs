@@ -1,10 +1,12 @@
 //! What the kernel and the kubelet keep from pods.
 
+use std::ops::Range;
+
 use serde_json::{Map, Value, json};
 
 use super::resources::{CPU, HUGE_PAGES, MEMORY, PODS, Resources, STORAGE, amount_of, written};
 
-pub(super) const DEFAULT_MAX_PODS: u64 = 110;
+const DEFAULT_MAX_PODS: u64 = 110;
 const DEFAULT_HUGE_PAGE: u64 = 2 << 20;
 /// What hostel's agent reserves where the static CPU manager would otherwise not start.
 const STATIC_POLICY_RESERVE: u64 = 500;
@@ -53,6 +55,25 @@ impl NodeSettings {
 
     /// The huge pages that the kernel sets aside as it boots.
     pub fn huge_pages(&self) -> Resources {
+        self.huge_pages_by(|_, count| count)
+    }
+
+    /// The kernel spreads the pages for which no zone is named.
+    pub(super) fn huge_pages_of_zone(&self, zone: u64, zones: u64) -> Resources {
+        self.huge_pages_by(|named, count| match named {
+            Some(named) => {
+                if named.parse() == Ok(zone) {
+                    count
+                } else {
+                    0
+                }
+            }
+            None => count / zones + u64::from(zone < count % zones),
+        })
+    }
+
+    /// `share` says how many count of the pages that an argument gives to a zone, or to none.
+    fn huge_pages_by(&self, share: impl Fn(Option<&str>, u64) -> u64) -> Resources {
         let arguments = || {
             let words = (self.kernel_arguments.iter()).flat_map(|it| it.split_whitespace());
             words.filter_map(|word| word.split_once('='))
@@ -65,8 +86,12 @@ impl NodeSettings {
                 ("hugepagesz", _) => size = page_size(value),
                 ("hugepages", Some(size)) => {
                     // Either a count, or `node:count` for several NUMA nodes.
-                    let counts = value.split(',').filter_map(|it| it.rsplit(':').next());
-                    let counts = counts.filter_map(|count| count.parse::<u64>().ok());
+                    let parts = value.split(',').map(|it| {
+                        it.split_once(':')
+                            .map_or((None, it), |(zone, count)| (Some(zone), count))
+                    });
+                    let counts =
+                        parts.filter_map(|(zone, count)| Some(share(zone, count.parse().ok()?)));
                     let bytes = counts.fold(0, u64::saturating_add).saturating_mul(size);
                     pages.set(&Self::huge_page_resource(size), bytes);
                 }
@@ -105,10 +130,14 @@ impl NodeSettings {
         by_cpus.min(positive("maxPods").unwrap_or(DEFAULT_MAX_PODS))
     }
 
-    fn reserved_cpu(&self) -> u64 {
+    pub(super) fn reserved_cpu(&self) -> u64 {
         let text = |name| self.kubelet.get(name).and_then(Value::as_str);
         match (text("reservedSystemCPUs"), self.reserved(CPU)) {
-            (Some(list), _) if !list.is_empty() => count_cpus(list).saturating_mul(1000),
+            (Some(list), _) if !list.is_empty() => cpu_ranges(list)
+                .iter()
+                .map(|it| it.end - it.start)
+                .sum::<u64>()
+                .saturating_mul(1000),
             (_, 0) if text("cpuManagerPolicy") == Some("static") => STATIC_POLICY_RESERVE,
             (_, reserved) => reserved,
         }
@@ -153,12 +182,12 @@ fn page_size(text: &str) -> Option<u64> {
     amount_of(MEMORY, &format!("{text}{binary}"))
 }
 
-/// How many CPUs a list such as `0-3,8` names.
-fn count_cpus(list: &str) -> u64 {
-    let count = |part: &str| {
+/// The CPUs of a list such as `0-3,8`.
+pub(super) fn cpu_ranges(list: &str) -> Vec<Range<u64>> {
+    let range = |part: &str| {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
-        let number = |text: &str| text.trim().parse::<u32>().ok();
-        Some(u64::from(number(last)?.checked_sub(number(first)?)?) + 1)
+        let number = |text: &str| text.trim().parse::<u32>().ok().map(u64::from);
+        Some(number(first)?..number(last)? + 1).filter(|it| !it.is_empty())
     };
-    list.split(',').filter_map(count).sum()
+    list.split(',').filter_map(range).collect()
 }

@@ -72,6 +72,29 @@ impl Resources {
         self.set(name, self.get(name).saturating_sub(amount));
     }
 
+    pub fn subtract(&mut self, other: &Self) {
+        other
+            .iter()
+            .for_each(|(name, amount)| self.reduce(name, amount));
+    }
+
+    pub fn covers(&self, other: &Self) -> bool {
+        other.iter().all(|(name, amount)| self.get(name) >= amount)
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(&str, u64) -> bool) {
+        self.0.retain(|name, amount| keep(name, *amount));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Its extended resources, GPUs included.
+    pub fn devices(&self) -> Self {
+        self.iter().filter(|(name, _)| is_device(name)).collect()
+    }
+
     pub fn raise_to(&mut self, other: &Self) {
         for (name, amount) in other.iter() {
             self.set(name, self.get(name).max(amount));
@@ -96,6 +119,10 @@ impl fmt::Display for Resources {
             .map(|(name, amount)| format!("{name}={}", written(name, amount)));
         f.write_str(&Vec::from_iter(parts).join(", "))
     }
+}
+
+pub(super) fn is_device(name: &str) -> bool {
+    name.contains('/')
 }
 
 pub fn amount_of(name: &str, text: &str) -> Option<u64> {

@@ -63,7 +63,14 @@ async fn delete(aws: &Aws, found: &Found) -> Result<()> {
             "DeleteNetworkInterface",
             ec2.delete_network_interface().network_interface_id(id)
         ),
-        Kind::ElasticIp => send!("ReleaseAddress", ec2.release_address().allocation_id(id)),
+        // EC2 says this for a while after the address's NAT gateway has gone.
+        Kind::ElasticIp => send!("ReleaseAddress", ec2.release_address().allocation_id(id))
+            .map_err(|mut error: crate::error::Error| {
+                if error.code == "AuthFailure" {
+                    error.class = Class::InUse;
+                }
+                error
+            }),
         Kind::InternetGateway => {
             for vpc in &found.links {
                 unless(

@@ -1,34 +1,25 @@
-//! Acting as a cluster: a token from its API server, exchanged at STS for one of its roles.
+//! Acting as a cluster, under one of its roles.
 
 use std::collections::HashMap;
-use std::fmt;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use aws_credential_types::Credentials;
 use aws_credential_types::credential_fn::provide_credentials_fn;
 use aws_credential_types::provider::error::CredentialsError;
-use aws_credential_types::provider::{ProvideCredentials, future};
 use hostel_api::common::PlatformType;
 use hostel_api::hosted_cluster::{AwsCluster, AwsServiceEndpoint, HostedCluster};
 use hostel_api::pause::Pause;
 use hostel_reconcile::{Cache, Connection, Guests, ObjectKey, describe};
 use jiff::Timestamp;
-use k8s_openapi::api::authentication::v1::{TokenRequest, TokenRequestSpec};
-use k8s_openapi::api::core::v1::ServiceAccount;
-use kube::api::{ObjectMeta, PostParams};
-use kube::{Api, ResourceExt};
+use kube::ResourceExt;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
-use crate::error::{Class, Error, Result, call, required};
+use super::identity::WebIdentity;
+use crate::error::{Class, Error, Result};
 use crate::roles::Role;
 use crate::session::Aws;
 
-const AUDIENCE: &str = "sts.amazonaws.com";
-const SYSTEM: &str = "kube-system";
-/// The least that an API server grants.
-const EXCHANGE_TIME: Duration = Duration::from_secs(600);
 const GUEST_TIME_LIMIT: Duration = Duration::from_secs(20);
 
 /// The AWS accounts of all clusters. Cheap to clone.
@@ -86,8 +77,7 @@ impl Accounts {
 
     /// No call is made until the session is used, and it renews its credentials by itself.
     pub(super) async fn acting_as(&self, cluster: &HostedCluster, role: Role) -> Result<Aws> {
-        let options = options(cluster)
-            .ok_or_else(|| Error::invalid("the HostedCluster has no spec.platform.aws"))?;
+        let options = required_options(cluster)?;
         let terms = Terms {
             cluster_uid: cluster.uid(),
             region: options.region.clone(),
@@ -103,23 +93,8 @@ impl Accounts {
         {
             return Ok(aws.clone());
         }
-        let nobody = provide_credentials_fn(|| async {
-            Err(CredentialsError::not_loaded(
-                "this call needs no credentials",
-            ))
-        });
-        let anonymous = self
-            .own(&terms.region)
-            .await
-            .with_credentials(nobody)
-            .with_endpoints(&terms.endpoints);
-        let aws = anonymous.with_credentials(WebIdentity {
-            anonymous: anonymous.clone(),
-            guests: self.guests.clone(),
-            cluster: key.0.clone(),
-            role,
-            role_arn: terms.role_arn.clone(),
-        });
+        let identity = self.identity(cluster, role).await?;
+        let aws = identity.anonymous.clone().with_credentials(identity);
         let clusters = self.clusters();
         let mut sessions = self.sessions.lock();
         sessions.retain(|(cluster, _), _| clusters.find(cluster).is_some());
@@ -127,14 +102,31 @@ impl Accounts {
         Ok(aws)
     }
 
-    /// A token that opens `role`.
-    pub(super) async fn token(
-        &self,
-        cluster: &HostedCluster,
-        role: Role,
-        life: Duration,
-    ) -> Result<String> {
-        token(&self.guests, &ObjectKey::of(cluster), role, life).await
+    async fn identity(&self, cluster: &HostedCluster, role: Role) -> Result<WebIdentity> {
+        let options = required_options(cluster)?;
+        let nobody = provide_credentials_fn(|| async {
+            Err(CredentialsError::not_loaded(
+                "this call needs no credentials",
+            ))
+        });
+        let own = self.own(&options.region).await;
+        Ok(WebIdentity {
+            anonymous: own
+                .with_credentials(nobody)
+                .with_endpoints(&options.service_endpoints),
+            management: self.management.clone(),
+            cluster: HostedCluster {
+                status: None,
+                ..cluster.clone()
+            },
+            role_arn: role_arn(options, role)?,
+            role,
+        })
+    }
+
+    /// The subject that `role` trusts, which only STS can tell.
+    pub(super) async fn subject_of(&self, cluster: &HostedCluster, role: Role) -> Result<String> {
+        Ok(self.identity(cluster, role).await?.exchange().await?.1)
     }
 
     /// The public keys of the cluster's tokens, as JSON.
@@ -153,6 +145,10 @@ pub(super) fn options(cluster: &HostedCluster) -> Option<&AwsCluster> {
         .aws
         .as_ref()
         .filter(|_| platform.type_ == PlatformType::Aws)
+}
+
+fn required_options(cluster: &HostedCluster) -> Result<&AwsCluster> {
+    options(cluster).ok_or_else(|| Error::invalid("the HostedCluster has no spec.platform.aws"))
 }
 
 pub(super) fn infra_id(cluster: &HostedCluster) -> Result<&str> {
@@ -219,88 +215,4 @@ async fn ask_guest<T>(request: impl Future<Output = kube::Result<T>>) -> Result<
         Class::Unavailable,
         format!("the cluster's API server: {problem}"),
     ))
-}
-
-async fn token(guests: &Guests, cluster: &ObjectKey, role: Role, life: Duration) -> Result<String> {
-    let (guest, name) = (guest(guests, cluster)?, role.service_account());
-    let metadata = ObjectMeta {
-        namespace: Some(SYSTEM.to_owned()),
-        name: Some(name.to_owned()),
-        ..ObjectMeta::default()
-    };
-    guest
-        .ensure(&ServiceAccount {
-            metadata,
-            ..ServiceAccount::default()
-        })
-        .await?;
-    let spec = TokenRequestSpec {
-        audiences: vec![AUDIENCE.to_owned()],
-        expiration_seconds: life.as_secs().try_into().ok(),
-        bound_object_ref: None,
-    };
-    let (request, params) = (
-        TokenRequest {
-            spec,
-            ..TokenRequest::default()
-        },
-        PostParams::default(),
-    );
-    let accounts = Api::<ServiceAccount>::namespaced(guest.client().clone(), SYSTEM);
-    let granted = ask_guest(accounts.create_token_request(name, &params, &request)).await?;
-    let token = granted.status.map(|status| status.token);
-    token.ok_or_else(|| Error::new(Class::Unavailable, "the cluster's API server gave no token"))
-}
-
-struct WebIdentity {
-    anonymous: Aws,
-    guests: Guests,
-    cluster: ObjectKey,
-    role: Role,
-    role_arn: String,
-}
-
-impl WebIdentity {
-    async fn exchange(&self) -> Result<Credentials> {
-        let request = (self.anonymous.sts().assume_role_with_web_identity())
-            .role_arn(&self.role_arn)
-            .role_session_name("hostel")
-            .web_identity_token(
-                token(&self.guests, &self.cluster, self.role, EXCHANGE_TIME).await?,
-            );
-        let answer = call("AssumeRoleWithWebIdentity", request.send()).await;
-        let granted = required(
-            answer
-                .map_err(|error| error.about(&self.role_arn))?
-                .credentials,
-            "credentials",
-        )?;
-        let expiry = SystemTime::try_from(granted.expiration).ok();
-        Ok(Credentials::new(
-            granted.access_key_id,
-            granted.secret_access_key,
-            Some(granted.session_token),
-            expiry,
-            "cluster",
-        ))
-    }
-}
-
-impl ProvideCredentials for WebIdentity {
-    fn provide_credentials<'a>(&'a self) -> future::ProvideCredentials<'a>
-    where
-        Self: 'a,
-    {
-        future::ProvideCredentials::new(async {
-            self.exchange()
-                .await
-                .map_err(CredentialsError::provider_error)
-        })
-    }
-}
-
-impl fmt::Debug for WebIdentity {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.role_arn)
-    }
 }

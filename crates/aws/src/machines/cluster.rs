@@ -6,7 +6,7 @@ use std::time::Duration;
 use aws_sdk_ec2::types::InstanceStateName;
 use hostel_api::capi::Machine;
 use hostel_api::conditions::{self, AS_EXPECTED, Conditions};
-use hostel_api::hosted_cluster::{AwsClusterStatus, HostedCluster, PlatformStatus};
+use hostel_api::hosted_cluster::{HostedCluster, PlatformStatus, controls};
 use hostel_api::keys::{self, CLOUD_CONTROLLER_TOKEN_SECRET, CLOUD_FINALIZER};
 use hostel_api::node_pool::NodePool;
 use hostel_reconcile::{Cache, Controller, Next, ObjectKey, Severity, leader};
@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::accounts::{self, Accounts};
-use super::{instances, issuer, security_group};
+use super::{identity, instances, issuer, security_group};
 use crate::error::{Class, Error, Result, call, unless};
 use crate::roles::Role;
 
@@ -27,9 +27,14 @@ const VALID_OIDC: &str = "ValidOIDCConfiguration";
 const VALID_IDENTITY: &str = "ValidAWSIdentityProvider";
 const GROUP_CREATED: &str = "AWSDefaultSecurityGroupCreated";
 const GROUP_DELETED: &str = "AWSDefaultSecurityGroupDeleted";
-/// Annotation on the cloud controller manager's token.
+const ROLES_ISOLATED: &str = "AWSRolesIsolated";
+/// Annotation on the cloud controller manager's token with its subject.
+const SUBJECT: &str = "hostel.dev/subject";
+/// Annotation on that token.
 const RENEW_AT: &str = "hostel.dev/renew-at";
 
+/// Annotation on that token with the step of a rotation in which it was issued.
+const ISSUED_DURING: &str = "hostel.dev/issued-during";
 const WORKERS: usize = 64;
 const RECHECK: Duration = Duration::from_secs(600);
 const TOKEN_LIFE: Duration = Duration::from_secs(24 * 3600);
@@ -58,6 +63,7 @@ pub(super) async fn run(accounts: &Accounts) {
             it.metadata.generation,
             has_api_server(it),
             has_group,
+            rotation(it),
         )
     };
     Controller::new("aws-cluster")
@@ -72,6 +78,19 @@ pub(super) async fn run(accounts: &Accounts) {
         .workers(WORKERS)
         .run(|key| reconciler.reconcile(key))
         .await;
+}
+
+/// It changes whenever the API server may have another set of signing keys.
+fn rotation(cluster: &HostedCluster) -> String {
+    let found = (cluster.status.as_ref())
+        .and_then(|it| conditions::find(&it.conditions, controls::ROTATING));
+    let found = found.filter(|it| {
+        it.message
+            .contains(&controls::Rotated::SigningKey.to_string())
+    });
+    found.map_or_else(String::new, |it| {
+        hostel_api::names::digest(it.message.as_bytes(), 16)
+    })
 }
 
 fn has_api_server(cluster: &HostedCluster) -> bool {
@@ -128,11 +147,23 @@ impl Reconciler<'_> {
             Ok(security_group::ensure(&aws, cluster).await)
         };
         let group: Result<Result<String>> = group.await;
+        let exposed = self.exposed_roles(cluster).await;
         self.report(cluster, |conditions, platform| {
             match &published {
-                Ok(true) => conditions.set(VALID_OIDC, true, AS_EXPECTED, ""),
-                Ok(false) => conditions.set(VALID_OIDC, None, "StatusUnknown", "spec.issuerURL is not in the operator's bucket, so its documents are yours to publish"),
+                Ok(Some(_)) => conditions.set(VALID_OIDC, true, AS_EXPECTED, ""),
+                Ok(None) => conditions.set(VALID_OIDC, None, "StatusUnknown", "spec.issuerURL is not in the operator's bucket, so its documents are yours to publish"),
                 Err(error) => conditions.set(VALID_OIDC, false, "OIDCConfigurationInvalid", error.to_string()),
+            }
+            match exposed.as_deref() {
+                None => {}
+                Some([]) => conditions.set(ROLES_ISOLATED, true, AS_EXPECTED, ""),
+                Some(rights) => {
+                    let message = format!("the roles trust service accounts, so the cluster's administrators can {}; run `hostel create iam aws` again, or give the roles the subjects in hostel's guide to AWS", rights.join(", and "));
+                    conditions.set(ROLES_ISOLATED, false, "TrustsServiceAccounts", message);
+                }
+            }
+            if let Ok(Some(ids)) = &published {
+                platform.get_or_insert_default().aws.get_or_insert_default().issuer_key_ids.clone_from(ids);
             }
             match &group {
                 Ok(_) => conditions.set(VALID_IDENTITY, true, AS_EXPECTED, ""),
@@ -141,7 +172,7 @@ impl Reconciler<'_> {
             match &group {
                 Ok(Ok(id)) => {
                     conditions.set(GROUP_CREATED, true, AS_EXPECTED, "");
-                    platform.get_or_insert_default().aws = Some(AwsClusterStatus { default_worker_security_group_id: Some(id.clone()) });
+                    platform.get_or_insert_default().aws.get_or_insert_default().default_worker_security_group_id = Some(id.clone());
                 }
                 Ok(Err(error)) => conditions.set(GROUP_CREATED, false, "AWSError", error.to_string()),
                 Err(_) => {}
@@ -150,6 +181,34 @@ impl Reconciler<'_> {
         .await?;
         let token = self.renew_token(cluster).await;
         published.and(group).flatten().and(token)
+    }
+
+    /// What the roles that trust a service account give away. `None` while STS does not say.
+    async fn exposed_roles(&self, cluster: &HostedCluster) -> Option<Vec<&'static str>> {
+        let mut exposed = Vec::new();
+        for (role, rights) in [
+            (
+                Role::NodePool,
+                "launch instances in any subnet, from any image or snapshot of the account",
+            ),
+            (
+                Role::ControlPlaneOperator,
+                "change the nodes' security group",
+            ),
+            (
+                Role::CloudController,
+                "make load balancers and security groups in any VPC",
+            ),
+        ] {
+            // A role that is not named exposes nothing.
+            let subject = unless(
+                Class::Invalid,
+                self.accounts.subject_of(cluster, role).await,
+            )
+            .ok()?;
+            exposed.extend(subject.filter(|it| *it != role.subject()).map(|_| rights));
+        }
+        Some(exposed)
     }
 
     async fn report(
@@ -193,16 +252,31 @@ impl Reconciler<'_> {
         let due = live
             .as_ref()
             .and_then(|it| it.annotations().get(RENEW_AT)?.parse::<Timestamp>().ok());
-        if due.is_some_and(|due| Timestamp::now() < due) {
+        let noted = |key| {
+            live.as_ref()
+                .and_then(|it| it.annotations().get(key))
+                .map_or("", |it| it)
+        };
+        let is_fresh = due.is_some_and(|due| Timestamp::now() < due)
+            && noted(ISSUED_DURING) == rotation(cluster);
+        let subject = match self
+            .accounts
+            .subject_of(cluster, Role::CloudController)
+            .await
+        {
+            Ok(subject) => subject,
+            Err(_) if is_fresh => return Ok(()),
+            Err(error) => return Err(error),
+        };
+        if is_fresh && noted(SUBJECT) == subject {
             return Ok(());
         }
-        let token = self
-            .accounts
-            .token(cluster, Role::CloudController, TOKEN_LIFE)
-            .await?;
+        let token = identity::token(management, cluster, &subject, TOKEN_LIFE).await?;
         let due = conditions::whole_seconds(Timestamp::now() + TOKEN_LIFE / 2);
         let annotations = [
             (RENEW_AT.to_owned(), due.to_string()),
+            (SUBJECT.to_owned(), subject),
+            (ISSUED_DURING.to_owned(), rotation(cluster)),
             (keys::CLUSTER.to_owned(), ObjectKey::of(cluster).to_string()),
         ];
         let secret = Secret {

@@ -63,6 +63,16 @@ pub(super) async fn is_alive(aws: &Aws, id: &str) -> Result<bool> {
     }))
 }
 
+/// Gives a running instance the metadata options that a new one gets.
+pub(super) async fn shield_metadata(aws: &Aws, id: &str) -> Result<()> {
+    let request = (aws.ec2().modify_instance_metadata_options().instance_id(id))
+        .http_tokens(ec2::HttpTokensState::Required)
+        .http_put_response_hop_limit(1);
+    call("ModifyInstanceMetadataOptions", request.send())
+        .await
+        .map(drop)
+}
+
 /// One that EC2 does not know is no error.
 pub(super) async fn terminate(aws: &Aws, id: &str) -> Result<()> {
     let request = aws.ec2().terminate_instances().instance_ids(id);
@@ -90,6 +100,13 @@ impl Owned {
 
     pub fn is(&self, state: InstanceStateName) -> bool {
         self.described.state().and_then(|it| it.name()) == Some(&state)
+    }
+
+    pub fn shows_metadata_to_pods(&self) -> bool {
+        self.described.metadata_options().is_some_and(|it| {
+            it.http_tokens != Some(ec2::HttpTokensState::Required)
+                || it.http_put_response_hop_limit != Some(1)
+        })
     }
 
     /// Whether it is still there, and this very object launched it.

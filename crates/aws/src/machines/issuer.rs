@@ -56,10 +56,13 @@ async fn kept_here(accounts: &Accounts, cluster: &HostedCluster) -> Result<Optio
     Ok(Some(issuer))
 }
 
-/// Writes the documents that differ. Returns false if the issuer is someone else's to keep.
-pub(super) async fn publish(accounts: &Accounts, cluster: &HostedCluster) -> Result<bool> {
+/// Writes the documents that differ. Returns the keys' IDs, or `None` if the issuer is someone else's to keep.
+pub(super) async fn publish(
+    accounts: &Accounts,
+    cluster: &HostedCluster,
+) -> Result<Option<Vec<String>>> {
     let Some(issuer) = kept_here(accounts, cluster).await? else {
-        return Ok(false);
+        return Ok(None);
     };
     let keys = accounts.key_set(cluster).await?;
     let algorithms = keys["keys"]
@@ -115,7 +118,12 @@ pub(super) async fn publish(accounts: &Accounts, cluster: &HostedCluster) -> Res
             })?;
         }
     }
-    Ok(true)
+    let ids = keys["keys"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(|key| key["kid"].as_str());
+    Ok(Some(ids.map(str::to_owned).collect()))
 }
 
 pub(super) async fn withdraw(accounts: &Accounts, cluster: &HostedCluster) -> Result<()> {

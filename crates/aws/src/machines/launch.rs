@@ -199,7 +199,9 @@ fn root_volume(spec: &AWSMachineSpec, image: &ec2::Image) -> Result<ec2::BlockDe
         i32::try_from(value)
             .map_err(|_| Error::invalid(format!("{value} is too large for rootVolume")))
     };
-    let mut disk = ec2::EbsBlockDevice::builder().delete_on_termination(true);
+    let mut disk = ec2::EbsBlockDevice::builder()
+        .delete_on_termination(true)
+        .encrypted(true);
     if let Some(volume) = &spec.root_volume {
         disk = disk
             .volume_size(number(volume.size)?)
@@ -212,13 +214,7 @@ fn root_volume(spec: &AWSMachineSpec, image: &ec2::Image) -> Result<ec2::BlockDe
                     .into(),
             )
             .set_iops(volume.iops.map(number).transpose()?)
-            .set_encrypted(
-                volume
-                    .encryption_key
-                    .as_ref()
-                    .map(|_| true)
-                    .or(volume.encrypted),
-            )
+            .encrypted(volume.encryption_key.is_some() || volume.encrypted != Some(false))
             .set_kms_key_id(volume.encryption_key.clone());
     }
     let device = required(image.root_device_name(), "root device")?;
@@ -238,17 +234,15 @@ fn profile(name: &str) -> ec2::IamInstanceProfileSpecification {
     .build()
 }
 
+/// A token's answer does not travel the further hop to a pod, which so cannot read the user data.
+/// The spec's own values of these two are not used: they name its template, and changing them would roll pools.
 fn metadata_options(spec: &AWSMachineSpec) -> ec2::InstanceMetadataOptionsRequest {
     let options = spec.instance_metadata_options.clone().unwrap_or_default();
     ec2::InstanceMetadataOptionsRequest::builder()
-        .http_tokens(options.http_tokens.as_deref().unwrap_or("required").into())
+        .http_tokens(ec2::HttpTokensState::Required)
         .set_http_endpoint(options.http_endpoint.as_deref().map(Into::into))
         .set_http_protocol_ipv6(options.http_protocol_ipv6.as_deref().map(Into::into))
-        .set_http_put_response_hop_limit(
-            options
-                .http_put_response_hop_limit
-                .and_then(|it| it.try_into().ok()),
-        )
+        .http_put_response_hop_limit(1)
         .set_instance_metadata_tags(options.instance_metadata_tags.as_deref().map(Into::into))
         .build()
 }

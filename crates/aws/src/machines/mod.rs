@@ -5,6 +5,7 @@
 
 mod accounts;
 mod cluster;
+mod identity;
 mod instances;
 mod issuer;
 mod launch;

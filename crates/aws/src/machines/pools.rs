@@ -1,13 +1,15 @@
-//! What only EC2 can tell about a pool, noted on it: its default image, a newer one, and unknown hardware.
+//! What only EC2 can tell about a pool, noted on it: its default image, a newer one, its zone, and unknown hardware.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use aws_sdk_ec2::types::{ArchitectureType, InstanceTypeInfo};
 use hostel_api::aws_machine::{DEFAULT_AMI, NEWEST_AMI};
 use hostel_api::capacity_policy::{CapacityPolicy, DeclaredShape};
+use hostel_api::common::AwsResourceRef;
 use hostel_api::conditions::{AS_EXPECTED, Conditions};
 use hostel_api::hosted_cluster::HostedCluster;
+use hostel_api::node_model::{REGION, ZONE};
 use hostel_api::node_pool::{Arch, NodePool};
 use hostel_api::shapes::{self, Described};
 use hostel_reconcile::{Cache, Controller, Next, ObjectKey, Queue};
@@ -178,8 +180,9 @@ impl Reconciler<'_> {
 
         // Before the image, which lets the first machine start: tuning wants to know its CPUs.
         let aws = self.accounts.acting_as(cluster, Role::NodePool).await?;
+        let mut described = Described::on(pool);
+        described.labels = place(&aws, cluster, &options.subnet).await?;
         if !unknown.is_empty() {
-            let mut described = Described::on(pool);
             let request = aws
                 .ec2()
                 .describe_instance_types()
@@ -195,12 +198,12 @@ impl Reconciler<'_> {
                     .filter_map(shape)
                     .filter(|(name, _)| unknown.remove(name)),
             );
-            if described != Described::on(pool) {
-                notes.insert(
-                    shapes::DESCRIBED.to_owned(),
-                    json!(described).to_string().into(),
-                );
-            }
+        }
+        if described != Described::on(pool) {
+            notes.insert(
+                shapes::DESCRIBED.to_owned(),
+                json!(described).to_string().into(),
+            );
         }
         if options.ami.as_deref().is_none_or(str::is_empty) {
             let newest = self.recent_image(&aws, pool.spec.arch).await?;
@@ -218,6 +221,34 @@ impl Reconciler<'_> {
             ))
         })
     }
+}
+
+/// The labels that say where the instances of `subnet` are. Filters may match subnets of several zones.
+async fn place(
+    aws: &Aws,
+    cluster: &HostedCluster,
+    subnet: &AwsResourceRef,
+) -> Result<BTreeMap<String, String>> {
+    let filters = match &subnet.id {
+        Some(id) => vec![filter("subnet-id", [id])],
+        None => (subnet.filters.iter().map(|it| filter(&it.name, &it.values)))
+            .chain([filter("vpc-id", [accounts::vpc(cluster)?])])
+            .collect(),
+    };
+    let request = aws.ec2().describe_subnets().set_filters(Some(filters));
+    let found = call(
+        "DescribeSubnets",
+        request.into_paginator().items().send().try_collect(),
+    )
+    .await?;
+    let mut zones = BTreeSet::from_iter(found.into_iter().filter_map(|it| it.availability_zone));
+    let zone = zones.pop_first().filter(|_| zones.is_empty());
+    let region = (REGION.to_owned(), aws.region().to_owned());
+    Ok(zone
+        .map(|it| (ZONE.to_owned(), it))
+        .into_iter()
+        .chain([region])
+        .collect())
 }
 
 fn shape(info: &InstanceTypeInfo) -> Option<(String, DeclaredShape)> {

@@ -19,7 +19,7 @@ use tokio::time::{Instant, timeout};
 use super::accounts::{self, Accounts};
 use super::instances::{self, Owned};
 use super::{launch, retag};
-use crate::error::{Class, Error, Result};
+use crate::error::{Class, Error, Result, unless};
 use crate::poller::VISIBILITY;
 use crate::roles::Role;
 use crate::session::Aws;
@@ -27,6 +27,7 @@ use crate::session::Aws;
 /// How old a listing may be to vouch for a running instance, and for anything else.
 const STEADY: Duration = Duration::from_secs(20);
 const FRESH: Duration = Duration::from_secs(1);
+const AFTER_REFUSAL: Duration = Duration::from_secs(600);
 /// One account that does not answer must not hold up the search for strays in the others.
 const SWEEP_TIME_LIMIT: Duration = Duration::from_secs(60);
 
@@ -46,6 +47,7 @@ struct Fleet {
     listing: tokio::sync::Mutex<Option<(Instant, Result<Listing>)>>,
     /// Instances that should exist but are not listed, and since when, by the UID of the Machine.
     unlisted: Mutex<HashMap<String, (Instant, Instance)>>,
+    shield_refused: Mutex<Option<Instant>>,
 }
 
 /// One cluster, under its role for node pools.
@@ -181,6 +183,7 @@ impl Tenant {
                     &tags,
                 )
                 .await?;
+                self.shield(instance).await?;
             }
             return Ok(instances::report(&instance.described));
         }
@@ -206,6 +209,26 @@ impl Tenant {
             .lock()
             .insert(uid.clone(), (Instant::now(), instance.clone()));
         Ok(instance)
+    }
+
+    /// A role of HyperShift's or of the first release may not do this, and its cluster has a condition that says so.
+    async fn shield(&self, instance: &Owned) -> Result<()> {
+        let was_refused = self
+            .fleet
+            .shield_refused
+            .lock()
+            .is_some_and(|at| at.elapsed() < AFTER_REFUSAL);
+        if instance.shows_metadata_to_pods()
+            && !was_refused
+            && unless(
+                Class::NotAllowed,
+                instances::shield_metadata(&self.aws, &instance.id).await,
+            )?
+            .is_none()
+        {
+            *self.fleet.shield_refused.lock() = Some(Instant::now());
+        }
+        Ok(())
     }
 
     /// The report on an instance that was launched and is not listed: too new, or long gone.

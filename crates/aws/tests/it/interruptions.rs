@@ -86,3 +86,11 @@ async fn destroy_clears_a_creation_that_never_finished() {
     let work = async || assert_eq!(destroy(&aws, &destruction(ID)).await.left, []);
     resume_everywhere(&fake, history, work, Account::snapshot, &before).await;
 }
+
+#[tokio::test]
+async fn destroy_asks_again_for_an_address_that_answers_auth_failure() {
+    let (fake, aws) = fake().await;
+    create(&aws, ID, "a").await;
+    fake.fail("ReleaseAddress", "AuthFailure", 2);
+    assert_eq!(destroy(&aws, &destruction(ID)).await.left, []);
+}

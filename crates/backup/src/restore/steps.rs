@@ -56,6 +56,12 @@ pub(super) fn steps(
         is_same,
         "cluster {key}, or what is left of it, is not the one that was backed up, only a namesake; destroy it first"
     );
+    if let Some(credential) = keys.rotated_since(&contents.keys) {
+        anyhow::bail!(
+            "cluster {key} has lost a key that this backup lacks, because of `hostel rotate {credential}`; \
+        use a backup from after that, or destroy the cluster first"
+        );
+    }
     let (restore, lacks_keys) = (keys.restore(), !keys.missing().is_empty());
     let status = live.as_ref().and_then(|it| it.status.as_ref());
     // One that was applied anew over the data has no keys, and so has never run.

@@ -2,15 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use futures::future::BoxFuture;
-use hostel_api::{keys::SIMULATED, node_spec::DNS_OFFSET};
+use hostel_api::node_spec::DNS_OFFSET;
 use hostel_packages::COREDNS_IMAGE;
-use hostel_reconcile::{Connection, Result};
+use hostel_reconcile::{Connection, rbac};
 use k8s_openapi::{
     api::{
         apps::v1::{DaemonSet, DaemonSetSpec, DaemonSetUpdateStrategy, RollingUpdateDaemonSet},
         core::v1 as core,
-        rbac::v1::{ClusterRole, PolicyRule},
+        rbac::v1::ClusterRole,
     },
     apimachinery::pkg::{
         api::resource::Quantity, apis::meta::v1::LabelSelector, util::intstr::IntOrString,
@@ -18,12 +17,13 @@ use k8s_openapi::{
 };
 use kube::api::ObjectMeta;
 
-use super::{ensure, metadata, strings};
+use super::{Step, keep, metadata, on_real_nodes, strings};
 use crate::Settings;
 
 const DNS: &str = "coredns";
 const DNS_NAMESPACE: &str = "kube-system";
 const SERVICE: &str = "kube-dns";
+const ROLE: &str = "hostel:coredns";
 /// The user's ConfigMap, which hostel never writes.
 const CUSTOM: &str = "coredns-custom";
 /// NetworkPolicies see the pod's port, and those that allow DNS name this one.
@@ -57,7 +57,7 @@ pub(super) fn steps<'a>(
     guest: &'a Connection,
     settings: &'a Settings,
     image: &'a str,
-) -> [BoxFuture<'a, Result<()>>; 4] {
+) -> [Step<'a>; 5] {
     let account = core::ServiceAccount {
         metadata: metadata(Some(DNS_NAMESPACE), DNS),
         ..Default::default()
@@ -68,7 +68,13 @@ pub(super) fn steps<'a>(
         data: Some(files.map(|(name, text)| (name.into(), text.into())).into()),
         ..Default::default()
     };
+    let is_wanted = settings.wants_dns;
+    let user = rbac::user(&format!("system:serviceaccount:{DNS_NAMESPACE}:{DNS}"));
     let serve = async move {
+        if !is_wanted {
+            guest.withdraw(&dns_servers(image)).await?;
+            return guest.withdraw(&dns_service(settings, DNS_PORT)).await;
+        }
         let servers = guest.ensure(&dns_servers(image)).await;
         let live = guest.get::<core::Service>(DNS_NAMESPACE, SERVICE).await?;
         let port = target_port(servers.as_ref().ok(), live.as_ref());
@@ -76,9 +82,14 @@ pub(super) fn steps<'a>(
         servers.map(drop)
     };
     [
-        ensure(guest, dns_role()),
-        ensure(guest, account),
-        ensure(guest, config),
+        keep(guest, dns_role(), is_wanted),
+        keep(
+            guest,
+            rbac::cluster_binding(metadata(None, ROLE), ROLE, vec![user]),
+            is_wanted,
+        ),
+        keep(guest, account, is_wanted),
+        keep(guest, config, is_wanted),
         Box::pin(serve),
     ]
 }
@@ -107,21 +118,11 @@ fn target_port(servers: Option<&DaemonSet>, service: Option<&core::Service>) -> 
 }
 
 fn dns_role() -> ClusterRole {
-    let read = |group: &str, resources: &[&str]| PolicyRule {
-        api_groups: Some(strings(&[group])),
-        resources: Some(strings(resources)),
-        verbs: strings(&["list", "watch"]),
-        ..PolicyRule::default()
-    };
     let rules = vec![
-        read("", &["endpoints", "namespaces", "pods", "services"]),
-        read("discovery.k8s.io", &["endpointslices"]),
+        rbac::rule("", "endpoints namespaces pods services", "list watch"),
+        rbac::rule("discovery.k8s.io", "endpointslices", "list watch"),
     ];
-    ClusterRole {
-        metadata: metadata(None, "hostel:coredns"),
-        rules: Some(rules),
-        ..ClusterRole::default()
-    }
+    rbac::cluster_role(metadata(None, ROLE), rules)
 }
 
 fn dns_labels() -> Option<BTreeMap<String, String>> {
@@ -150,14 +151,6 @@ fn dns_service(settings: &Settings, target_port: i32) -> core::Service {
 
 /// One on every real node, so that no drain or scale-down leaves the cluster without DNS.
 fn dns_servers(image: &str) -> DaemonSet {
-    let real_nodes = core::NodeSelectorTerm {
-        match_expressions: Some(vec![core::NodeSelectorRequirement {
-            key: SIMULATED.to_owned(),
-            operator: "DoesNotExist".to_owned(),
-            values: None,
-        }]),
-        match_fields: None,
-    };
     let files = |name: &str, optional| core::VolumeProjection {
         config_map: Some(core::ConfigMapProjection {
             name: name.to_owned(),
@@ -183,15 +176,7 @@ fn dns_servers(image: &str) -> DaemonSet {
             operator: Some("Exists".to_owned()),
             ..Default::default()
         }]),
-        affinity: Some(core::Affinity {
-            node_affinity: Some(core::NodeAffinity {
-                required_during_scheduling_ignored_during_execution: Some(core::NodeSelector {
-                    node_selector_terms: vec![real_nodes],
-                }),
-                ..Default::default()
-            }),
-            ..Default::default()
-        }),
+        affinity: Some(on_real_nodes()),
         volumes: Some(vec![core::Volume {
             name: "config".to_owned(),
             projected: Some(core::ProjectedVolumeSource {

@@ -3,16 +3,20 @@
 use serde_json::json;
 
 use super::Builder;
-use crate::keys::{
-    self, CLUSTER_CA, ENCRYPTION_KEY, ETCD_CA, FRONT_PROXY_CA, FRONT_PROXY_CLIENT,
-    SERVICE_ACCOUNT_KEY,
+use crate::{
+    files::{AUTHENTICATION, CLIENT_CA},
+    keys::{CLUSTER_CA, ETCD_CA, FRONT_PROXY_CA, FRONT_PROXY_CLIENT},
+    pki,
 };
 
 impl Builder<'_> {
     pub(super) fn api_server(&mut self) {
         self.serving();
         self.credential("tls-cert-file", "tls-private-key-file", "kube-apiserver");
-        self.certificate("client-ca-file", CLUSTER_CA);
+        self.authentication();
+        let (version, ciphers) = self.settings.options.tls();
+        self.flag("tls-min-version", version);
+        self.flag("tls-cipher-suites", ciphers);
 
         self.flag("authorization-mode", "Node,RBAC");
         self.flag("profiling", false);
@@ -24,6 +28,10 @@ impl Builder<'_> {
             self.flag("feature-gates", "SizeBasedListCostEstimate=false");
         }
 
+        if !self.site.orchestrated && self.settings.version.minor <= 36 {
+            // With it, a watch that names no version waits for that same progress, and fails.
+            self.flag("feature-gates", "WatchList=false");
+        }
         self.storage();
         self.file(
             "encryption-provider-config",
@@ -33,18 +41,16 @@ impl Builder<'_> {
 
         self.flag("service-cluster-ip-range", self.settings.service_network);
         self.flag("service-account-issuer", &self.settings.issuer_url);
-        self.file(
-            "service-account-signing-key-file",
-            SERVICE_ACCOUNT_KEY,
-            self.signing_key(),
-        );
-        let public_key = crate::pki::public_key(&self.signing_key()).unwrap_or_default();
+        self.signing_key("service-account-signing-key-file");
+        let public_keys = self
+            .keys
+            .signing_keys()
+            .filter_map(|key| pki::public_key(key));
         self.file(
             "service-account-key-file",
             "service-account.pub",
-            public_key,
+            public_keys.collect(),
         );
-
         self.certificate("requestheader-client-ca-file", FRONT_PROXY_CA);
         self.flag("requestheader-allowed-names", FRONT_PROXY_CLIENT);
         self.flag("requestheader-username-headers", "X-Remote-User");
@@ -68,6 +74,13 @@ impl Builder<'_> {
                 "kubelet-client",
             );
             self.egress();
+            // Otherwise a pod's token lasts a year, whatever it asked for.
+            self.flag("service-account-extend-token-expiration", false);
+            self.audit();
+            self.named_certificates();
+            self.component
+                .env
+                .clone_from(&self.settings.options.api_server_env);
         }
     }
 
@@ -78,10 +91,8 @@ impl Builder<'_> {
         self.flag("secure-port", address.port());
         if !self.site.orchestrated {
             self.flag("advertise-address", address.ip());
-            if address.ip().is_loopback() {
-                // Endpoints may not hold a loopback address.
-                self.flag("endpoint-reconciler-type", "none");
-            }
+            // It would withdraw its endpoint at each restart, and kube-proxy takes up to 30 s to see it again.
+            self.flag("endpoint-reconciler-type", "none");
             self.flag("anonymous-auth", false);
             return;
         }
@@ -93,22 +104,75 @@ impl Builder<'_> {
         // It serves on until the Service has stopped sending it connections.
         self.flag("shutdown-delay-duration", "5s");
         self.flag("shutdown-send-retry-after", true);
-        // A kubelet's probe carries no credentials.
+    }
+
+    /// The API server reads both files again when they change.
+    fn authentication(&mut self) {
+        let options = &self.settings.options;
+        let authorities = self.keys.client_authorities(&options.client_authorities);
+        self.file("client-ca-file", CLIENT_CA, authorities);
         let version = if self.settings.version.minor < 34 {
             "v1beta1"
         } else {
             "v1"
         };
-        let authentication = json!({
+        let mut authentication = json!({
             "apiVersion": format!("apiserver.config.k8s.io/{version}"),
             "kind": "AuthenticationConfiguration",
-            "anonymous": {"enabled": true, "conditions": [{"path": "/livez"}, {"path": "/readyz"}]},
+            "jwt": options.authenticators,
         });
+        if self.site.orchestrated {
+            // A kubelet's probe carries no credentials.
+            authentication["anonymous"] =
+                json!({"enabled": true, "conditions": [{"path": "/livez"}, {"path": "/readyz"}]});
+        }
         self.file(
             "authentication-config",
-            "authentication.json",
+            AUTHENTICATION,
             authentication.to_string(),
         );
+    }
+
+    fn audit(&mut self) {
+        let options = &self.settings.options;
+        self.file(
+            "audit-policy-file",
+            "audit-policy.json",
+            options.audit_policy.to_string(),
+        );
+        // A pod's output is rotated by its kubelet, and is what log collectors read.
+        let path = if self.site.orchestrated {
+            "-".into()
+        } else {
+            crate::Site::audit_log(&self.site.directory)
+        };
+        self.flag("audit-log-path", path.display());
+        self.flag("audit-log-maxsize", 100);
+        self.flag("audit-log-maxbackup", 10);
+        self.flag("audit-log-maxage", 30);
+        self.flag("audit-log-compress", true);
+        if let Some(kubeconfig) = &options.audit_webhook {
+            self.file(
+                "audit-webhook-config-file",
+                "audit-webhook.yaml",
+                kubeconfig.clone(),
+            );
+        }
+    }
+
+    fn named_certificates(&mut self) {
+        for (index, named) in self.settings.options.named_certificates.iter().enumerate() {
+            let certificate = self.write(
+                &format!("named-{index}.crt"),
+                named.pair.certificate.clone(),
+            );
+            let key = self.write(&format!("named-{index}.key"), named.pair.key.clone());
+            let files = format!("{},{}", certificate.display(), key.display());
+            match named.names.join(",").as_str() {
+                "" => self.flag("tls-sni-cert-key", files),
+                names => self.flag("tls-sni-cert-key", format!("{files}:{names}")),
+            }
+        }
     }
 
     fn storage(&mut self) {
@@ -135,38 +199,16 @@ impl Builder<'_> {
         let client = self.keys.credential("tunnel-client");
         let configuration = hostel_tunnel::egress_configuration(
             &self.site.tunnel.internal.to_string(),
-            &self.write(
-                "cluster-ca.crt",
-                self.keys.credential(CLUSTER_CA).certificate,
-            ),
+            &self.write("cluster-ca.crt", self.keys.bundle(CLUSTER_CA)),
             &self.write("tunnel-client.crt", client.certificate),
             &self.write("tunnel-client.key", client.key),
         );
         self.file("egress-selector-config-file", "egress.json", configuration);
     }
 
-    /// The first provider encrypts; the others only read what older keys wrote.
     fn encryption(&self) -> String {
-        let active = self
-            .settings
-            .encryption_keys
-            .first()
-            .map(|key| keys::user_key_name(key));
-        let mut providers = vec![
-            json!({"secretbox": {"keys": [{"name": "hostel", "secret": self.keys.text(ENCRYPTION_KEY)}]}}),
-        ];
-        for (name, secret) in self.keys.user_keys() {
-            let position = if Some(name) == active.as_ref() {
-                0
-            } else {
-                providers.len()
-            };
-            providers.insert(
-                position,
-                json!({"aescbc": {"keys": [{"name": name, "secret": secret}]}}),
-            );
-        }
-        let resources = json!([{"resources": ["secrets"], "providers": providers}]);
+        let resources =
+            json!([{"resources": ["secrets"], "providers": self.keys.encryption_providers()}]);
         json!({"apiVersion": "apiserver.config.k8s.io/v1", "kind": "EncryptionConfiguration", "resources": resources}).to_string()
     }
 }

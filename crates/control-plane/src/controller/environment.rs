@@ -9,8 +9,8 @@ use k8s_openapi::api::core::v1::Namespace;
 
 use super::Reconciler;
 use crate::{
-    Component, ComponentState, Keys, Plane, Role, RuntimeError, Site, api_server,
-    planner::{Desired, Stop},
+    Component, ComponentState, Keys, Plane, Role, RuntimeError, Site, Verdict, api_server,
+    planner::{Desired, Need, Stop},
     reconcile::Environment,
 };
 
@@ -38,6 +38,15 @@ impl Environment for OneCluster<'_> {
         component: &Component,
     ) -> Result<ComponentState, RuntimeError> {
         self.reconciler.runtime.run(plane, component).await
+    }
+
+    async fn try_out(&self, plane: &Plane, component: &Component) -> Result<Verdict, RuntimeError> {
+        self.reconciler.runtime.try_out(plane, component).await
+    }
+
+    async fn meet(&self, need: Need, kubeconfig: &str, desired: &Desired) -> Result<(), Stop> {
+        let guest = self.reconciler.guest(self.key, kubeconfig).await?;
+        super::rotation::meet(need, &guest.connection, &desired.keys).await
     }
 
     async fn renew(&self, plane: &Plane, keys: &Keys) -> Result<(), RuntimeError> {

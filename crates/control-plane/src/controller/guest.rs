@@ -21,7 +21,8 @@ const ADD_ON_INTERVAL: Duration = Duration::from_secs(60);
 pub(super) struct Guest {
     kubeconfig: String,
     pub connection: Connection,
-    add_ons_checked: Option<Instant>,
+    /// When, and for which [`add_ons::digest`].
+    add_ons_checked: Option<(Instant, String)>,
 }
 
 impl Reconciler {
@@ -54,20 +55,24 @@ impl Reconciler {
         guest: &Guest,
         desired: &Desired,
     ) -> Result<(), Stop> {
-        if (guest.add_ons_checked).is_some_and(|checked| checked.elapsed() <= ADD_ON_INTERVAL) {
+        let digest = add_ons::digest(desired);
+        if (guest.add_ons_checked.as_ref())
+            .is_some_and(|(at, checked)| at.elapsed() <= ADD_ON_INTERVAL && *checked == digest)
+        {
             return Ok(());
         }
-        let Desired { settings, site, .. } = desired;
+        let site = &desired.site;
         // A new cluster is in a hurry. Its many sockets close with a connection that is not kept.
         let (connection, rollout) = if desired.is_published {
             (&guest.connection, Rollout::OneByOne)
         } else {
             (&connect(&guest.kubeconfig).await?, Rollout::AllAtOnce)
         };
-        let dns_image = self.runtime.dns_image(&desired.plane);
+        let images = self.runtime.add_on_images(&desired.plane);
         let tunnel = site.tunnel.published.to_string();
         let endpoints = async {
-            if site.orchestrated {
+            // Endpoints may not hold a loopback address.
+            if site.orchestrated || !site.api_server.listen.ip().is_loopback() {
                 publish_endpoints(connection, &site.api_server.published).await?;
             }
             Ok::<_, Stop>(())
@@ -76,12 +81,12 @@ impl Reconciler {
         let (endpoints, announced, installed) = tokio::join!(
             endpoints,
             hostel_tunnel::announce(connection, &tunnel, crate::CONTROLLER),
-            add_ons::install(connection, settings, &dns_image, rollout),
+            add_ons::install(connection, desired, &images, rollout),
         );
         endpoints?;
         announced.and(installed)?;
         if let Some(guest) = self.guests.lock().get_mut(key) {
-            guest.add_ons_checked = Some(Instant::now());
+            guest.add_ons_checked = Some((Instant::now(), digest));
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 mod environment;
 mod expiry;
 mod guest;
+mod rotation;
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -38,6 +39,7 @@ struct Reconciler {
     secrets: Cache<Secret>,
     config_maps: Cache<ConfigMap>,
     user_secrets: Referenced<Secret>,
+    user_config_maps: Referenced<ConfigMap>,
     guests: Mutex<HashMap<ObjectKey, guest::Guest>>,
 }
 
@@ -60,6 +62,7 @@ pub async fn run(
         secrets: management.cache_where(ours()),
         config_maps: management.cache_where(ours()),
         user_secrets: management.referenced(),
+        user_config_maps: management.referenced(),
         guests: Mutex::default(),
         management,
     };
@@ -112,10 +115,18 @@ impl Reconciler {
         }
         let spec = &observed.cluster.spec;
         let pull_secret = spec.pull_secret_name().filter(|_| observed.is_orchestrated);
-        for name in Vec::from_iter(settings::secret_names(spec).chain(pull_secret)) {
+        for name in settings::secret_names(spec)
+            .into_iter()
+            .chain(pull_secret.map(str::to_owned))
+        {
             observed
                 .user_secrets
-                .extend(self.user_secrets.get(&key.namespace, name).await?);
+                .extend(self.user_secrets.get(&key.namespace, &name).await?);
+        }
+        for name in settings::config_map_names(spec) {
+            observed
+                .user_config_maps
+                .extend(self.user_config_maps.get(&key.namespace, &name).await?);
         }
         reconcile::reconcile(&observed, &self.management, &environment).await
     }
@@ -137,6 +148,11 @@ impl Reconciler {
             kubeconfig: self
                 .secrets
                 .get(&key.namespace, &status::kubeconfig_name(&cluster)),
+            custom_kubeconfig: self
+                .secrets
+                .get(&key.namespace, &status::custom_kubeconfig_name(&cluster)),
+            operator_kubeconfig: (self.secrets.get(&plane, keys::OPERATOR_KUBECONFIG_SECRET))
+                .filter(|it| objects::belongs_to(&**it, &cluster)),
             cluster_ca: self.config_maps.get(&plane, keys::CLUSTER_CA_CONFIG_MAP),
             ignition_ca: self.secrets.get(&plane, keys::IGNITION_CA_SECRET),
             unsupported_release: refusal.map(|error| error.to_string()),

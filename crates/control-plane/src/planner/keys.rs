@@ -1,11 +1,12 @@
 //! When a cluster's stored keys may be used, made or renewed.
 
+use hostel_api::hosted_cluster::controls::Rotated;
 use hostel_reconcile::{Guests, ObjectKey, Write, plane_of};
 use jiff::Timestamp;
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 
 use super::{Observed, Stage, Stop, status};
-use crate::{Keys, Plane, kubeconfig, objects, store};
+use crate::{Keys, Plane, kubeconfig, objects, settings, store};
 
 /// Entries beside the keys, from when the cluster has served. A HostedCluster that is applied anew
 /// gets these IDs back: with others its pools would roll, and an unmanaged etcd would seem empty.
@@ -70,21 +71,33 @@ pub struct Renewal {
     pub kubeconfig: Option<Write>,
 }
 
-/// Renews certificates without acting on the spec. `None` for a cluster that was never published,
+/// Renews certificates and revokes kubeconfigs, without acting on the spec. `None` for a cluster that was never published,
 /// which may be one that was refused another's namespace.
 pub fn renewal(observed: &Observed, now: Timestamp) -> Result<Option<Stage<Renewal>>, Stop> {
     if !status::is_published(&observed.cluster) {
         return Ok(None);
     }
     let stored = stored(observed)?;
-    let keys = stored.renewed(observed.certificate_lifetime, now)?;
+    // A leaked kubeconfig cannot wait for the end of a pause.
+    let mut keys = stored.clone();
+    keys.revoke_kubeconfigs(
+        settings::rotation_request(&observed.cluster, Rotated::Kubeconfigs),
+        now,
+    )?;
+    let keys = keys.renewed(observed.certificate_lifetime, now)?;
     if keys != stored {
         return Ok(Some(Stage::Write(store(observed, &keys))));
     }
-    let kubeconfig = observed.kubeconfig.as_ref().and_then(|live| {
+    let published = [
+        (&observed.operator_kubeconfig, "operator"),
+        (&observed.kubeconfig, "admin"),
+        (&observed.custom_kubeconfig, "admin"),
+    ];
+    let kubeconfig = published.into_iter().find_map(|(live, identity)| {
+        let live = live.as_ref()?;
         Write::edit(live, |secret| {
             for (entry, old) in objects::texts(live) {
-                let new = keys.renewed_kubeconfig(&old, "admin");
+                let new = keys.renewed_kubeconfig(&old, identity);
                 (secret.data.get_or_insert_default())
                     .extend(new.map(|new| (entry, ByteString(new.into()))));
             }
@@ -107,7 +120,10 @@ impl Observed {
     /// The published kubeconfig, with which the API server can be probed without the keys. The
     /// error is when it expired.
     pub fn published_kubeconfig(&self, now: Timestamp) -> Option<Result<String, Timestamp>> {
-        let secret = self.kubeconfig.as_ref()?;
+        let secret = self
+            .operator_kubeconfig
+            .as_ref()
+            .or(self.kubeconfig.as_ref())?;
         let bytes = objects::entry(secret, Guests::INTERNAL_KUBECONFIG)
             .or_else(|| objects::entry(secret, "kubeconfig"))?;
         let text = String::from_utf8_lossy(&bytes).into_owned();

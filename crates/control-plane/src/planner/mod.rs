@@ -7,9 +7,11 @@
 
 mod keys;
 mod progress;
+mod rotation;
 pub(crate) mod status;
 mod steps;
 pub mod teardown;
+mod trial;
 
 use std::sync::Arc;
 
@@ -26,13 +28,14 @@ use kube::ResourceExt;
 pub use self::{
     keys::{Renewal, may_have_left_data, renewal},
     progress::{Progress, Stop},
+    rotation::Need,
     steps::{Desired, HEALTH_INTERVAL, Step, interval_after},
 };
 use crate::{
-    Keys, Plane, RuntimeError, Settings, Site, checks, components,
-    components::Cloud,
-    objects, release,
-    settings::Reference,
+    Keys, Plane, Role, RuntimeError, Settings, Site, checks, components, objects,
+    options::refuse_overrides,
+    release,
+    settings::{self, Reference},
     store::{self, Restore},
 };
 
@@ -49,12 +52,15 @@ pub struct IgnitionEndpoint {
 pub struct Observed {
     pub cluster: Arc<HostedCluster>,
     pub pools: Vec<Arc<NodePool>>,
-    /// The Secrets beside the cluster that its spec names.
+    /// The Secrets and ConfigMaps beside the cluster that its spec names.
     pub user_secrets: Vec<Arc<Secret>>,
+    pub user_config_maps: Vec<Arc<ConfigMap>>,
     /// The namespace that its name maps to, which may be another cluster's.
     pub namespace: Option<Arc<Namespace>>,
     pub keys: Option<Arc<Secret>>,
     pub kubeconfig: Option<Arc<Secret>>,
+    pub custom_kubeconfig: Option<Arc<Secret>>,
+    pub operator_kubeconfig: Option<Arc<Secret>>,
     pub cluster_ca: Option<Arc<ConfigMap>>,
     pub ignition_ca: Option<Arc<Secret>>,
     /// Whether the runtime has etcd data for it. It is asked only if [`may_have_left_data`].
@@ -91,7 +97,7 @@ impl Observed {
         (refusal.or_else(|| release::skew_problem(&self.cluster, &pools))).map_or(Ok(release), Err)
     }
 
-    /// Why the [`secret_names`] cannot be used, if they cannot.
+    /// Why the [`secret_names`] and [`config_map_names`] cannot be used, if they cannot.
     pub fn secret_problem(&self) -> Option<String> {
         settings(self, &release::wanted(&self.cluster).ok()?).err()
     }
@@ -102,9 +108,13 @@ impl Observed {
     }
 }
 
-/// The Secrets beside a cluster that hold keys of its control plane.
-pub fn secret_names(cluster: &HostedCluster) -> impl Iterator<Item = &str> {
-    crate::settings::secret_names(&cluster.spec)
+/// The Secrets beside a cluster that its control plane reads.
+pub fn secret_names(cluster: &HostedCluster) -> Vec<String> {
+    settings::secret_names(&cluster.spec)
+}
+
+pub fn config_map_names(cluster: &HostedCluster) -> Vec<String> {
+    settings::config_map_names(&cluster.spec)
 }
 
 /// What can be said of the spec without asking a server.
@@ -113,7 +123,11 @@ pub fn check(observed: &Observed) -> Progress {
     let configuration = checks::blockers(&cluster.spec, orchestrated)
         .and(checks::networks(&cluster.spec, observed.own_network))
         .and(Plane::of(cluster, None))
-        .and(Cloud::of(&cluster.spec));
+        .and(Settings::of(
+            cluster,
+            hostel_packages::DEFAULT_VERSION,
+            &settings::unread,
+        ));
     let release = observed.accepted_release();
     Progress {
         release_problem: release
@@ -216,6 +230,14 @@ pub fn prepare(
     let published = (cluster.status.as_ref()).and_then(|it| it.control_plane_endpoint.as_ref());
     plane.earlier_port = (published.and_then(|endpoint| endpoint.port.try_into().ok()))
         .or_else(|| restore.api_address?.rsplit_once(':')?.1.parse().ok());
+    plane.endpoints.clone_from(&settings.options.endpoints);
+    let etcd = settings
+        .external_etcd
+        .iter()
+        .flat_map(|it| it.endpoint.split(','));
+    plane
+        .endpoints
+        .extend(etcd.filter_map(crate::Address::of_url));
     // The pools report a pull secret that is missing, and public images need none.
     plane.pull_secret = (cluster
         .spec
@@ -233,23 +255,36 @@ pub fn prepare(
 
 fn settings(observed: &Observed, release: &Release) -> Result<Settings, String> {
     let namespace = observed.cluster.namespace().unwrap_or_default();
-    let read = |Reference {
-                    field,
-                    secret,
-                    entry,
-                    wanted,
-                    fits,
-                }: Reference| {
-        let value = named(&observed.user_secrets, secret).and_then(|it| objects::entry(it, entry));
-        (value.filter(|value| fits(value))).ok_or_else(|| {
+    let read = |reference: Reference| {
+        let Reference {
+            field,
+            name,
+            entry,
+            wanted,
+            ..
+        } = reference;
+        let (kind, value) = match reference.is_config_map {
+            true => {
+                let found = named(&observed.user_config_maps, name);
+                (
+                    "ConfigMap",
+                    found.and_then(|it| Some(it.data.as_ref()?.get(entry)?.clone().into_bytes())),
+                )
+            }
+            false => (
+                "Secret",
+                named(&observed.user_secrets, name).and_then(|it| objects::entry(it, entry)),
+            ),
+        };
+        (value.filter(|value| (reference.fits)(value))).ok_or_else(|| {
             format!(
-                "{field}: Secret {namespace}/{secret} must exist and hold {wanted} under {entry:?}"
+                "{field}: {kind} {namespace}/{name} must exist and hold {wanted} under {entry:?}"
             )
         })
     };
     Ok(Settings {
         certificate_lifetime: observed.certificate_lifetime,
-        ..Settings::of(&observed.cluster.spec, release.version, read)?
+        ..Settings::of(&observed.cluster, release.version, &read)?
     })
 }
 
@@ -268,7 +303,23 @@ pub fn provision(
     } = prepared;
     let cluster = &observed.cluster;
     checks::reachable(&site, &settings).map_err(Stop::Invalid)?;
+    let endpoint = &site.api_server;
+    let called = [
+        &endpoint.published.host,
+        &endpoint.internal.host,
+        "kubernetes.default.svc",
+        "kubernetes.default.svc.cluster.local",
+    ];
+    (settings.options.check_named_certificates(&called)).map_err(Stop::Invalid)?;
     let mut keys = stored.complete(&settings, &site, now)?;
+    let components = components(&settings, &site, &keys);
+    refuse_overrides(&settings.options, &components).map_err(Stop::Invalid)?;
+    if !status::is_published(cluster) {
+        // Nothing runs yet that a refused setting could take down.
+        for role in Role::ALL {
+            trial::accept(&mut keys, &settings, role);
+        }
+    }
     if status::is_published(cluster) {
         let ids = [
             (keys::INFRA_ID, &cluster.spec.infra_id),
@@ -283,7 +334,7 @@ pub fn provision(
         return Ok(Stage::Write(keys::store(observed, &keys)));
     }
     Ok(Stage::Done(Desired {
-        components: components(&settings, &site, &keys),
+        components,
         is_upgrade: release::is_upgrade(cluster, &release),
         is_published: status::is_published(cluster),
         plane,

@@ -1,10 +1,12 @@
 //! What one reconcile has done and found, from which both its next step and the status follow.
 
-use hostel_api::version::KubeVersion;
+use std::collections::BTreeMap;
+
+use hostel_api::{hosted_cluster::controls::Rotated, version::KubeVersion};
 use hostel_reconcile::ConnectError;
 use jiff::Timestamp;
 
-use super::Step;
+use super::{Step, rotation::Rotating};
 use crate::{Address, ComponentState, PkiError, Role, RuntimeError};
 
 /// Why a reconcile ended early.
@@ -48,6 +50,11 @@ pub struct Progress {
     /// When certificates ended that could not be renewed.
     pub expired: Option<Timestamp>,
     pub add_ons_installed: bool,
+    pub has_custom_kubeconfig: Option<bool>,
+    /// The rotations under way. Without news, the last finding stands.
+    pub rotating: Option<BTreeMap<Rotated, Rotating>>,
+    /// The requests for rotations that have been carried out.
+    pub rotated: BTreeMap<String, String>,
     /// The steps that have been taken.
     pub(super) done: Vec<Step>,
     /// While a restore loads etcd, whether all other components have ended.

@@ -6,7 +6,7 @@ use hostel_api::{
     conditions::{self, AS_EXPECTED, Conditions},
     hosted_cluster::{
         ApiEndpoint, HostedCluster, HostedClusterStatus, LocalRef, ResolvedRelease, UpdateHistory,
-        UpdateState, VersionStatus, recovery,
+        UpdateState, VersionStatus, controls, recovery,
     },
     pause::Pause,
     version::KubeVersion,
@@ -27,6 +27,13 @@ pub(crate) fn is_published(cluster: &HostedCluster) -> bool {
 pub(crate) fn kubeconfig_name(cluster: &HostedCluster) -> String {
     format!(
         "{}-admin-kubeconfig",
+        cluster.metadata.name.as_deref().unwrap_or_default()
+    )
+}
+
+pub(crate) fn custom_kubeconfig_name(cluster: &HostedCluster) -> String {
+    format!(
+        "{}-custom-admin-kubeconfig",
         cluster.metadata.name.as_deref().unwrap_or_default()
     )
 }
@@ -68,6 +75,10 @@ pub(crate) fn status(
     if available {
         status.kubeconfig = Some(LocalRef::new(kubeconfig_name(cluster)));
     }
+    if let Some(has_one) = seen.has_custom_kubeconfig.filter(|_| available) {
+        status.custom_kubeconfig = has_one.then(|| LocalRef::new(custom_kubeconfig_name(cluster)));
+    }
+    status.rotated.extend(seen.rotated.clone());
     if let Some(address) = &seen.api_server {
         status.control_plane_endpoint = Some(ApiEndpoint {
             host: address.host.clone(),
@@ -210,6 +221,13 @@ pub(crate) fn status(
             AS_EXPECTED,
             format!("installing {}", cluster.spec.release.image),
         ),
+    }
+    if let Some(all) = &seen.rotating {
+        let message = Vec::from_iter(all.values().map(|it| it.message.as_str())).join(". ");
+        match all.values().min_by_key(|it| it.reason == controls::OVERLAP) {
+            Some(busiest) => list.set(controls::ROTATING, true, busiest.reason, message),
+            None => list.remove(controls::ROTATING),
+        }
     }
     let (reason, message) = pause.explain("the cluster");
     if cluster.is_restoring() {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use hostel_api::hosted_cluster::controls::OVERLAP;
 use hostel_reconcile::{Plan, Write};
 use kube::ResourceExt;
 
@@ -33,6 +34,8 @@ pub enum Step {
     /// Ends every component but etcd.
     StopClients,
     Run(Role),
+    /// Takes the place of `Run` while the component has settings that it has not taken before.
+    Try(Role),
     /// Lets etcd be compacted and defragmented.
     MaintainEtcd,
     /// Writes what users and the other controllers need to reach the cluster.
@@ -42,6 +45,8 @@ pub enum Step {
     /// Reads the UID of the cluster's namespace `kube-system`.
     IdentifyData,
     InstallAddOns,
+    /// Ends the phases of rotations that have all that they need.
+    Rotate,
     /// Nothing more can be done until then.
     Wait(Duration),
 }
@@ -51,7 +56,10 @@ impl Desired {
     pub fn next_step(&self, progress: &mut Progress) -> Step {
         let step = match self.keys.restore().loading {
             true => self.while_loading(progress),
-            false => self.while_serving(progress),
+            false => match self.while_serving(progress) {
+                Step::Run(role) if self.needs_trial(role) => Step::Try(role),
+                step => step,
+            },
         };
         progress.done.push(step);
         step
@@ -72,6 +80,13 @@ impl Desired {
         let is_managed = self.settings.external_etcd.is_none();
         let Some(last) = progress.done.last() else {
             progress.replicated = self.site.orchestrated && self.plane.highly_available;
+            let restarting = |it| {
+                (
+                    it,
+                    self.describe_rotation(it, "waiting for the components to restart"),
+                )
+            };
+            progress.rotating = Some(self.rotations().map(restarting).collect());
             return Step::Run(Role::Etcd);
         };
         match *last {
@@ -87,6 +102,7 @@ impl Desired {
             Step::Run(Role::Etcd) | Step::MaintainEtcd => Step::Run(Role::ApiServer),
             Step::Run(Role::ApiServer) => {
                 progress.version = Some(self.settings.version);
+                progress.rotated = self.keys.finished_rotations();
                 Step::PublishAccess
             }
             Step::PublishAccess => Step::Probe(if all_run { START_GRACE } else { Duration::ZERO }),
@@ -114,18 +130,51 @@ impl Desired {
                 } else {
                     HEALTH_INTERVAL
                 });
+                let is_settled = progress.all_started
+                    && progress.all_run(|role| role != Role::CloudControllerManager);
+                if is_settled && self.rotations().next().is_some() {
+                    return Step::Rotate;
+                }
                 next.filter(|_| may_follow).map_or(rest, Step::Run)
             }
-            Step::StopClients | Step::Wait(_) => Step::Wait(HEALTH_INTERVAL),
+            Step::Rotate => {
+                let is_busy =
+                    (progress.rotating.iter().flatten()).any(|(_, it)| it.reason != OVERLAP);
+                Step::Wait(if is_busy {
+                    CHANGING_INTERVAL
+                } else {
+                    HEALTH_INTERVAL
+                })
+            }
+            Step::StopClients | Step::Try(_) | Step::Wait(_) => Step::Wait(HEALTH_INTERVAL),
         }
     }
 
     pub fn access(&self, observed: &Observed) -> Plan {
         let cluster = &observed.cluster;
         let mut plan = Plan::default();
-        let kubeconfig = objects::admin_kubeconfig(cluster, &self.keys, &self.site);
-        plan.ordered
-            .push(Write::apply(kubeconfig, observed.kubeconfig.as_deref()));
+        for (wanted, live) in [
+            (
+                Some(objects::operator_kubeconfig(cluster, self)),
+                &observed.operator_kubeconfig,
+            ),
+            (
+                Some(objects::admin_kubeconfig(cluster, self)),
+                &observed.kubeconfig,
+            ),
+            (
+                objects::custom_kubeconfig(cluster, self),
+                &observed.custom_kubeconfig,
+            ),
+        ] {
+            match wanted {
+                Some(wanted) => plan.ordered.push(Write::apply(wanted, live.as_deref())),
+                None => plan.ordered.delete(
+                    live.iter()
+                        .filter(|it| objects::belongs_to(&***it, cluster)),
+                ),
+            }
+        }
         let authority = objects::cluster_ca(cluster, &self.keys);
         plan.ordered
             .push(Write::apply(authority, observed.cluster_ca.as_deref()));
@@ -139,8 +188,11 @@ impl Desired {
 
     /// The operator's own way in, which it needs before the cluster is published.
     pub fn kubeconfig(&self, observed: &Observed) -> String {
-        self.keys
-            .internal_kubeconfig(&observed.cluster.name_any(), &self.site)
+        self.keys.kubeconfig(
+            &observed.cluster.name_any(),
+            "operator",
+            &self.site.api_server.internal,
+        )
     }
 
     /// Judges an etcd of the user's by the UID of `kube-system`. hostel cannot keep that etcd from

@@ -74,7 +74,10 @@ pub fn plan(observed: &Observed, remains: &Remains, now: Timestamp) -> Option<Pl
         Vec::new()
     } else {
         let failure = remains.removal.clone()?.err();
-        let kubeconfig = observed.kubeconfig.iter();
+        let kubeconfig = observed
+            .kubeconfig
+            .iter()
+            .chain(&observed.custom_kubeconfig);
         plan.ordered
             .delete(kubeconfig.filter(|it| objects::belongs_to(&***it, cluster)));
         (observed.namespace.iter()).for_each(|it| writes.delete_guarded(it));

@@ -17,7 +17,7 @@ use super::{
     etcd_version::{self, EtcdVersion},
     health, labelled,
     publish::DIRECTORY,
-    workloads::{FILES_SUFFIX, metadata_of, mount, selector, template},
+    workloads::{FILES_SUFFIX, REVISION, metadata_of, mount, selector, template},
 };
 use crate::{
     Component, ComponentState, Membership, Plane, Role, StoredData, objects,
@@ -225,7 +225,19 @@ impl PodRuntime {
         ) && !(is_formed && others.contains(&ComponentState::Starting));
         // Members restart one at a time, and never at the cost of the quorum.
         let live = self.members.get(&plane.name, name);
-        if others_run || live.is_none() || needs_repair {
+        let running = live.as_ref().and_then(|it| {
+            it.spec
+                .as_ref()?
+                .template
+                .metadata
+                .as_ref()?
+                .annotations
+                .as_ref()?
+                .get(REVISION)
+                .cloned()
+        });
+        let may_restart = others_run || live.is_none() || needs_repair;
+        if may_restart {
             let mut options = self.options.clone();
             // A new release of hostel is no reason to restart a member that was seeded long ago.
             if let Some(image) = live
@@ -258,7 +270,20 @@ impl PodRuntime {
         if !is_formed && others_run && state == ComponentState::Running {
             mark_formed().await?;
         }
-        Ok(state)
+        // Reported as running, it would let a rotation go on to keys that it does not have yet.
+        let waits = !may_restart && running != Some(component.files.revision());
+        let others_start = others.contains(&ComponentState::Starting);
+        Ok(
+            if waits
+                && others_start
+                && state == ComponentState::Running
+                && membership.keys.is_rotating()
+            {
+                ComponentState::Starting
+            } else {
+                state
+            },
+        )
     }
 
     fn has_members_from_before(&self, plane: &Plane, membership: &Membership) -> bool {

@@ -41,8 +41,16 @@ pub(super) fn of_deployment(
         status.updated_replicas,
         status.ready_replicas,
     ];
-    let settled =
-        status.observed_generation >= deployment.metadata.generation && counts == [wanted; 3];
+    // A copy that is ending still serves, with its old keys, until its grace period is over.
+    let still_serves = |pod: &Arc<Pod>| {
+        pod.metadata
+            .deletion_timestamp
+            .as_ref()
+            .is_some_and(|end| now < end.0)
+    };
+    let settled = status.observed_generation >= deployment.metadata.generation
+        && counts == [wanted; 3]
+        && !pods.iter().any(still_serves);
     judge(settled, pods, now)
 }
 

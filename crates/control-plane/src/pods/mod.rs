@@ -1,5 +1,6 @@
 //! Control planes as pods of the management cluster, each in its own namespace.
 
+mod egress;
 mod etcd;
 mod etcd_version;
 mod health;
@@ -7,6 +8,7 @@ mod policies;
 mod publish;
 #[cfg(test)]
 mod tests;
+mod trial;
 mod workloads;
 
 use async_trait::async_trait;
@@ -16,7 +18,7 @@ use ipnet::Ipv4Net;
 use jiff::Timestamp;
 use k8s_openapi::api::{
     apps::v1::{Deployment, StatefulSet},
-    core::v1::{ConfigMap, PersistentVolumeClaim, Pod, Secret, Service},
+    core::v1::{ConfigMap, Node, PersistentVolumeClaim, Pod, Secret, Service},
     networking::v1::NetworkPolicy,
     policy::v1::PodDisruptionBudget,
     storage::v1::StorageClass,
@@ -27,10 +29,10 @@ use std::sync::Arc;
 
 pub use self::etcd::data_in_claims;
 pub(crate) use self::publish::site;
-pub(crate) use self::workloads::template;
+pub(crate) use self::workloads::{OFFICIAL_REGISTRY, template};
 use crate::{
-    CONTROLLER, Component, ComponentState, Files, Keys, Plane, Role, Runtime, RuntimeError, Site,
-    StoredData, add_ons, objects,
+    AddOnImages, CONTROLLER, Component, ComponentState, Files, Keys, Plane, Role, Runtime,
+    RuntimeError, Site, StoredData, Verdict, add_ons, objects,
 };
 
 /// Label with the role.
@@ -41,7 +43,6 @@ const INSTANCE: &str = "hostel.dev/instance";
 const FILES: &str = "hostel.dev/files";
 /// Earlier API servers cannot open their probes alone to anonymous requests.
 const OLDEST_MINOR: u32 = 32;
-const DNS_IMAGE: &str = "coredns/coredns:v1.14.2";
 
 type Result<T, E = RuntimeError> = std::result::Result<T, E>;
 
@@ -73,6 +74,7 @@ pub struct PodRuntime {
     budgets: Cache<PodDisruptionBudget>,
     policies: Cache<NetworkPolicy>,
     storage_classes: Cache<StorageClass>,
+    nodes: Cache<Node>,
 }
 
 fn metadata(plane: &Plane, name: &str) -> ObjectMeta {
@@ -103,6 +105,7 @@ impl PodRuntime {
             budgets: management.cache_where(ours()),
             policies: management.cache_where(ours()),
             storage_classes: management.cache(),
+            nodes: management.cache(),
             management,
         }
     }
@@ -119,6 +122,7 @@ impl PodRuntime {
             self.budgets.ready(),
             self.policies.ready(),
             self.storage_classes.ready(),
+            self.nodes.ready(),
         );
     }
 
@@ -189,9 +193,12 @@ impl Runtime for PodRuntime {
         None
     }
 
-    fn dns_image(&self, plane: &Plane) -> String {
-        let official = || format!("{}/{DNS_IMAGE}", workloads::registry(plane, &self.options));
-        self.options.dns_image.clone().unwrap_or_else(official)
+    fn add_on_images(&self, plane: &Plane) -> AddOnImages {
+        let official = AddOnImages::official(Some(workloads::registry(plane, &self.options)));
+        AddOnImages {
+            dns: self.options.dns_image.clone().unwrap_or(official.dns),
+            ..official
+        }
     }
 
     async fn site(&self, plane: &Plane) -> Result<Site> {
@@ -199,13 +206,20 @@ impl Runtime for PodRuntime {
         for policy in policies::network_policies(plane, &self.options.operator_namespace) {
             self.apply(&self.policies, policy).await?;
         }
+        self.apply(&self.policies, egress::policy(plane, &self.nodes.all()))
+            .await?;
         if let Some(secret) = workloads::pull_secret(plane) {
             self.apply(&self.secrets, secret).await?;
         }
         self.publish(plane).await
     }
 
+    async fn try_out(&self, plane: &Plane, component: &Component) -> Result<Verdict> {
+        self.run_trial(plane, component).await
+    }
+
     async fn run(&self, plane: &Plane, component: &Component) -> Result<ComponentState> {
+        self.end_trial(plane, component.role).await?;
         self.deliver_files(plane, &component.name(), &component.files)
             .await?;
         if plane.highly_available {

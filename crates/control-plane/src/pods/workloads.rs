@@ -22,7 +22,7 @@ use crate::{
     components::{CONTROLLER_HEALTH_PORT, ETCD_HEALTH_PORT},
 };
 
-const OFFICIAL_REGISTRY: &str = "registry.k8s.io";
+pub(crate) const OFFICIAL_REGISTRY: &str = "registry.k8s.io";
 const PULL_SECRET: &str = "pull-secret";
 const USER: i64 = 65532;
 
@@ -107,6 +107,9 @@ pub(crate) fn template(
             .labels
             .unwrap_or_default(),
     );
+    if role == Role::ApiServer {
+        labels.insert(super::egress::CONFINED.to_owned(), "true".to_owned());
+    }
     if matches!(role, Role::ApiServer | Role::Tunnel) {
         labels.insert(PUBLISHED.to_owned(), "true".to_owned());
     }

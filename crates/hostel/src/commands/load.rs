@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context as _, Result, ensure};
-use hostel_api::hosted_cluster::HostedCluster;
+
 use hostel_api::names::control_plane_namespace;
 use serde::Serialize;
 
 use super::create::manifests::DEFAULT_NAMESPACE;
-use crate::context::{Context, Intent};
+use crate::context::{Context, Intent, find_cluster};
 use crate::local_plane::LocalPlane;
 use crate::output::OutputArgs;
 
@@ -56,10 +56,7 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
         output,
     } = args.what;
     let management = context.management(Intent::Change).await?;
-    let cluster = management.get::<HostedCluster>(&namespace, &name).await?;
-    let cluster = cluster.with_context(|| {
-        format!("there is no cluster {namespace}/{name}; `hostel status` lists them")
-    })?;
+    let cluster = find_cluster(&management, &namespace, &name).await?;
     let platform = cluster.spec.platform.type_;
     ensure!(
         platform.describe().needs_local_runtime,

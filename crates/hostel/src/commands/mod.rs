@@ -8,11 +8,13 @@ mod down;
 pub mod fuzzing;
 mod install;
 mod load;
+mod logs;
 pub mod node;
 mod numa;
 mod operator;
 mod plan;
 mod restore;
+mod rotate;
 mod scaler;
 mod status;
 mod supervise;
@@ -30,8 +32,10 @@ pub enum Command {
     Up(up::Args),
     Down(down::Args),
     Status(status::Args),
+    Logs(logs::Args),
     Create(create::Args),
     Destroy(destroy::Args),
+    Rotate(rotate::Args),
     Plan(plan::Args),
     Tuning(tuning::Args),
     Load(load::Args),
@@ -61,6 +65,8 @@ impl Command {
             Self::Status(args) => status::run(args, context).await,
             Self::Create(args) => create::run(args, context).await,
             Self::Destroy(args) => destroy::run(args, context).await,
+            Self::Logs(args) => logs::run(args, context).await,
+            Self::Rotate(args) => rotate::run(args, context).await,
             Self::Plan(args) => plan::run(args, context).await,
             Self::Tuning(args) => tuning::run(args),
             Self::Load(args) => load::run(args, context).await,

@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, path::PathBuf, process::ExitCode};
 
 use anyhow::{Context as _, Result};
-use hostel_tunnel::{KeyFiles, Server};
+use hostel_tunnel::{KeyFiles, Members, Server};
 use ipnet::IpNet;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::{
@@ -38,6 +38,9 @@ pub struct Args {
     /// A name that resolves to all replicas, or the address of one; may be repeated
     #[arg(long, value_name = "HOST:PORT", value_parser = host_and_port)]
     peers: Vec<String>,
+    /// The cluster's API server. With it, only nodes that have a Node there are admitted
+    #[arg(long, value_name = "HOST:PORT", value_parser = host_and_port)]
+    api_server: Option<String>,
 }
 
 fn host_and_port(text: &str) -> Result<String, &'static str> {
@@ -64,8 +67,16 @@ pub async fn run(args: Args, _: &Context) -> Result<ExitCode> {
         .await
         .with_context(|| format!("cannot listen on {}", args.listen))?;
     tracing::info!("listening on {}", listener.local_addr()?);
+    let (members, admitted) = watch::channel(Members::default());
+    let follow_nodes = async {
+        match &args.api_server {
+            Some(address) => Members::follow(&members, address, &files).await,
+            None => std::future::pending().await,
+        }
+    };
     tokio::select! {
-        never = Server::new(tls, args.cluster_network, args.peers).serve(listener) => match never {},
+        never = follow_nodes => match never {},
+        never = Server::new(tls, admitted, args.cluster_network, args.peers).serve(listener) => match never {},
         never = files.follow(&renewed) => match never {},
         _ = terminate.recv() => Ok(ExitCode::SUCCESS),
     }

@@ -25,6 +25,7 @@ mod scaling;
 mod shards;
 mod simulated;
 mod standalone_scaler;
+mod team;
 mod tuning;
 mod tunnel;
 mod two_clusters;

@@ -1,6 +1,6 @@
 //! The way from the API server back to nodes, and between nodes that share no link.
 
-mod network;
+pub mod network;
 mod routed;
 mod webhook;
 
@@ -50,7 +50,11 @@ fn the_api_server_reaches_nodes_that_accept_no_connection_and_share_no_link() {
 /// Closes the kubelet's port of every node of `guest` to other machines, for good, and shows that
 /// logs, exec, port forwarding, a webhook and an aggregated API work. Leaves pod `web` running.
 pub async fn reaches_into(host: &Host, guest: &Cluster) {
-    let nodes = guest.api.list::<Node>(Filter::default()).await.unwrap();
+    let nodes = guest
+        .api
+        .list::<Node>(Filter::labels("!hostel.dev/simulated"))
+        .await
+        .unwrap();
     for node in &nodes {
         close_kubelet_port(host, guest, node).await;
     }

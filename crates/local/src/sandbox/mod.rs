@@ -24,6 +24,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::cgroups::check as check_cgroups;
 use crate::{
+    add_ons,
     home::{self, Home},
     network::Network,
     node_error::NodeError,
@@ -55,7 +56,7 @@ pub struct Spec {
     pub read_only: Vec<PathBuf>,
     /// The host directory of archives to import.
     pub images: Option<PathBuf>,
-    /// Makes it a virtual machine, which runs what its disk and its user data say, and sees only `images`.
+    /// Makes it a virtual machine, which runs what its disk and its user data say, and sees only `images` and the cluster's volumes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub vm: Option<LocalVm>,
 }
@@ -100,6 +101,23 @@ impl Sandbox {
             .collect())
     }
 
+    pub(crate) fn addresses(home: &Home) -> Result<Vec<Ipv4Addr>, NodeError> {
+        Ok(Self::all(home)?
+            .iter()
+            .filter_map(|it| it.address().ok().flatten())
+            .collect())
+    }
+
+    /// The volumes of the cluster whose images it sees, if any.
+    fn volumes(&self, spec: &Spec) -> Result<Option<PathBuf>, Error> {
+        let Some(plane) = spec.images.as_ref().and_then(|it| it.file_name()) else {
+            return Ok(None);
+        };
+        let directory = add_ons::volumes(&self.home, &plane.to_string_lossy());
+        fs::create_dir_all(&directory).on("make", &directory)?;
+        Ok(Some(directory))
+    }
+
     /// Gives the sandbox a disk and an address unless it has them, and returns the address.
     pub async fn create(&self, spec: Spec) -> Result<Ipv4Addr, NodeError> {
         let _lock = self.home.lock("addresses").await?;
@@ -107,10 +125,11 @@ impl Sandbox {
             return Ok(address);
         }
         let network = Network::load(&self.home)?.ok_or(NodeError::NoNetwork)?;
-        let used: Vec<_> = Self::all(&self.home)?
-            .iter()
-            .filter_map(|other| other.address().ok().flatten())
-            .collect();
+        let used = [
+            Self::addresses(&self.home)?,
+            add_ons::Addresses::taken(&self.home)?,
+        ]
+        .concat();
         let address = network.free_address(&self.name, &used)?;
         match spec.vm {
             Some(_) => self.order_disk()?,

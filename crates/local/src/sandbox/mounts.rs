@@ -65,6 +65,11 @@ const KUBELET_EXPECTS: [(&str, &str); 6] = [
 /// to the host. For the same reason the host's tree waits under a name that cannot be guessed.
 pub(super) fn enter(root: &Path, home: &Path, boot: &Boot) -> Result<()> {
     let shown = resolve_sources(boot)?;
+    let volumes = boot
+        .volumes
+        .as_ref()
+        .map(|it| fs::canonicalize(it).on("find", it))
+        .transpose()?;
     let home = fs::canonicalize(home).on("find", home)?;
     let host = Path::new("/").join(format!(".host-{}", uuid::Uuid::new_v4().simple()));
 
@@ -95,6 +100,12 @@ pub(super) fn enter(root: &Path, home: &Path, boot: &Boot) -> Result<()> {
         {
             new("tmpfs", exposed, INERT | MsFlags::MS_RDONLY, "mode=0")?;
         }
+    }
+    if let Some(volumes) = &volumes {
+        bind(
+            &under(&host, volumes),
+            Path::new(hostel_linux::boot::VOLUMES),
+        )?;
     }
     mount_devices()?;
     mount_proc(&boot.kernel_arguments)?;

@@ -42,6 +42,8 @@ pub(super) struct Boot {
     pub groups: Vec<cgroups::Group>,
     /// Host paths, each with the place at which the node sees it.
     pub read_only: Vec<(PathBuf, PathBuf)>,
+    /// The host directory that the node sees, and may write to, as [`boot::VOLUMES`].
+    pub volumes: Option<PathBuf>,
 }
 
 impl Sandbox {
@@ -136,6 +138,7 @@ impl Sandbox {
             kernel_arguments,
             groups,
             read_only,
+            volumes: self.volumes(spec)?,
         };
         if let Some(mut stdin) = init.stdin.take() {
             let json = serde_json::to_vec(&boot).to("encode the boot plan")?;

@@ -135,7 +135,7 @@ impl Sandbox {
     /// Paths are relative to the node's directory.
     fn devices(&self, state: &State, link: &str) -> Result<Vec<String>, Error> {
         let mac = mac_address(state.address);
-        let [images, receipts] = boot::VM_SHARES;
+        let [images, receipts, volumes] = boot::VM_SHARES;
         let share = |tag, path: &str| {
             format!(
                 "local,path={},mount_tag={tag},security_model=mapped-file",
@@ -179,6 +179,14 @@ impl Sandbox {
             devices.push((
                 "-virtfs",
                 share(images, &directory.to_string_lossy()) + ",readonly=on",
+            ));
+        }
+        if let Some(directory) = self.volumes(&state.spec)? {
+            // Owners and modes must be the host's, since nodes in namespaces see the same files.
+            devices.push((
+                "-virtfs",
+                share(volumes, &directory.to_string_lossy())
+                    .replace("=mapped-file", "=passthrough"),
             ));
         }
         Ok(devices

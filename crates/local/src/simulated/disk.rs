@@ -22,6 +22,8 @@ const FORMAT: u32 = 1;
 pub(super) struct Stored {
     pub id: MachineId,
     pub instance_type: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hardware: Option<hostel_api::node_model::Declared>,
     /// Emptied once the payload is fetched.
     pub user_data: String,
     /// What the next boot runs.
@@ -29,6 +31,9 @@ pub(super) struct Stored {
     /// PEM, as is the certificate.
     pub key: Option<String>,
     pub certificate: Option<String>,
+    /// Set by a rotation, in place of the payload's authority.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trust: Option<hostel_trust::Trust>,
 }
 
 /// Cheap to clone.

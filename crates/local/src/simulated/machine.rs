@@ -26,12 +26,12 @@ pub(super) enum Error {
     Request(#[from] hostel_reconcile::Error),
     #[error("cannot make a client: {0}")]
     Connect(#[from] ConnectError),
-    #[error("cannot make a key or certificate request: {0}")]
+    #[error("cannot make a key: {0}")]
     Key(#[from] rcgen::Error),
     #[error("{0} cannot be read")]
     Unreadable(&'static str),
-    #[error("CertificateSigningRequest {0} has not been approved and signed")]
-    NotSigned(String),
+    #[error(transparent)]
+    Certificate(#[from] hostel_trust::RequestError),
 }
 
 /// A connection whose watches end with it, whoever still holds a clone.
@@ -123,6 +123,7 @@ async fn boot(
     }
 
     let own = connection.cache_where(Filter::name(name));
+    let model = node::model(&stored, shape, &image);
     let reboot = Arc::new(Notify::new());
     let machine = PaperMachine {
         node_name: name.clone(),
@@ -141,8 +142,9 @@ async fn boot(
         .unwrap_or_default();
     tokio::select! {
         () = node::keep_alive(connection, &own, name) => {}
-        () = pods::run(connection, &own, name) => {}
+        () = pods::run(connection, &own, name, model) => {}
         () = software => {}
+        followed = identity::follow_trust(disk, connection, &own) => followed?,
         () = reboot.notified() => {}
         () = tokio::time::sleep(until_renewal.max(SHORTEST_SESSION)) => {}
     }

@@ -8,6 +8,7 @@ mod pod_plan;
 mod pods;
 #[cfg(test)]
 mod tests;
+mod zones;
 
 use std::{collections::HashMap, path::PathBuf, sync::Arc};
 
@@ -138,10 +139,12 @@ impl SimulatedProvider {
         let stored = Stored {
             id: request.id.clone(),
             instance_type,
+            hardware: spec.hardware,
             user_data,
             image: None,
             key: None,
             certificate: None,
+            trust: None,
         };
         Disk::create(&self.directory, stored)
             .await

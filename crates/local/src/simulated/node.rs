@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
-use hostel_api::{names, node_model::NodeModel, shapes::Shape};
+use hostel_api::{
+    names,
+    node_model::{NodeModel, NodeSettings},
+    shapes::Shape,
+};
 use hostel_reconcile::{Cache, Connection, Controller, Next, Result};
 use jiff::Timestamp;
 use k8s_openapi::{
@@ -29,6 +33,19 @@ const HEALTHY: [(&str, &str, &str); 4] = [
     ("Ready", "True", "KubeletReady"),
 ];
 
+pub(super) fn model(stored: &Stored, shape: Shape, image: &Image) -> NodeModel {
+    let settings = NodeSettings {
+        kubelet: image.spec.kubelet.clone(),
+        kernel_arguments: image.spec.kernel_arguments.clone(),
+    };
+    NodeModel::simulated(
+        &stored.instance_type,
+        shape,
+        &stored.hardware.clone().unwrap_or_default(),
+        &settings,
+    )
+}
+
 /// The Node that the machine registers, without conditions.
 pub(super) fn describe(stored: &Stored, shape: Shape, image: &Image) -> Node {
     let name = &stored.id.name;
@@ -37,7 +54,7 @@ pub(super) fn describe(stored: &Stored, shape: Shape, image: &Image) -> Node {
         capacity,
         allocatable,
         ..
-    } = NodeModel::simulated(&stored.instance_type, shape);
+    } = model(stored, shape, image);
     labels.insert("kubernetes.io/hostname".to_owned(), name.clone());
     labels.extend(image.registration.labels.clone());
 
@@ -83,8 +100,21 @@ pub(super) fn describe(stored: &Stored, shape: Shape, image: &Image) -> Node {
 pub(super) async fn register(connection: &Connection, mut node: Node) -> Result<()> {
     match connection.get::<Node>("", &node.name_any()).await? {
         Some(existing) => {
+            // Huge pages of an earlier configuration go only if the patch has null for them.
+            let mut status = json!(node.status);
+            let held = existing
+                .status
+                .iter()
+                .flat_map(|it| it.capacity.iter().flatten());
+            for (name, _) in
+                held.filter(|(name, _)| name.starts_with(hostel_api::node_model::HUGE_PAGES))
+            {
+                for amounts in ["capacity", "allocatable"] {
+                    status[amounts][name] = status[amounts][name].clone();
+                }
+            }
             connection
-                .patch_subresource(&existing, "status", json!({"status": node.status}))
+                .patch_subresource(&existing, "status", json!({"status": status}))
                 .await?
         }
         None => {

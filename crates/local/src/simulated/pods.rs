@@ -1,8 +1,8 @@
 //! Reports a simulated Node's pods as a kubelet would.
 
-use std::{collections::HashSet, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
-use hostel_api::reported::is_final;
+use hostel_api::{node_model::NodeModel, numa::SIMULATED_REPORT, reported::is_final};
 use hostel_reconcile::{Cache, Connection, Controller, Filter, Next, ObjectKey};
 use ipnet::IpNet;
 use jiff::Timestamp;
@@ -11,8 +11,10 @@ use kube::{
     Api, ResourceExt,
     api::{DeleteParams, Preconditions},
 };
+use parking_lot::Mutex;
+use serde_json::json;
 
-use super::pod_plan;
+use super::{pod_plan, zones::TopologyManager};
 
 const REQUEST_TIME: Duration = Duration::from_secs(20);
 
@@ -24,7 +26,8 @@ enum Error {
     Delete(String),
 }
 
-pub(super) async fn run(connection: &Connection, own: &Cache<Node>, name: &str) {
+pub(super) async fn run(connection: &Connection, own: &Cache<Node>, name: &str, model: NodeModel) {
+    let topology = TopologyManager::of(model).map(Mutex::new);
     let pods = connection.cache_where::<Pod>(Filter::fields(format!("spec.nodeName={name}")));
     let all = pods.clone();
     // One worker, so that no address is given out twice.
@@ -32,29 +35,44 @@ pub(super) async fn run(connection: &Connection, own: &Cache<Node>, name: &str) 
         .reconciles(&pods)
         .watches_changes(own, move |old, new| {
             let matters = old.and_then(pod_network) != new.and_then(pod_network);
-            (matters.then(|| all.all()).into_iter().flatten()).map(|pod| ObjectKey::of(&*pod))
+            let pods =
+                (matters.then(|| all.all()).into_iter().flatten()).map(|pod| ObjectKey::of(&*pod));
+            // No pod has the empty key. It brings the zones of a node without pods up to date.
+            pods.chain(old.is_none().then(ObjectKey::default))
         })
-        .run(|key| {
-            reconcile(
-                connection,
-                &pods,
-                own.get("", name).as_deref().and_then(pod_network),
-                key,
-            )
-        })
+        .run(|key| reconcile(connection, &pods, own.get("", name), topology.as_ref(), key))
         .await;
 }
 
 async fn reconcile(
     connection: &Connection,
     pods: &Cache<Pod>,
-    network: Option<IpNet>,
+    node: Option<Arc<Node>>,
+    topology: Option<&Mutex<TopologyManager>>,
     key: ObjectKey,
 ) -> Result<Next, Error> {
-    let Some(pod) = pods.find(&key) else {
+    // Read first, so that the topology manager has seen it.
+    let pod = pods.find(&key);
+    let report = topology.map(|it| json!(it.lock().follow(pods.all())).to_string());
+    if let Some(node) = node
+        .as_deref()
+        .filter(|it| it.annotations().get(SIMULATED_REPORT) != report.as_ref())
+    {
+        connection
+            .patch(
+                node,
+                json!({"metadata": {"annotations": {SIMULATED_REPORT: report}}}),
+            )
+            .await?;
+    }
+    let Some(pod) = pod else {
         return Ok(Next::Idle);
     };
-    let (status, wake) = pod_plan::status(&pod, || free_address(pods, network?), Timestamp::now());
+    let address = || free_address(pods, pod_network(node.as_deref()?)?);
+    let (status, wake) = match topology.and_then(|it| it.lock().refusal(&pod)) {
+        Some(refusal) => (refusal, None),
+        None => pod_plan::status(&pod, address, Timestamp::now()),
+    };
     connection.patch_status(&*pod, &status).await?;
     // With no grace period left, only finalizers hold the pod.
     if pod

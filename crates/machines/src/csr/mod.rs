@@ -3,6 +3,7 @@
 //! A request that matches no Machine stays pending and is never denied: its Machine may not know
 //! its addresses yet, and an administrator may want to approve it by hand.
 
+mod members;
 mod obstacles;
 pub(crate) mod review;
 
@@ -19,6 +20,7 @@ use kube::ResourceExt;
 use parking_lot::Mutex;
 use serde_json::json;
 
+use self::members::Members;
 pub use self::obstacles::Obstacles;
 use self::review::{CLIENT_SIGNER, Refusal, SERVING_SIGNER, node_name, review};
 use crate::machine::node::expected_name;
@@ -34,6 +36,7 @@ struct Approver {
     nodes: Cache<Node>,
     requests: Cache<CertificateSigningRequest>,
     obstacles: Obstacles,
+    members: Members,
     /// When each request was first found refused or unsigned, until that has been explained.
     waiting: Mutex<HashMap<ObjectKey, Option<tokio::time::Instant>>>,
 }
@@ -60,7 +63,17 @@ pub async fn run(world: &World, obstacles: &Obstacles) {
         }
     });
     let serve = |guest: Guest| {
+        let has_pod_network = world
+            .clusters
+            .find(&guest.key)
+            .is_some_and(|it| it.spec.has_own_pod_network());
         let approver = Approver {
+            members: Members::new(
+                &guest.connection,
+                &guest.control_plane_namespace,
+                &world.machines,
+                has_pod_network,
+            ),
             namespace: guest.control_plane_namespace,
             machines: world.machines.clone(),
             nodes: guest.connection.cache(),
@@ -81,7 +94,10 @@ pub async fn run(world: &World, obstacles: &Obstacles) {
         );
         async move {
             let approver = &approver;
-            controller.run(|key| approver.reconcile(key)).await
+            tokio::join!(
+                controller.run(|key| approver.reconcile(key)),
+                approver.members.run()
+            );
         }
     };
     world.guests.for_each(serve).await;
@@ -155,7 +171,14 @@ impl Approver {
                     "metadata": {"resourceVersion": request.resource_version()},
                     "status": {"conditions": [approved]},
                 });
-                let approval = self.guest.patch_subresource(&*request, "approval", patch);
+                let approval = async {
+                    self.members
+                        .admit(&node_name(&request.spec).unwrap_or_default())
+                        .await?;
+                    self.guest
+                        .patch_subresource(&*request, "approval", patch)
+                        .await
+                };
                 approval.await.inspect_err(|error| {
                     if !error.is_conflict() {
                         let state = format!("cannot be approved: {}", error.message);

@@ -195,7 +195,7 @@ fn describe_node(observed: &Observed, status: &mut MachineStatus, conditions: &m
         ),
         NodeObservation::Absent => (
             Some(false),
-            "NodeDeleted",
+            condition::NODE_DELETED,
             format!("Node {name} has been deleted"),
         ),
         NodeObservation::Awaited if conditions.get(condition::NODE_HEALTHY).is_some() => return,

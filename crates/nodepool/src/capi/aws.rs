@@ -128,7 +128,7 @@ impl<'a> Aws<'a> {
             instance_metadata_options: Some(MetadataOptions {
                 http_endpoint: text("enabled"),
                 http_protocol_ipv6: text("disabled"),
-                // One more than the default, so that pods can reach the service.
+                // These two are HyperShift's. hostel's provider launches with one hop, and requires tokens.
                 http_put_response_hop_limit: Some(2),
                 http_tokens: text(if imdsv2 { "required" } else { "optional" }),
                 instance_metadata_tags: text("disabled"),
@@ -211,8 +211,8 @@ impl Platform for Aws<'_> {
 
     fn unsupported(&self, _: Option<&Config>) -> Vec<String> {
         let tokens = annotation(&self.pool.metadata, IMDS_TOKENS);
-        let unknown = tokens.filter(|value| !["required", "optional"].contains(value));
-        let unknown = unknown.map(|_| format!("{IMDS_TOKENS} (must be required or optional)"));
+        let unknown = tokens.filter(|value| *value != "required");
+        let unknown = unknown.map(|_| format!("{IMDS_TOKENS} (instances always require IMDSv2)"));
         Vec::from_iter(unknown)
     }
 

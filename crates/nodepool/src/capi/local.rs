@@ -2,6 +2,7 @@
 
 use hostel_api::capi::ObjectRef;
 use hostel_api::infra::LocalMachineTemplate;
+use hostel_api::node_model::Declared;
 use hostel_api::node_pool::{Arch, LocalPlatform, LocalVm, NodePool};
 use hostel_api::shapes;
 use hostel_reconcile::{Write, Writes};
@@ -97,6 +98,9 @@ impl Platform for Local<'_> {
         writes.push(Write::ensure(live.as_ref(), new, |template| {
             let spec = &mut template.spec.template.spec;
             spec.simulated = self.options.simulated;
+            // It is no part of the name, so it reaches new nodes and replaces none.
+            spec.hardware = Some(Declared::on(self.pool))
+                .filter(|it| spec.simulated && *it != Declared::default());
             // The name is the same for every spelling, so the first one stays.
             spec.vm = spec.vm.take().or(self.options.vm.clone());
             spec.instance_type = self.simulated_type().map(str::to_owned);

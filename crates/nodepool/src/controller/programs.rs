@@ -19,7 +19,7 @@ use tokio::{
     time::{Instant, sleep, timeout_at},
 };
 
-use crate::{ignition::check_arch, planner::Programs};
+use crate::planner::Programs;
 
 /// Programs in the cache are found well within this, so a pool does not report a download of them.
 const LOOKUP_TIME: Duration = Duration::from_secs(2);
@@ -62,7 +62,7 @@ impl Fetcher {
         let (Some(toolchain), Ok(Release { version, .. })) = (toolchain, release) else {
             return Programs::Available;
         };
-        if let Err(problem) = check_arch(pool) {
+        if let Err(problem) = pool.check_arch() {
             return Programs::Unavailable(problem);
         }
         let (mut state, began) = {

@@ -48,11 +48,6 @@ pub(super) fn node_spec(
             "service network {services:?} has no room for the cluster's DNS address"
         ))
     })?;
-    let network_type = cluster
-        .spec
-        .networking
-        .as_ref()
-        .and_then(|networking| networking.network_type.as_deref());
     Ok(NodeSpec {
         version: V1,
         pool: token.pool.to_string(),
@@ -64,7 +59,7 @@ pub(super) fn node_spec(
         cluster_domain: "cluster.local".to_owned(),
         pod_cidr: cluster.spec.cluster_network().to_owned(),
         service_cidr: services.to_owned(),
-        manage_pod_network: network_type != Some("Other"),
+        manage_pod_network: cluster.spec.has_own_pod_network(),
         // Rendering fills in the rest from the revision.
         kernel_arguments: Vec::new(),
         real_time_kernel: false,

@@ -31,7 +31,7 @@ use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use tokio::net::TcpListener;
 
 pub use self::listener::{Tls, TlsError, bind};
-pub(crate) use self::programs::check_arch;
+
 use self::{
     body::Body,
     catalog::{Catalog, Entry},

@@ -3,7 +3,6 @@
 use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 
 use hostel_api::{
-    node_model::own_arch,
     node_pool::NodePool,
     platform::{Hardware, ProgramSource},
     version::KubeVersion,
@@ -62,7 +61,7 @@ impl BinaryCache {
         else {
             return Ok(None);
         };
-        check_arch(pool).map_err(Obstacle::InvalidConfig)?;
+        pool.check_arch().map_err(Obstacle::InvalidConfig)?;
         let mut bundles = self.bundles.lock();
         let obstacle = match bundles.versions.get(&version).cloned() {
             Some(Supply::Ready(software)) => return Ok(Some(for_pool(software, pool))),
@@ -81,19 +80,6 @@ impl BinaryCache {
         while tasks.try_join_next().is_some() {}
         tasks.spawn(fetch(toolchain.clone(), version, Arc::clone(&self.bundles)));
         Err(obstacle)
-    }
-}
-
-/// Refuses a pool on AWS that could not run the operator's own programs.
-pub(crate) fn check_arch(pool: &NodePool) -> Result<(), String> {
-    let own = own_arch();
-    match pool.spec.arch.as_str() {
-        arch if arch != own && pool.hardware().programs() == ProgramSource::IgnitionServer => {
-            Err(format!(
-                "spec.arch is {arch}, but the operator has programs only for its own architecture, {own}"
-            ))
-        }
-        _ => Ok(()),
     }
 }
 

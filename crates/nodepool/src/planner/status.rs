@@ -161,6 +161,7 @@ impl Choice<'_> {
         }
         fields.extend(crate::guest::Marks::of(scope.pool).problems);
         fields.extend(health::unreadable_overrides(scope));
+        fields.extend(hostel_api::node_model::Declared::read(scope.pool).1);
         fields.extend(config.iter().flat_map(|config| config.unsupported.clone()));
         fields.extend(scope.platform.unsupported(config));
         fields.extend(annotations::without_effect_on_pool(&scope.pool.metadata));

@@ -7,6 +7,7 @@ pub mod fuzzing;
 mod kubelet;
 mod machine;
 mod report;
+pub(crate) mod simulated;
 #[cfg(test)]
 mod tests;
 
@@ -29,10 +30,10 @@ pub use self::{
 };
 use self::{kubelet::Kubelet, machine::Machine};
 use crate::objects::OWNER;
+pub use hostel_api::numa::{POLICY_ATTRIBUTE, SCOPE_ATTRIBUTE};
 
 pub const FINGERPRINT_ATTRIBUTE: &str = "nodeTopologyPodsFingerprint";
-pub const POLICY_ATTRIBUTE: &str = "topologyManagerPolicy";
-pub const SCOPE_ATTRIBUTE: &str = "topologyManagerScope";
+
 /// Label on an exporter's objects and on its reports.
 pub const POOL_LABEL: &str = "hostel.dev/numa-pool";
 const FINGERPRINT_ANNOTATION: &str = "topology.node.k8s.io/fingerprint";
@@ -143,7 +144,7 @@ impl Exporter {
             let found = found.ok_or_else(|| Error::NoNode(node.clone()))?;
             self.owner = found.owner_ref(&());
         }
-        self.mark(&mut report);
+        mark(&mut report, self.owner.clone(), self.options.pool.clone());
         if self
             .cluster
             .apply(&report, live.as_deref())
@@ -153,21 +154,6 @@ impl Exporter {
             tracing::debug!("published a report");
         }
         Ok((machine, report))
-    }
-
-    fn mark(&self, report: &mut NodeResourceTopology) {
-        report.owner_references_mut().extend(self.owner.clone());
-        let pool = self.options.pool.clone();
-        let labels = report.labels_mut();
-        labels.insert(MANAGED_BY.to_owned(), OWNER.to_owned());
-        labels.extend(pool.map(|pool| (POOL_LABEL.to_owned(), pool)));
-        let mut attributes = report.spec.attributes.iter();
-        if let Some(found) = attributes.find(|it| it.name == FINGERPRINT_ATTRIBUTE) {
-            let value = found.value.clone();
-            report
-                .annotations_mut()
-                .insert(FINGERPRINT_ANNOTATION.to_owned(), value);
-        }
     }
 
     /// Returns when there is a reason for another report.
@@ -222,4 +208,18 @@ async fn observe(
         &options.config,
         options.fingerprinting,
     ))
+}
+
+fn mark(report: &mut NodeResourceTopology, owner: Option<OwnerReference>, pool: Option<String>) {
+    report.owner_references_mut().extend(owner);
+    let labels = report.labels_mut();
+    labels.insert(MANAGED_BY.to_owned(), OWNER.to_owned());
+    labels.extend(pool.map(|pool| (POOL_LABEL.to_owned(), pool)));
+    let mut attributes = report.spec.attributes.iter();
+    if let Some(found) = attributes.find(|it| it.name == FINGERPRINT_ATTRIBUTE) {
+        let value = found.value.clone();
+        report
+            .annotations_mut()
+            .insert(FINGERPRINT_ANNOTATION.to_owned(), value);
+    }
 }

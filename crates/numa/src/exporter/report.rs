@@ -12,7 +12,7 @@ use super::{
 };
 
 const CPU: &str = "cpu";
-const METHOD_ATTRIBUTE: &str = "nodeTopologyPodsFingerprintMethod";
+pub(super) const METHOD_ATTRIBUTE: &str = "nodeTopologyPodsFingerprintMethod";
 
 /// What some containers hold, or what the kubelet may give out.
 #[derive(Default)]

@@ -7,16 +7,22 @@ mod workload;
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use hostel_api::numa::{NumaOperator, OPERATOR_NAME};
+use hostel_api::numa::{NodeResourceTopology, NumaOperator, OPERATOR_NAME};
 use hostel_reconcile::{Cache, Connection, Controller, Next, Object, ObjectKey};
 use jiff::Timestamp;
-use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::ConfigMap};
-use kube::{Resource, ResourceExt};
+use k8s_openapi::api::{
+    apps::v1::DaemonSet,
+    core::v1::{ConfigMap, Node},
+};
+use kube::{
+    Resource, ResourceExt,
+    core::{Selector, SelectorExt},
+};
 
 use self::{check::Settings, status::Served};
 use crate::{
     Error, Image,
-    exporter::POOL_LABEL,
+    exporter::{POOL_LABEL, simulated},
     objects::{Report, Site, of_exporters},
     platform::{Platform, Pool, invalid},
     progress::{Fault, INTERNAL_ERROR},
@@ -34,6 +40,7 @@ struct Reconciler<'a> {
     daemon_sets: Cache<DaemonSet>,
     config_maps: Cache<ConfigMap>,
     reports: Cache<Report>,
+    nodes: Cache<Node>,
 }
 
 pub(crate) async fn serve(
@@ -53,8 +60,15 @@ pub(crate) async fn serve(
         daemon_sets: cluster.cache_where(ours.clone().in_namespace(namespace)),
         config_maps: cluster.cache_where(ours.clone().in_namespace(namespace)),
         reports: cluster.cache_where(ours),
+        nodes: cluster.cache(),
     };
     let Singleton { wake, queue, .. } = &reconciler.operators;
+    let on_report = Arc::clone(wake);
+    reconciler.nodes.on_change(move |old, new| {
+        if old.and_then(simulated::note_of) != new.and_then(simulated::note_of) {
+            on_report();
+        }
+    });
     tokio::join!(
         platform.follow(wake),
         follow(&reconciler.daemon_sets, wake),
@@ -155,6 +169,7 @@ impl Reconciler<'_> {
                 }
                 applied => applied?,
             };
+            self.report_for_simulated_nodes(pool).await?;
             served.push(Served {
                 pool: pool.clone(),
                 config: settings.config.clone(),
@@ -169,6 +184,27 @@ impl Reconciler<'_> {
         self.prune(&self.config_maps, &kept).await?;
         self.prune(&self.reports, &kept).await?;
         Ok(Ok(served))
+    }
+
+    async fn report_for_simulated_nodes(&self, pool: &Pool) -> Result<(), Error> {
+        let Ok(members) = Selector::try_from(pool.nodes.clone()) else {
+            return Ok(());
+        };
+        for node in self
+            .nodes
+            .all()
+            .iter()
+            .filter(|it| members.matches(it.labels()))
+        {
+            if let Some(report) = simulated::report(node, workload::pool_label(&pool.name)) {
+                // Whole reports are watched only in a cluster that has such nodes.
+                let live = self
+                    .cluster
+                    .cache_where::<NodeResourceTopology>(of_exporters());
+                self.apply(&live, report).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Returns the object as it now is.

@@ -99,7 +99,7 @@ fn only_what_evicts_pods_is_disruptive() {
 
 #[test]
 fn what_has_no_effect_is_named() {
-    const ANNOTATION: &str = "hypershift.openshift.io/kube-apiserver-max-requests-inflight";
+    const ANNOTATION: &str = "hypershift.openshift.io/disable-profiling";
     let edited =
         cluster(json!({"configuration": {"scheduler": {"profile": "HighNodeUtilization"}}}));
     let edited = patched(

@@ -102,7 +102,12 @@ impl Cache<HostedCluster> {
         self.index("kubeconfig", |cluster| {
             let secret = (cluster.status.as_ref()).and_then(|status| status.kubeconfig.as_ref());
             let namespace = cluster.namespace().unwrap_or_default();
-            Vec::from_iter(secret.map(|secret| ObjectKey::new(namespace, &secret.name)))
+            let own = ObjectKey::new(
+                plane_of(&ObjectKey::of(cluster)),
+                hostel_api::keys::OPERATOR_KUBECONFIG_SECRET,
+            );
+            let admin = secret.map(|secret| ObjectKey::new(namespace, &secret.name));
+            admin.map_or_else(Vec::new, |admin| vec![admin, own])
         })
     }
 }

@@ -180,6 +180,20 @@ impl Connection {
         target.decode(&raw)
     }
 
+    /// The object as admission would leave it. Nothing is stored.
+    pub async fn dry_run<K: Object>(&self, object: &K) -> Result<K> {
+        let target = Target::new::<K>("create", ObjectKey::of(object));
+        let params = PostParams {
+            field_manager: Some(self.manager.to_owned()),
+            dry_run: true,
+        };
+        let request = target
+            .request()
+            .create(&params, target.encode(object)?.to_string().into_bytes());
+        let text = self.send(&target, request).await?;
+        serde_json::from_str(&text).map_err(|error| target.error(None, error))
+    }
+
     pub(crate) async fn create_json(&self, target: &Target, object: Value) -> Result<Raw> {
         let params = PostParams {
             field_manager: Some(self.manager.to_owned()),

@@ -23,16 +23,18 @@ use parking_lot::Mutex;
 
 use super::{
     fleet::Fleet,
-    plan::{Memory, Plan, World, plan},
+    plan::{MAX_NOTES, Memory, Note, Plan, World, plan},
     settings::Settings,
     writes::{Targets, writes},
 };
-use crate::{packing, pool_nodes::PoolNodes};
+use crate::{
+    admission::Admission, demand::pods::denial, packing::PodShape, pool_nodes::PoolNodes,
+    surroundings::Surroundings,
+};
 
 /// Before each reconcile, so that a job's pods are planned together and a busy cluster costs little.
 const DEBOUNCE: Duration = Duration::from_millis(500);
 const RECHECK_CONNECTION: Duration = Duration::from_secs(2);
-const MAX_REFUSALS_TOLD: usize = 20;
 
 /// Serves every hosted cluster, until dropped.
 pub async fn run(management: Connection, guests: Guests) {
@@ -73,15 +75,24 @@ struct Autoscaler {
     pods: Cache<Pod>,
     daemon_sets: Cache<DaemonSet>,
     budgets: Cache<PodDisruptionBudget>,
+    admission: Admission,
+    surroundings: Surroundings,
+    queue: Queue,
     memory: Arc<Mutex<Memory>>,
-    /// Pods' UIDs, with the refusal that they have been given.
+    /// Pods' UIDs, with what they have been told.
     told: Mutex<HashSet<(Option<String>, String)>>,
 }
 
 impl Autoscaler {
     fn new(management: Connection, guest: Guest) -> Self {
+        let queue = Queue::new("autoscaler");
+        let (waker, key) = (queue.clone(), guest.key.clone());
+        let wake = Arc::new(move || waker.push(key.clone(), "watched object"));
         Self {
             pool_nodes: PoolNodes::new(&management),
+            admission: Admission::new(guest.connection.clone()),
+            surroundings: Surroundings::new(guest.connection.clone(), wake),
+            queue,
             clusters: management.cache(),
             pools: management.cache(),
             deployments: management.cache(),
@@ -113,7 +124,7 @@ impl Autoscaler {
             self.budgets.changes(),
         ];
         self.pool_nodes.ready().await;
-        let queue = Queue::new("autoscaler");
+        let queue = &self.queue;
         let notice_changes = async {
             loop {
                 queue.push(self.guest.key.clone(), "watched object");
@@ -128,13 +139,14 @@ impl Autoscaler {
 
     async fn reconcile(&self) -> Result<Next> {
         tokio::time::sleep(DEBOUNCE).await;
+
         // A removal must not be called off when its set has in fact been shrunk.
         (self
             .management
             .catch_up(&self.guest.control_plane_namespace))
         .await?;
         self.guest.connection.catch_up("").await?;
-        let Some((world, targets)) = self.observe() else {
+        let Some((world, targets)) = self.observe().await else {
             // What happened meanwhile is unknown, so no node has been unneeded all along.
             self.memory.lock().unneeded.clear();
             return Ok(Next::After(RECHECK_CONNECTION));
@@ -155,7 +167,7 @@ impl Autoscaler {
     }
 
     /// `None` unless all that a decision rests on is up to date.
-    fn observe(&self) -> Option<(World, Targets)> {
+    async fn observe(&self) -> Option<(World, Targets)> {
         let is_live = self.pools.is_live()
             && self.deployments.is_live()
             && self.sets.is_live()
@@ -174,7 +186,8 @@ impl Autoscaler {
             machines: self.machines.in_namespace(namespace),
             nodes: self.nodes.all(),
             pods: self.pods.all(),
-            daemons: packing::daemons(self.daemon_sets.all().iter().map(Arc::as_ref)),
+            daemons: Vec::new(),
+            context: Default::default(),
             budgets: self.budgets.all(),
         };
         let mut targets = Targets::new();
@@ -196,19 +209,46 @@ impl Autoscaler {
             world.pools.push(state);
             targets.insert(key.name, (pool, fleet));
         }
+        // A cluster in which no pod waits is asked nothing.
+        let any_waits = world.pods.iter().any(|pod| denial(pod).is_some());
+        let daemons = self
+            .admission
+            .of_daemons(if any_waits {
+                self.daemon_sets.all()
+            } else {
+                Vec::new()
+            })
+            .await;
+        let has_zones = world
+            .pools
+            .iter()
+            .any(|it| it.predicted.as_ref().is_some_and(|it| it.zones.is_some()));
+        world.context = self
+            .surroundings
+            .context(world.pods.iter().chain(&daemons), has_zones)?;
+        world.daemons = daemons
+            .iter()
+            .filter_map(|it| PodShape::of_pod(it, &world.context).ok())
+            .map(Arc::new)
+            .collect();
         Some((world, targets))
     }
 
-    /// Tells each refused pod why, once.
+    /// Tells each pod once.
     fn explain(&self, plan: &Plan) {
         let mut told = self.told.lock();
         let before = std::mem::take(&mut *told);
-        for (pod, why) in plan.refusals.iter().take(MAX_REFUSALS_TOLD) {
-            let refusal = (pod.uid(), why.clone());
-            if !before.contains(&refusal) {
-                (self.guest.connection).event(&**pod, Severity::Normal, "NotTriggerScaleUp", why);
+        for Note {
+            pod,
+            reason,
+            message,
+        } in plan.notes.iter().take(MAX_NOTES)
+        {
+            let note = (pod.uid(), message.clone());
+            if !before.contains(&note) {
+                (self.guest.connection).event(&**pod, Severity::Normal, reason, message);
             }
-            told.insert(refusal);
+            told.insert(note);
         }
     }
 }

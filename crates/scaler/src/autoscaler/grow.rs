@@ -3,15 +3,16 @@
 use std::iter::repeat_n;
 
 use super::{
-    plan::{Memory, Plan, Resize, World},
-    pods::{self, Waiting},
-    survey::{PoolState, Survey},
+    plan::{MAX_NOTES, Memory, Plan, Resize, World},
+    pods,
+    survey::{PoolState, Stage, Survey},
 };
-use crate::packing::{NodeShape, PodGroup, fill};
+use crate::packing::{NodeShape, PodGroup, fill_all, fill_or_add, worth};
 
+const NO_NODE: &str = "NotTriggerScaleUp";
 /// The most nodes of one pool that may be on their way at once.
 const MAX_UPCOMING: u32 = 1000;
-/// How many pools a refusal explains.
+/// How many pools a refusal explains, first those whose labels and taints the pod accepts.
 const POOLS_EXPLAINED: usize = 8;
 
 /// A pool, and the nodes that this reconcile adds to it.
@@ -24,38 +25,48 @@ struct Growth<'a> {
 pub(super) fn for_waiting_pods(
     world: &World,
     survey: &Survey,
-    memory: &Memory,
+    memory: &mut Memory,
     plan: &mut Plan,
 ) -> Vec<NodeShape> {
     let mut room = survey.room.clone();
-    let mut waiting = pods::waiting(&world.pods, &world.settings);
-    for Waiting { group, .. } in &mut waiting {
-        group.count -= fill(&mut room, group);
-    }
-    waiting.retain(|it| it.group.count > 0);
-    if waiting.is_empty() || survey.pools.is_empty() {
+    let mut waiting = pods::waiting(world, &room);
+    waiting.retain(|(group, oldest)| {
+        if let Some(why) = &group.pod.unfollowed {
+            plan.note(oldest, NO_NODE, why.clone());
+        }
+        group.pod.unfollowed.is_none()
+    });
+    memory.lessons.apply(
+        &mut waiting,
+        &room,
+        !survey.has_node_in(Stage::Leaving),
+        world.now,
+        plan,
+    );
+    let (mut groups, oldest): (Vec<_>, Vec<_>) = waiting.into_iter().unzip();
+    fill_all(&mut room, &mut groups);
+    let count = pods_in(&groups);
+    if count == 0 || survey.pools.is_empty() {
         return room;
     }
-
     let mut pools = Vec::from_iter(survey.pools.iter().map(|state| Growth { state, added: 0 }));
     let most = world.settings.max_nodes_total.unwrap_or(u32::MAX);
     let mut allowance = most.saturating_sub(survey.total_nodes);
     // Each round starts as the next reconcile would, so that reconcile finds nothing more to add.
-    let unserved = loop {
-        let left = after_upcoming(&waiting, &pools);
+    let (nodes, unserved) = loop {
+        let (nodes, left) = after_upcoming(&room, &groups, &pools);
         let offers = pools.iter_mut().filter_map(|pool| {
             let headroom = pool.headroom(allowance, memory).ok()?;
-            let (nodes, usage) = estimate(pool.state.template.as_ref()?, &left, headroom)?;
-            Some((pool, nodes, usage))
+            let (count, usage) = estimate(&nodes, pool.state.template.as_ref()?, &left, headroom)?;
+            Some((pool, count, usage))
         });
-        let Some((pool, nodes, _)) = offers.min_by(|a, b| b.2.total_cmp(&a.2)) else {
-            break left;
+        let Some((pool, count, _)) = offers.min_by(|a, b| b.2.total_cmp(&a.2)) else {
+            break (nodes, left);
         };
-        pool.added += nodes;
-        allowance -= nodes;
+        pool.added += count;
+        allowance -= count;
     };
-
-    let count = waiting.iter().map(|it| it.group.count).sum::<u32>();
+    spare_the_needless(&room, &groups, &mut pools, pods_in(&unserved));
     for Growth { state, added } in pools.iter().filter(|pool| pool.added > 0) {
         let resize = Resize {
             replicas: state.pool.replicas + added,
@@ -63,20 +74,28 @@ pub(super) fn for_waiting_pods(
         };
         plan.resize.insert(state.pool.name.clone(), resize);
     }
-    for (waiting, left) in waiting.iter().zip(unserved).filter(|it| it.1.count > 0) {
-        let reasons = pools.iter().take(POOLS_EXPLAINED).map(|pool| {
+    let refused = oldest.into_iter().zip(unserved).filter(|it| it.1.count > 0);
+    for (oldest, left) in refused.take(MAX_NOTES) {
+        let mut pools = Vec::from_iter(&pools);
+        pools.sort_by_key(|it| {
+            !it.state
+                .template
+                .as_ref()
+                .is_some_and(|node| node.admits(&left.pod))
+        });
+        let reasons = pools.into_iter().take(POOLS_EXPLAINED).map(|pool| {
             let template = pool.state.template.as_ref();
-            let reason = match template.map(|node| node.check(&left.pod)) {
+            let reason = match template.map(|node| node.misfit_among(&nodes, &left.pod)) {
                 None => "has no node to learn its instance type from".to_owned(),
-                Some(Err(misfit)) => format!("would get a node that {misfit}"),
-                Some(Ok(())) => (pool.headroom(allowance, memory).err())
+                Some(Some(misfit)) => format!("would get a node that {misfit}"),
+                Some(None) => (pool.headroom(allowance, memory).err())
                     .unwrap_or_default()
                     .to_owned(),
             };
             format!("pool {} {reason}", pool.state.pool.name)
         });
         let message = Vec::from_iter(reasons).join("; ");
-        plan.refusals.push((waiting.first.clone(), message));
+        plan.note(oldest, NO_NODE, message);
     }
     room
 }
@@ -93,6 +112,10 @@ impl Growth<'_> {
         let may_start = MAX_UPCOMING - self.upcoming();
         let obstacles = [
             (pool.is_paused, "is paused"),
+            (
+                self.state.is_stalled,
+                "makes no machines; see its conditions",
+            ),
             (below_max == 0, "is at its maximum"),
             (allowance == 0, "is held by the cluster's maxNodesTotal"),
             (
@@ -113,40 +136,73 @@ impl Growth<'_> {
     }
 }
 
-/// What is left of each group once the nodes on their way are full.
-fn after_upcoming(waiting: &[Waiting], pools: &[Growth]) -> Vec<PodGroup> {
+fn pods_in(groups: &[PodGroup]) -> u32 {
+    groups.iter().map(|it| it.count).sum()
+}
+
+/// All nodes, and what is left of each group, once the nodes on their way are full.
+fn after_upcoming(
+    room: &[NodeShape],
+    groups: &[PodGroup],
+    pools: &[Growth],
+) -> (Vec<NodeShape>, Vec<PodGroup>) {
     let upcoming = pools.iter().filter_map(|pool| {
-        let template = pool.state.template.clone()?;
-        Some(repeat_n(template, pool.upcoming() as usize))
+        Some(repeat_n(
+            pool.state.template.as_ref()?,
+            pool.upcoming() as usize,
+        ))
     });
-    let mut nodes = Vec::from_iter(upcoming.flatten());
-    let left = |Waiting { group, .. }: &Waiting| PodGroup {
-        pod: group.pod.clone(),
-        count: group.count - fill(&mut nodes, group),
-    };
-    waiting.iter().map(left).collect()
+    let (mut nodes, mut left) = (
+        Vec::from_iter(room.iter().chain(upcoming.flatten()).cloned()),
+        groups.to_vec(),
+    );
+    fill_all(&mut nodes, &mut left);
+    (nodes, left)
+}
+
+/// A pool that grew later may have room for the pods that an earlier one grew for.
+fn spare_the_needless(
+    room: &[NodeShape],
+    groups: &[PodGroup],
+    pools: &mut [Growth],
+    unserved: u32,
+) {
+    for at in 0..pools.len() {
+        // `enough` nodes serve as many pods. One fewer is tried first, since that mostly settles it.
+        let (mut enough, mut step) = (pools[at].added, 1);
+        while enough > 0 && step > 0 {
+            pools[at].added = enough.saturating_sub(step);
+            if pods_in(&after_upcoming(room, groups, pools).1) <= unserved {
+                (enough, step) = (pools[at].added, step * 2);
+            } else {
+                step /= 2;
+            }
+        }
+        pools[at].added = enough;
+    }
 }
 
 /// How many such nodes, up to `most`, the pods would take, and what share of them they would use.
-fn estimate(template: &NodeShape, groups: &[PodGroup], most: u32) -> Option<(u32, f64)> {
-    let mut nodes = Vec::new();
+fn estimate(
+    nodes: &[NodeShape],
+    template: &NodeShape,
+    groups: &[PodGroup],
+    most: u32,
+) -> Option<(u32, f64)> {
+    let helped = |it: &&PodGroup| it.count > 0 && template.room_for(&it.pod, 1) > 0;
+    groups.iter().find(helped)?;
+    let mut grown = nodes.to_vec();
     let mut used = 0.0;
-    for group in groups.iter().filter(|it| template.room_for(&it.pod) > 0) {
-        let mut left = group.clone();
-        left.count -= fill(&mut nodes, &left);
-        while left.count > 0 && nodes.len() < most as usize {
-            let mut new = [template.clone()];
-            left.count -= fill(&mut new, &left);
-            nodes.extend(new);
-        }
-        used += f64::from(group.count - left.count)
-            * (crate::packing::worth(&group.pod.requests) + 1.0);
+    for group in groups.iter().filter(helped) {
+        let placed = fill_or_add(
+            &mut grown,
+            group,
+            &[template],
+            nodes.len() + most as usize,
+            false,
+        );
+        used += f64::from(placed) * (worth(&group.pod.requests) + 1.0);
     }
-    let count = nodes.len() as u32;
-    (count > 0).then(|| {
-        (
-            count,
-            used / (f64::from(count) * crate::packing::worth(&template.capacity)),
-        )
-    })
+    let count = (grown.len() - nodes.len()) as u32;
+    (count > 0).then(|| (count, used / (f64::from(count) * worth(&template.capacity))))
 }

@@ -3,6 +3,7 @@
 mod controller;
 mod fleet;
 mod grow;
+mod lessons;
 mod plan;
 mod pods;
 pub(crate) mod settings;

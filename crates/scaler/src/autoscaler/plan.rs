@@ -14,11 +14,15 @@ use k8s_openapi::api::{
 
 use super::{
     grow,
+    lessons::Lessons,
     settings::Settings,
     shrink,
     survey::{Stage, Survey},
 };
-use crate::packing::{NodeShape, PodShape};
+use crate::packing::{Context, NodeShape, PodShape};
+
+/// How many pods one reconcile writes events for.
+pub(super) const MAX_NOTES: usize = 20;
 
 /// One hosted cluster at one moment.
 pub(super) struct World {
@@ -30,7 +34,8 @@ pub(super) struct World {
     pub machines: Vec<Arc<Machine>>,
     pub nodes: Vec<Arc<Node>>,
     pub pods: Vec<Arc<Pod>>,
-    pub daemons: Vec<PodShape>,
+    pub daemons: Vec<Arc<PodShape>>,
+    pub context: Context,
     pub budgets: Vec<Arc<PodDisruptionBudget>>,
 }
 
@@ -60,8 +65,9 @@ pub(super) struct Memory {
     pub last_called_off: Option<Timestamp>,
     /// By pool, until when it is not grown because a machine of it did not start.
     pub resting: BTreeMap<String, Timestamp>,
-    /// By pool, a prediction and the node that was seen under it.
-    pub samples: BTreeMap<String, (Option<NodeShape>, NodeShape)>,
+    /// By pool with fewer Machines than replicas: how many it has, and since when.
+    pub unmade: BTreeMap<String, (u32, Timestamp)>,
+    pub lessons: Lessons,
 }
 
 /// Carried out in the order of the fields, so that a set never shrinks before the right Machine
@@ -78,8 +84,7 @@ pub(super) struct Plan {
     pub mark: BTreeSet<String>,
     /// By pool.
     pub resize: BTreeMap<String, Resize>,
-    /// One of each kind of pod that no pool can be grown for, and why.
-    pub refusals: Vec<(Arc<Pod>, String)>,
+    pub notes: Vec<Note>,
     pub wake: Option<Timestamp>,
 }
 
@@ -89,7 +94,26 @@ pub(super) struct Resize {
     pub why: String,
 }
 
+/// An event for one pod of each kind that gets no node, or keeps one.
+#[derive(Debug, PartialEq)]
+pub(super) struct Note {
+    pub pod: Arc<Pod>,
+    pub reason: &'static str,
+    pub message: String,
+}
+
 impl Plan {
+    pub fn note(&mut self, pod: &Pod, reason: &'static str, message: String) {
+        self.notes.push(Note {
+            pod: Arc::new(Pod {
+                metadata: pod.metadata.clone(),
+                ..Pod::default()
+            }),
+            reason,
+            message,
+        });
+    }
+
     /// Whether `time` has come. If not, there will be a reconcile when it does.
     pub fn has_come(&mut self, time: Timestamp, now: Timestamp) -> bool {
         if time > now {
@@ -102,10 +126,11 @@ impl Plan {
 pub(super) fn plan(world: &World, memory: &mut Memory) -> Plan {
     let mut plan = Plan::default();
     let exists = |name: &String| world.pools.iter().any(|pool| pool.name == *name);
-    memory.samples.retain(|name, _| exists(name));
+    memory.unmade.retain(|name, _| exists(name));
+    memory.lessons.follow(world, &mut plan);
     (memory.resting).retain(|name, until| exists(name) && !plan.has_come(*until, world.now));
 
-    let survey = Survey::new(world, memory);
+    let survey = Survey::new(world, memory, &mut plan);
     for member in survey.pools.iter().flat_map(|pool| &pool.members) {
         if let Stage::Starting(deadline) = member.stage {
             plan.has_come(deadline, world.now);

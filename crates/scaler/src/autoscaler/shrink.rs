@@ -3,18 +3,23 @@
 //! A node is first closed with a taint. If it is still unneeded a moment later, its Machine is
 //! marked and its set shrunk, and the machine controller drains it. Otherwise it is reopened.
 
-use std::collections::{BTreeMap, HashSet};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
 
+use hostel_api::node_model::PODS;
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
 use super::{
+    lessons::Lessons,
     plan::{Memory, Plan, Resize, World, later},
     pods,
-    survey::{Member, PoolState, Stage, Survey, is_closed, is_marked},
+    survey::{Member, PoolState, Stage, Survey, is_closed, is_marked, taints_for},
 };
-use crate::packing::{CPU, GPU, MEMORY, NodeShape, PodShape};
+use crate::packing::{CPU, GPU, MEMORY, NodeShape, PodGroup, PodShape, can_move, fill, worth};
 
 const SCALE_DOWN_DISABLED: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
 /// For pods that the scheduler placed before it saw the taint to show up.
@@ -31,8 +36,10 @@ struct Candidate<'a> {
     utilization: f64,
     /// Whether it has pods to evict, even if they need no other place.
     needs_drain: bool,
+    /// A disruption budget makes one eviction wait until the pod before it runs again.
+    has_budget: bool,
     /// The largest first.
-    to_move: Vec<PodShape>,
+    to_move: Vec<Arc<PodShape>>,
 }
 
 pub(super) fn give_up_on_overdue(
@@ -49,7 +56,10 @@ pub(super) fn give_up_on_overdue(
             member.stage == Stage::Overdue && pods.all(|pod| pods::goes_with_its_node(pod))
         });
         for member in overdue.take(spare as usize) {
-            let why = "a machine did not start within maxNodeProvisionTime";
+            let why = member
+                .machine
+                .refusal()
+                .unwrap_or("a machine did not start within maxNodeProvisionTime");
             remove(state, member, why, plan);
             (memory.resting).insert(state.pool.name.clone(), later(world.now, REST));
         }
@@ -65,7 +75,7 @@ pub(super) fn remove_unneeded(
     plan: &mut Plan,
 ) {
     let (now, settings) = (world.now, &world.settings);
-    let unneeded = unneeded(world, survey, room);
+    let unneeded = unneeded(world, survey, room, &memory.lessons, plan);
     let since = |times: &BTreeMap<String, Timestamp>, node: &Candidate| {
         (node.name.clone(), *times.get(&node.name).unwrap_or(&now))
     };
@@ -75,7 +85,11 @@ pub(super) fn remove_unneeded(
     call_off_others(world, survey, &unneeded, memory, plan);
 
     let members = || survey.pools.iter().flat_map(|pool| &pool.members);
-    let last_add = (members().filter_map(|it| it.machine.creation_timestamp())).max();
+    // A Machine that never gets a Node is no reason for other pools to keep theirs.
+    let joined = members().filter(|it| it.node.is_some());
+    let last_add = joined
+        .filter_map(|it| it.machine.creation_timestamp())
+        .max();
     let quiet_from = [
         (last_add.map(|time| time.0), settings.delay_after_add),
         (memory.last_removal, settings.delay_after_delete),
@@ -85,7 +99,8 @@ pub(super) fn remove_unneeded(
         .filter_map(|(time, delay)| Some(later(time?, delay)))
         .fold(Timestamp::MIN, Timestamp::max);
     // Where evicted pods really land is known only afterwards, so one node is drained at a time.
-    let mut is_draining = members().any(|member| member.stage == Stage::Leaving)
+    let mut is_draining = survey.has_node_in(Stage::Leaving)
+        || survey.has_node_in(Stage::Stuck)
         || unneeded.iter().any(|it| it.is_closed && it.needs_drain);
 
     let resized = HashSet::<String>::from_iter(plan.resize.keys().cloned());
@@ -149,7 +164,13 @@ fn call_off_others(
 }
 
 /// Nodes that could all go together.
-fn unneeded<'a>(world: &World, survey: &'a Survey, mut room: Vec<NodeShape>) -> Vec<Candidate<'a>> {
+fn unneeded<'a>(
+    world: &World,
+    survey: &'a Survey,
+    mut room: Vec<NodeShape>,
+    lessons: &Lessons,
+    plan: &mut Plan,
+) -> Vec<Candidate<'a>> {
     let mut needed: HashSet<String> = (room.iter().zip(&survey.room))
         .filter(|(after, before)| after.free != before.free)
         .map(|(node, _)| node.name.clone())
@@ -157,14 +178,16 @@ fn unneeded<'a>(world: &World, survey: &'a Survey, mut room: Vec<NodeShape>) -> 
     let pools = survey.pools.iter().filter(|state| {
         world.settings.scales_down && !state.pool.is_paused && !state.pool.is_rolling_out
     });
-    let mut candidates = Vec::from_iter(pools.flat_map(|state| {
-        (state.members.iter()).filter_map(move |member| candidate(world, survey, state, member))
-    }));
+    let members = pools.flat_map(|state| state.members.iter().map(move |member| (state, member)));
+    let mut candidates = Vec::from_iter(
+        members
+            .filter_map(|(state, member)| candidate(world, survey, state, member, lessons, plan)),
+    );
     let order = |it: &Candidate| (!it.is_closed, it.needs_drain);
     candidates
         .sort_by(|a, b| (order(a).cmp(&order(b))).then(a.utilization.total_cmp(&b.utilization)));
     // Pods move to the fullest nodes first, which leaves the others free to go.
-    room.sort_by(|a, b| crate::packing::worth(&a.free).total_cmp(&crate::packing::worth(&b.free)));
+    room.sort_by(|a, b| worth(&a.free).total_cmp(&worth(&b.free)));
 
     let mut chosen = Vec::<Candidate>::new();
     let mut taken = BTreeMap::<&str, u32>::new();
@@ -177,34 +200,59 @@ fn unneeded<'a>(world: &World, survey: &'a Survey, mut room: Vec<NodeShape>) -> 
         if size - *taken <= state.pool.min || needed.contains(&node.name) {
             continue;
         }
+        let at = room.iter().position(|it| it.name == node.name);
+        let removed = at.map(|at| (at, room.remove(at)));
         if !node.to_move.is_empty() {
             simulated += 1;
-            let moved = (simulated <= MAX_SIMULATED).then(|| relocate(&node, &room));
-            let Some(hosts) = moved.flatten() else {
+            if simulated > MAX_SIMULATED
+                || !can_move(&room, &node.to_move)
+                || !can_drain(&node, &mut room, world)
+            {
+                removed
+                    .into_iter()
+                    .for_each(|(at, shape)| room.insert(at, shape));
                 continue;
-            };
-            for (at, host) in hosts {
-                needed.insert(host.name.clone());
-                room[at] = host;
             }
+            needed.extend(relocate(&node.to_move, &mut room));
         }
-        room.retain(|other| other.name != node.name);
         *taken += 1;
         chosen.push(node);
     }
     chosen
 }
 
-/// The nodes that would take the candidate's pods, by position in `room`, with those pods on them.
-fn relocate(node: &Candidate, room: &[NodeShape]) -> Option<BTreeMap<usize, NodeShape>> {
-    let mut hosts = BTreeMap::<usize, NodeShape>::new();
-    for pod in &node.to_move {
-        let (at, host) = room.iter().enumerate().find(|(at, host)| {
-            host.name != node.name && hosts.get(at).unwrap_or(host).room_for(pod) > 0
-        })?;
-        hosts.entry(at).or_insert_with(|| host.clone()).place(pod);
+/// Until its last pod has gone, a drained node is one more domain to spread over, and the emptiest.
+fn can_drain(node: &Candidate, room: &mut Vec<NodeShape>, world: &World) -> bool {
+    let Some(leaving) = node.member.node.filter(|_| node.has_budget) else {
+        return true;
+    };
+    let taints = taints_for(leaving, true);
+    let mut leaving = NodeShape::of_node(leaving, &world.context);
+    leaving.taints = taints;
+    leaving.is_closed = true;
+    room.push(leaving);
+    let fits = can_move(room, &node.to_move);
+    room.pop();
+    fits
+}
+
+/// Returns the names of the nodes that take the pods.
+fn relocate(pods: &[Arc<PodShape>], room: &mut [NodeShape]) -> Vec<String> {
+    let before = Vec::from_iter(room.iter().map(|it| it.free.get(PODS)));
+    for pod in pods {
+        fill(
+            room,
+            &PodGroup {
+                pod: PodShape::clone(pod),
+                count: 1,
+            },
+        );
     }
-    Some(hosts)
+    let hosts = room
+        .iter()
+        .zip(before)
+        .filter(|(node, before)| node.free.get(PODS) != *before);
+    hosts.map(|(node, _)| node.name.clone()).collect()
 }
 
 /// `None` if the node is well used, or it or one of its pods has to stay.
@@ -213,6 +261,8 @@ fn candidate<'a>(
     survey: &Survey,
     state: &'a PoolState,
     member: &'a Member,
+    lessons: &Lessons,
+    plan: &mut Plan,
 ) -> Option<Candidate<'a>> {
     let node = member.node.filter(|_| member.stage == Stage::Started)?;
     if (node.annotations().get(SCALE_DOWN_DISABLED)).is_some_and(|value| value == "true") {
@@ -220,9 +270,13 @@ fn candidate<'a>(
     }
     let name = node.name_any();
     let occupants = survey.occupants.get(name.as_str()).into_iter().flatten();
-    let to_evict: Vec<(&Pod, PodShape)> = occupants
+    let to_evict: Vec<(&Pod, Arc<PodShape>)> = occupants
         .filter(|pod| !pods::goes_with_its_node(pod))
-        .map(|pod| Some((*pod, PodShape::of_pod(pod).ok()?)))
+        .map(|pod| {
+            let mut shape = PodShape::of_pod(pod, &world.context).ok()?;
+            lessons.restrict(&mut shape);
+            Some((*pod, Arc::new(shape)))
+        })
         .collect::<Option<_>>()?;
     let mut to_move = Vec::from_iter(
         (to_evict.iter())
@@ -230,11 +284,24 @@ fn candidate<'a>(
             .map(|(_, shape)| shape.clone()),
     );
     to_move.sort_by(|a, b| {
-        crate::packing::worth(&b.requests).total_cmp(&crate::packing::worth(&a.requests))
+        worth(&b.requests)
+            .total_cmp(&worth(&a.requests))
+            .then(a.cmp(b))
     });
-    let utilization = utilization(node, &to_move);
+    let utilization = utilization(&NodeShape::of_node(node, &world.context), &to_move);
     let may_go = utilization < world.settings.utilization_threshold
-        && !(to_evict.iter()).any(|(pod, shape)| pods::must_stay(pod, shape, &world.budgets));
+        && !(to_evict.iter()).any(|(pod, _)| pods::must_stay(pod, &world.budgets));
+    let unfollowed = to_evict
+        .iter()
+        .find_map(|(pod, shape)| Some((pod, shape.unfollowed.as_ref()?)));
+    if let Some((pod, why)) = unfollowed.filter(|_| may_go) {
+        plan.note(
+            pod,
+            "NotTriggerScaleDown",
+            format!("node {name} stays, because {why}"),
+        );
+        return None;
+    }
     may_go.then(|| Candidate {
         name,
         state,
@@ -242,16 +309,18 @@ fn candidate<'a>(
         is_closed: is_closed(node),
         utilization,
         needs_drain: !to_evict.is_empty(),
+        has_budget: to_evict
+            .iter()
+            .any(|(pod, _)| pods::budgets_of(pod, &world.budgets).next().is_some()),
         to_move,
     })
 }
 
 /// The largest share of the node's CPU, memory or GPUs that the pods request.
-fn utilization(node: &Node, pods: &[PodShape]) -> f64 {
-    let allocatable = NodeShape::of_node(node).free;
+fn utilization(empty: &NodeShape, pods: &[Arc<PodShape>]) -> f64 {
     let share = |name| {
         let requested: f64 = pods.iter().map(|pod| pod.requests.get(name) as f64).sum();
-        requested / allocatable.get(name).max(1) as f64
+        requested / empty.free.get(name).max(1) as f64
     };
     [CPU, MEMORY, GPU]
         .map(share)

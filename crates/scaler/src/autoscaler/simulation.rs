@@ -39,6 +39,7 @@ impl Autoscaler {
             nodes: seen.nodes,
             pods: seen.pods,
             daemons: Vec::new(),
+            context: Default::default(),
             budgets: Vec::new(),
         };
         let state = seen.fleet.state(seen.pool, seen.cluster, &world);

@@ -22,7 +22,7 @@ pub struct PoolSpec {
     /// Never changes.
     pub instance_type: String,
     pub replicas: u32,
-    /// Labels of every Node. The scaler finds the pool's Nodes, and its own state, by them.
+    /// Labels of every Node. A zone among them never changes. The scaler finds the pool's Nodes, and its own state, by them.
     pub labels: BTreeMap<String, String>,
     /// Taints of every Node.
     pub taints: Vec<Taint>,
@@ -39,6 +39,8 @@ pub struct Pool {
     pub machines: u32,
     /// Why its nodes are not all there, if the back end can tell.
     pub problem: Option<String>,
+    /// Its provider has no such machines to give, so another type or zone is worth trying.
+    pub is_refused: bool,
 }
 
 impl Pool {
@@ -93,6 +95,7 @@ pub trait Backend: Send + Sync {
     }
 
     /// What an empty node of this type would offer. `hardware` is the type's, if that is known.
+    /// `None` also for a type that cannot be booted.
     fn node_shape(&self, instance_type: &str, hardware: Option<Shape>) -> Option<NodeShape> {
         Some(NodeShape::cloud(instance_type, hardware?))
     }

@@ -1,29 +1,36 @@
 //! The watches on a served cluster. Each starts when it is first needed.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     sync::{Arc, OnceLock},
 };
 
-use hostel_reconcile::{Cache, Connection, Filter, Object, ObjectKey};
+use hostel_reconcile::{Cache, Connection, Object, ObjectKey};
 use k8s_openapi::api::{
     apps::v1::DaemonSet,
     batch::v1::Job,
     core::v1::{Node, Pod, PodTemplate},
 };
 
-use super::{definition::Definition, execute::Source, nodes, tolerations::Tolerations};
+use super::{execute::Source, nodes, tolerations::Tolerations};
 use crate::{
     Claim,
+    admission::Admission,
     backend::Pool,
-    demand::{Workload, app_wrapper::AppWrapper, pods, provisioning_request::ProvisioningRequest},
+    demand::{
+        Workload, app_wrapper::AppWrapper, kueue::KueueWorkload, pods,
+        provisioning_request::ProvisioningRequest,
+    },
+    optional_kind::{OptionalKind, Wake, waking},
+    surroundings::Surroundings,
 };
-
-type Wake = Arc<dyn Fn() + Send + Sync>;
 
 pub(super) struct Cluster {
     pub connection: Connection,
     pub tolerations: Tolerations,
+    pub admission: Admission,
+    pub surroundings: Surroundings,
+    owners: OnceLock<OptionalKind<KueueWorkload>>,
     wake: Wake,
     wrappers: OptionalKind<AppWrapper>,
     requests: OptionalKind<ProvisioningRequest>,
@@ -42,6 +49,9 @@ impl Cluster {
     pub fn new(connection: Connection, wake: Wake) -> Self {
         Self {
             tolerations: Tolerations::new(connection.clone()),
+            admission: Admission::new(connection.clone()),
+            surroundings: Surroundings::new(connection.clone(), wake.clone()),
+            owners: OnceLock::new(),
             wrappers: OptionalKind::new(&connection, &wake),
             requests: OptionalKind::new(&connection, &wake),
             templates: OnceLock::new(),
@@ -64,7 +74,7 @@ impl Cluster {
 
     /// Whether every watch that has been started works. Until then the back end is not asked.
     pub fn is_watching(&self) -> bool {
-        [self.wrappers.is_known(self), self.requests.is_known(self)] == [true; 2]
+        [self.wrappers.is_known(), self.requests.is_known()] == [true; 2]
             && self.templates.get().is_none_or(Cache::is_live)
             && (self.contents.get().is_none() || self.contents().is_some())
     }
@@ -93,18 +103,37 @@ impl Cluster {
     pub fn workloads(&self, has_policy: bool) -> Option<(Vec<Source>, Vec<Workload>)> {
         let is_ours = |it: &Workload| has_policy || it.record.is_some() || it.has_finalizer;
         let mut found = Vec::new();
-        for wrapper in self.wrappers.all(self)? {
+        for wrapper in self.wrappers.all()? {
             if let Some(workload) = wrapper.workload().filter(is_ours) {
                 found.push((Source::AppWrapper(wrapper), workload));
             }
         }
-        for request in self.requests.all(self)? {
-            let templates = self.templates.get_or_init(|| self.watch(version));
+        for request in self.requests.all()? {
+            let templates = self
+                .templates
+                .get_or_init(|| waking(self.connection.cache(), &self.wake));
             let namespace = request.metadata.namespace.as_deref().unwrap_or_default();
             let workload =
                 live(templates).map(|it| request.workload(|name| it.get(namespace, name)))?;
             if let Some(workload) = workload.filter(|it| request.has_our_class() || is_ours(it)) {
                 found.push((Source::Request(request), workload));
+            }
+        }
+        if found.iter().any(|it| it.1.owner.is_some()) {
+            let owners = self
+                .owners
+                .get_or_init(|| OptionalKind::new(&self.connection, &self.wake))
+                .all()?;
+            let owners =
+                HashMap::<_, _>::from_iter(owners.iter().map(|it| (ObjectKey::of(&**it), it)));
+            for (_, workload) in &mut found {
+                let key = workload
+                    .owner
+                    .as_ref()
+                    .map(|it| ObjectKey::new(&workload.key.namespace, &it.name));
+                key.and_then(|it| owners.get(&it))
+                    .into_iter()
+                    .for_each(|owner| workload.follow(owner));
             }
         }
         Some(found.into_iter().unzip())
@@ -116,7 +145,7 @@ impl Cluster {
             self.tolerations.watch();
             Contents {
                 nodes: self.watch(nodes::Member::of),
-                pods: self.watch(pods::pod_usage),
+                pods: self.watch(|pod| Some((pods::pod_usage(pod)?, pods::denial(pod).is_some()))),
                 jobs: self.watch(pods::job_usage),
                 daemon_sets: self.watch(|set: &DaemonSet| set.metadata.generation),
             }
@@ -130,59 +159,4 @@ impl Cluster {
 
 fn live<K: Object>(cache: &Cache<K>) -> Option<&Cache<K>> {
     cache.is_live().then_some(cache)
-}
-
-fn version<K: Object>(object: &K) -> Option<String> {
-    object.meta().resource_version.clone()
-}
-
-/// A kind whose definition may be installed, or removed, at any time.
-struct OptionalKind<K> {
-    definition: Cache<Definition>,
-    objects: OnceLock<Cache<K>>,
-}
-
-impl<K: Object> OptionalKind<K> {
-    fn new(connection: &Connection, wake: &Wake) -> Self {
-        let name = format!("{}.{}", K::plural(&()), K::group(&()));
-        let (definition, wake) = (
-            connection.cache_where(Filter::name(&name)),
-            Arc::clone(wake),
-        );
-        definition.on_touch(move |_: &Definition| wake());
-        Self {
-            definition,
-            objects: OnceLock::new(),
-        }
-    }
-
-    /// AppWrapper v1beta2 has the same definition's name, and asks through Kueue instead.
-    fn is_served(&self) -> bool {
-        let definitions = self.definition.all();
-        definitions.iter().any(|it| it.serves(&K::version(&())))
-    }
-
-    fn objects(&self, cluster: &Cluster) -> &Cache<K> {
-        self.objects.get_or_init(|| cluster.watch(version))
-    }
-
-    fn is_known(&self, cluster: &Cluster) -> bool {
-        self.definition.is_live() && (!self.is_served() || self.objects(cluster).is_live())
-    }
-
-    fn is_malformed(&self, key: &ObjectKey) -> bool {
-        self.is_served()
-            && self
-                .objects
-                .get()
-                .is_some_and(|it| it.malformed(key).is_some())
-    }
-
-    fn all(&self, cluster: &Cluster) -> Option<Vec<Arc<K>>> {
-        live(&self.definition)?;
-        if !self.is_served() {
-            return Some(Vec::new());
-        }
-        live(self.objects(cluster)).map(Cache::all)
-    }
 }

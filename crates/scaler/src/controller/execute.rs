@@ -100,8 +100,8 @@ impl<S: Server, P: Pools + ?Sized> Executor<'_, S, P> {
                     .left_future(),
             );
         }
-        for (pool, why) in plan.sweep {
-            work.push(self.sweep(pool, why).right_future());
+        for (change, why) in plan.sweep {
+            work.push(self.sweep(change, why).right_future());
         }
         let outcomes: Vec<_> = stream::iter(work)
             .buffer_unordered(self.at_once)
@@ -110,11 +110,12 @@ impl<S: Server, P: Pools + ?Sized> Executor<'_, S, P> {
         outcomes.into_iter().collect()
     }
 
-    async fn sweep(&self, pool: Pool, why: &str) -> Outcome {
-        let name = pool.spec.name.clone();
-        self.pools.change(&Change::Delete(pool)).await?;
-        if self.memory.swept.lock().insert(name.clone()) {
-            tracing::info!("pool {name} is deleted: {why}");
+    async fn sweep(&self, change: Change, why: &str) -> Outcome {
+        self.change(std::slice::from_ref(&change), false).await?;
+        if let Change::Delete(Pool { spec, .. }) = change
+            && self.memory.swept.lock().insert(spec.name.clone())
+        {
+            tracing::info!("pool {} is deleted: {why}", spec.name);
         }
         Ok(())
     }
@@ -146,7 +147,13 @@ impl<S: Server, P: Pools + ?Sized> Executor<'_, S, P> {
         let (workload, record) = (&input.workloads[step.workload], step.record);
         let old = workload.record.as_ref();
         let object = match self
-            .write(object, workload, old, record.as_ref(), step.finalizer)
+            .write(
+                object,
+                workload,
+                old,
+                record.as_ref(),
+                (step.finalizer, step.has_learnt),
+            )
             .await
         {
             Ok(written) => written,
@@ -160,7 +167,13 @@ impl<S: Server, P: Pools + ?Sized> Executor<'_, S, P> {
                 let message = format!("its pool was refused: {why}");
                 let failed = Record::new(State::Failed, reason::REFUSED, &message, input.now);
                 match self
-                    .write(&object, workload, record.as_ref(), Some(&failed), true)
+                    .write(
+                        &object,
+                        workload,
+                        record.as_ref(),
+                        Some(&failed),
+                        (step.finalizer, false),
+                    )
                     .await
                 {
                     Ok(written) => (Some((written, Some(failed))), Ok(())),
@@ -212,7 +225,7 @@ impl<S: Server, P: Pools + ?Sized> Executor<'_, S, P> {
         workload: &Workload,
         old: Option<&Record>,
         new: Option<&Record>,
-        finalizer: bool,
+        (finalizer, has_learnt): (bool, bool),
     ) -> Outcome<Arc<K>> {
         if old == new && object.finalizers().iter().any(|it| it == FINALIZER) == finalizer {
             return Ok(object.clone());
@@ -222,8 +235,9 @@ impl<S: Server, P: Pools + ?Sized> Executor<'_, S, P> {
         (wanted.finalizers_mut()).extend(finalizer.then(|| FINALIZER.to_owned()));
         Record::store(new, &workload.id, wanted.annotations_mut());
         let is_news = |new: &&Record| {
-            Some(new.state) != old.map(|old| old.state)
-                && !matches!(new.state, State::InUse | State::Idle)
+            let is_new_state = Some(new.state) != old.map(|old| old.state)
+                && !matches!(new.state, State::InUse | State::Idle);
+            is_new_state || has_learnt
         };
         let event = new.filter(is_news).map(|Record { state, message, .. }| {
             let severity = if *state == State::Failed {

@@ -1,18 +1,16 @@
 //! Serves the workloads of one cluster. One reconcile covers them all, because they share the cap.
 
 mod cluster;
-mod definition;
 pub(crate) mod execute;
+mod forecast;
 pub(crate) mod nodes;
 mod tolerations;
 
 use std::{
-    collections::BTreeSet,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use hostel_api::shapes;
 use hostel_reconcile::{Connection, Controller, Next, Queue};
 use jiff::Timestamp;
 
@@ -20,9 +18,8 @@ use self::cluster::Cluster;
 use crate::{
     Terms,
     backend::{Backend, BackendError},
-    demand::{Kind, Workload, pods},
-    packing,
-    planner::{self, Catalog, Input, Plan},
+    demand::pods,
+    planner::{self, Input, Plan},
     record::State,
 };
 
@@ -58,6 +55,7 @@ pub(crate) struct Scaler {
     active_policy: Box<dyn Fn() -> ActivePolicy + Send + Sync>,
     queue: Queue<String>,
     memory: execute::Memory,
+    samples: forecast::Samples,
 }
 
 impl Scaler {
@@ -79,6 +77,7 @@ impl Scaler {
             active_policy,
             queue,
             memory: execute::Memory::default(),
+            samples: forecast::Samples::default(),
         }
     }
 
@@ -115,23 +114,24 @@ impl Scaler {
             return Ok(Next::After(UNTIL_WATCHING));
         };
         let (nodes, all_pods) = (contents.nodes.all(), contents.pods.all());
-        pods::measure(&mut workloads, &all_pods, &contents.jobs.all());
+        let denied = pods::measure(&mut workloads, &all_pods, &contents.jobs.all());
         self.cluster.tolerations.admit(&workloads);
-
         let terms = active_policy.terms.unwrap_or_default();
-        let asking: Vec<_> = workloads.iter().filter(|it| may_be_sized(it)).collect();
-        let mut catalog = self.catalog(&terms, &asking).await?;
-        catalog.daemons = packing::daemons(contents.daemon_sets.all().iter().map(Arc::as_ref));
-        let room = if asking
-            .iter()
-            .any(|it| matches!(it.kind, Kind::Check { .. }))
-        {
-            packing::free_room(
-                nodes.iter().map(Arc::as_ref),
-                all_pods.iter().map(Arc::as_ref),
-            )
-        } else {
-            Vec::new()
+        let seen = forecast::Seen {
+            terms: &terms,
+            pools: &pools,
+            nodes: &nodes,
+            pods: &all_pods,
+            denied,
+            daemon_sets: contents.daemon_sets.all(),
+        };
+        let Some(forecast::Forecast {
+            foreseen,
+            catalog,
+            room,
+        }) = self.forecast(&mut workloads, seen).await?
+        else {
+            return Ok(Next::After(UNTIL_WATCHING));
         };
         let input = Input {
             now: Timestamp::now(),
@@ -139,7 +139,7 @@ impl Scaler {
             obstacle: active_policy.obstacle,
             scope: self.scope.clone(),
             max_name_length: self.backend.max_name_length(),
-            nodes: nodes::count(&pools, &nodes, &all_pods),
+            nodes: nodes::count(&pools, &nodes, &all_pods, &foreseen),
             errors: self.memory.errors_of(&workloads, &pools),
             workloads,
             unreadable,
@@ -167,38 +167,6 @@ impl Scaler {
         done.map(|()| next)
     }
 
-    async fn catalog(&self, terms: &Terms, asking: &[&Workload]) -> Result<Catalog, BackendError> {
-        if asking.is_empty() {
-            return Ok(Catalog::default());
-        }
-        let mut described = self.backend.shapes().await?;
-        described.extend(terms.shapes.clone());
-        let choices = match &terms.instance_types {
-            Some(allowed) => allowed.clone(),
-            None if !described.is_empty() => described.keys().cloned().collect(),
-            // A pod that does not say which architecture its image is for most likely means this one.
-            None => (shapes::all().filter(|(_, shape)| shape.arch == "amd64"))
-                .map(|(name, _)| name)
-                .collect(),
-        };
-        let named = (asking.iter().filter(|_| terms.instance_types.is_none()))
-            .flat_map(|workload| workload.pod_sets.iter().flatten())
-            .filter_map(|set| set.instance_type.as_ref());
-        let names: BTreeSet<_> = choices.iter().chain(named).collect();
-        let shapes = names.into_iter().filter_map(|name| {
-            let hardware = described
-                .get(name)
-                .copied()
-                .or_else(|| shapes::lookup(name));
-            Some((name.clone(), self.backend.node_shape(name, hardware)?))
-        });
-        Ok(Catalog {
-            shapes: shapes.collect(),
-            choices,
-            daemons: Vec::new(),
-        })
-    }
-
     fn next(&self, input: &Input, plan: &Plan) -> Next {
         let is_moving = |step: &planner::Step| {
             let state = step.record.as_ref().map(|record| record.state);
@@ -221,14 +189,4 @@ impl Scaler {
 
 fn key(scope: &str) -> String {
     format!("workloads {scope}").trim_end().to_owned()
-}
-
-/// Errs towards true. It saves a settled cluster from working out shapes.
-fn may_be_sized(workload: &Workload) -> bool {
-    workload.ended.is_none()
-        && match workload.state() {
-            None => workload.asking,
-            Some(State::Waiting | State::Provisioning) => true,
-            Some(_) => workload.kind == Kind::AppWrapper && workload.asking,
-        }
 }

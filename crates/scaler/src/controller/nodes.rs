@@ -1,6 +1,9 @@
 //! Counts each pool's Nodes, the one measure of progress that every back end has.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
 
 use hostel_api::{keys::INITIALIZING_TAINT, reported::pod_has_ended, tuning_status::STARTUP_TAINT};
 use k8s_openapi::api::core::v1::{Node, Pod};
@@ -10,7 +13,7 @@ use crate::{
     backend::Pool,
     claim,
     demand::pods,
-    packing::{self, NOT_READY_TAINT},
+    packing::{self, Context, NOT_READY_TAINT, NodeShape, Resources},
     planner::Nodes,
 };
 
@@ -23,7 +26,9 @@ const STARTING: [&str; 3] = [INITIALIZING_TAINT, STARTUP_TAINT, NOT_READY_TAINT]
 pub(super) struct Member {
     pool: String,
     workload: Option<String>,
+    is_up: bool,
     usable: bool,
+    devices: Resources,
 }
 
 impl Member {
@@ -40,30 +45,40 @@ impl Member {
                 || taint.key == claim::WORKLOAD && taint.value != workload
         });
         Some(Self {
+            is_up: packing::is_ready(node),
             usable: packing::is_ready(node) && !cordoned && !barred,
+            devices: NodeShape::of_node(node, &Context::default()).free.devices(),
             pool,
             workload,
         })
     }
 }
 
+/// `foreseen` has nodes by instance type, of which the devices count.
 pub(crate) fn count(
     pools: &[Pool],
     nodes: &[Arc<Node>],
     pods: &[Arc<Pod>],
+    foreseen: &BTreeMap<String, NodeShape>,
 ) -> HashMap<String, Nodes> {
     let holders: HashMap<_, _> = (pools.iter())
-        .map(|pool| (&pool.spec.name, pool.spec.labels.get(claim::WORKLOAD)))
+        .map(|pool| (&pool.spec.name, &pool.spec))
         .collect();
     let mut counts = HashMap::<String, Nodes>::new();
     let mut pool_of = HashMap::new();
     for node in nodes {
         if let Some(member) = Member::of(node)
-            && let Some((pool, holder)) = holders.get_key_value(&member.pool)
+            && let Some((pool, spec)) = holders.get_key_value(&member.pool)
         {
             let count = counts.entry(member.pool).or_default();
             count.present += 1;
-            count.ready += u32::from(member.usable && member.workload.as_ref() == *holder);
+            let is_ready =
+                member.usable && member.workload.as_ref() == spec.labels.get(claim::WORKLOAD);
+            let has_devices = foreseen
+                .get(&spec.instance_type)
+                .is_none_or(|it| member.devices.covers(&it.free.devices()));
+            count.ready += u32::from(is_ready && has_devices);
+            count.without_devices += u32::from(member.is_up && !has_devices);
             pool_of.insert(node.metadata.name.as_deref().unwrap_or_default(), *pool);
         }
     }

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::{Fault, Kind, PodSet, Workload, bounded, pod_count};
 use crate::{
     names::is_label,
-    packing::{PodGroup, PodShape},
+    packing::{PodGroup, PodShape, Resources},
 };
 
 const INSTANCE_TYPES: &str = "orderedinstance";
@@ -28,6 +28,7 @@ const INSTANCE_TYPES: &str = "orderedinstance";
 #[serde(default)]
 pub struct AppWrapperSpec {
     resources: Items,
+    priority: Option<i32>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -88,6 +89,7 @@ impl AppWrapper {
         let mut types = types.into_iter().flat_map(|types| types.split('_'));
         let sets = entries.iter().map(|entry| entry.pod_set(types.next()));
         workload.pod_sets = bounded(sets);
+        workload.priority = self.spec.priority;
         Some(workload)
     }
 
@@ -111,7 +113,11 @@ impl PodResources {
                 "the label {INSTANCE_TYPES} has the instance type {name:?}; write types joined by _, such as m5.xlarge_g4dn.xlarge"
             )));
         }
-        let pod = PodShape::from_requests(&quantities(&self.requests), &quantities(&self.limits))
+        // A limit without a request is the request.
+        let mut amounts = quantities(&self.limits);
+        amounts.extend(quantities(&self.requests));
+        let pod = Resources::parse(&amounts)
+            .map(PodShape::needing)
             .map_err(|error| Fault::Invalid(format!("custompodresources: {error}")))?;
         Ok(PodSet {
             pods: PodGroup {
@@ -119,6 +125,7 @@ impl PodResources {
                 count: pod_count(self.replicas),
             },
             instance_type: instance_type.map(str::to_owned),
+            template: None,
         })
     }
 }

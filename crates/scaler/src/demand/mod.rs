@@ -1,10 +1,12 @@
 //! Workloads of every kind, as the planner sees them.
 
 pub(crate) mod app_wrapper;
+pub(crate) mod kueue;
 pub(crate) mod pods;
 pub(crate) mod provisioning_request;
 
-use std::collections::BTreeMap;
+use k8s_openapi::api::core::v1::PodTemplate;
+use std::{collections::BTreeMap, sync::Arc};
 
 use hostel_api::names::digest;
 use hostel_reconcile::ObjectKey;
@@ -19,7 +21,7 @@ use crate::{
     record::{Record, State},
 };
 
-/// Stays on a workload until its machines are gone.
+/// Stays on an AppWrapper until its machines are gone. A request has none, since Kueue reuses its name at once.
 pub(crate) const FINALIZER: &str = "hostel.dev/capacity";
 const MAX_POD_SETS: usize = 32;
 const MAX_PODS: u32 = 20_000;
@@ -51,6 +53,8 @@ pub(crate) struct PodSet {
     pub pods: PodGroup,
     /// `None` leaves the choice to the planner.
     pub instance_type: Option<String>,
+    /// What `pods` was read from, if there is more to it than amounts.
+    pub template: Option<Arc<PodTemplate>>,
 }
 
 /// Why a workload's pods are not known.
@@ -79,6 +83,12 @@ pub(crate) struct Workload {
     /// After this it no longer wants what it has not got.
     pub valid_until: Option<Timestamp>,
     pub usage: Usage,
+    /// Its pods that the scheduler has found no node for, and what it said of one of them.
+    pub stuck: Vec<PodGroup>,
+    pub denial: Option<String>,
+    pub owner: Option<kueue::Owner>,
+    /// `None` counts as 0.
+    pub priority: Option<i32>,
 }
 
 impl Workload {
@@ -98,6 +108,15 @@ impl Workload {
             demand: "fixed".to_owned(),
             valid_until: None,
             usage: Usage::default(),
+            stuck: Vec::new(),
+            denial: None,
+            priority: None,
+            owner: (meta.owner_references.iter().flatten())
+                .find(|it| it.kind == "Workload" && it.api_version.starts_with("kueue.x-k8s.io/"))
+                .map(|it| kueue::Owner {
+                    name: it.name.clone(),
+                    ..Default::default()
+                }),
             id,
         }
     }
@@ -132,7 +151,9 @@ impl Workload {
 }
 
 /// Collects pod sets, and stops reading at the limits.
-fn bounded(sets: impl Iterator<Item = Result<PodSet, Fault>>) -> Result<Vec<PodSet>, Fault> {
+pub(crate) fn bounded(
+    sets: impl Iterator<Item = Result<PodSet, Fault>>,
+) -> Result<Vec<PodSet>, Fault> {
     let mut size = 0;
     let sets = sets.take(MAX_POD_SETS + 1).map(|set| {
         size += set.as_ref().map_or(0, |set| set.pods.pod.size());
@@ -176,8 +197,9 @@ mod tests {
     #[test]
     fn reading_stops_at_the_pod_set_that_makes_a_workload_too_large() {
         let template = serde_json::json!({"spec": {"containers": [], "nodeSelector": {"key": "v".repeat(20_000)}}});
-        let pod = crate::packing::PodShape::of_template(&serde_json::from_value(template).unwrap())
-            .unwrap();
+        let pod =
+            crate::packing::PodShape::of_template("ns", &serde_json::from_value(template).unwrap())
+                .unwrap();
         let set = || {
             Ok(PodSet {
                 pods: PodGroup {
@@ -185,6 +207,7 @@ mod tests {
                     count: 1,
                 },
                 instance_type: None,
+                template: None,
             })
         };
         assert_eq!(bounded([set()].into_iter()).unwrap().len(), 1);

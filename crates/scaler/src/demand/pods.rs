@@ -3,7 +3,8 @@
 use std::{collections::HashMap, sync::Arc};
 
 use hostel_api::reported::pod_has_ended;
-use hostel_reconcile::ObjectKey;
+
+use jiff::Timestamp;
 use k8s_openapi::api::{
     batch::v1::Job,
     core::v1::{Pod, PodSpec},
@@ -23,7 +24,10 @@ const WRAPPED_BY: [&str; 2] = [
     "workload.codeflare.dev/appwrapper",
 ];
 
-/// What consumes a ProvisioningRequest, which has no way of its own to say that the work is over.
+/// Names a pod's Workload. The pods of a merged pod set have nothing else that leads to their request.
+const KUEUE_WORKLOAD: &str = "kueue.x-k8s.io/workload";
+
+/// A workload's pods and Jobs. A ProvisioningRequest has no other way to say that the work is over.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Usage {
     /// A pod or a Job has not ended. A Job counts because it has no pods between two attempts.
@@ -32,21 +36,68 @@ pub(crate) struct Usage {
     pub finished: bool,
     /// Pods that have been given a node.
     pub scheduled: u32,
+    /// Those of them that have not ended.
+    pub running: u32,
+    /// When the oldest pod without a node was made.
+    pub pending_since: Option<Timestamp>,
 }
 
-/// How a pod, or the template of one, names its request.
+/// How a pod, or the template of one, names its workload.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Reference {
     Name(String),
     Id(String),
+    Owner(String),
+    Wrapper(String),
 }
 
 impl Reference {
     fn of(meta: Option<&ObjectMeta>, spec: Option<&PodSpec>) -> Option<Self> {
         let annotated = |key: &&str| meta?.annotations.as_ref()?.get(*key).cloned();
+        let labelled = |key: &&str| meta?.labels.as_ref()?.get(*key).cloned();
         let selected = || spec?.node_selector.as_ref()?.get(claim::WORKLOAD).cloned();
-        (CONSUMES.iter().find_map(annotated).map(Self::Name)).or_else(|| selected().map(Self::Id))
+        (CONSUMES.iter().find_map(annotated).map(Self::Name))
+            .or_else(|| selected().map(Self::Id))
+            .or_else(|| annotated(&KUEUE_WORKLOAD).map(Self::Owner))
+            .or_else(|| WRAPPED_BY.iter().find_map(labelled).map(Self::Wrapper))
     }
+
+    fn all_to(workload: &Workload) -> Vec<Self> {
+        let by_name = if workload.kind == Kind::AppWrapper {
+            Self::Wrapper
+        } else {
+            Self::Name
+        };
+        // A Workload's earlier requests have failed, and its pods are not theirs.
+        let owner = workload.owner.as_ref().filter(|_| workload.ended.is_none());
+        let own = [
+            by_name(workload.key.name.clone()),
+            Self::Id(workload.id.clone()),
+        ];
+        own.into_iter()
+            .chain(owner.map(|it| Self::Owner(it.name.clone())))
+            .collect()
+    }
+}
+
+/// What the scheduler has said of a pod that it found no node for.
+pub(crate) fn denial(pod: &Pod) -> Option<&str> {
+    let status = pod
+        .status
+        .as_ref()
+        .filter(|it| it.phase.as_deref() == Some("Pending") && node_name(pod).is_none())?;
+    // The scheduler is already making room for a nominated pod.
+    status
+        .nominated_node_name
+        .as_deref()
+        .is_none_or(str::is_empty)
+        .then_some(())?;
+    let denial = status.conditions.iter().flatten().find(|it| {
+        it.type_ == "PodScheduled"
+            && it.status == "False"
+            && it.reason.as_deref() == Some("Unschedulable")
+    });
+    Some(denial?.message.as_deref().unwrap_or_default())
 }
 
 pub(crate) fn node_name(pod: &Pod) -> Option<&str> {
@@ -60,6 +111,11 @@ pub(crate) fn pod_usage(pod: &Pod) -> Option<(Reference, Usage)> {
         active: !pod_has_ended(pod),
         finished: pod_has_ended(pod),
         scheduled: node_name(pod).is_some().into(),
+        running: (node_name(pod).is_some() && !pod_has_ended(pod)).into(),
+        pending_since: pod
+            .creation_timestamp()
+            .map(|it| it.0)
+            .filter(|_| node_name(pod).is_none() && !pod_has_ended(pod)),
     };
     Some((reference, usage))
 }
@@ -73,24 +129,26 @@ pub(crate) fn job_usage(job: &Job) -> Option<(Reference, Usage)> {
     let usage = Usage {
         active: !finished && spec.suspend != Some(true),
         finished,
-        scheduled: 0,
+        ..Usage::default()
     };
     Some((reference, usage))
 }
 
-/// Fills in the `usage` of the requests among `workloads`.
-pub(crate) fn measure(workloads: &mut [Workload], pods: &[Arc<Pod>], jobs: &[Arc<Job>]) {
+/// Fills in the `usage` of `workloads`, and returns the pods of each that the scheduler has found no node for.
+pub(crate) fn measure<'a>(
+    workloads: &mut [Workload],
+    pods: &'a [Arc<Pod>],
+    jobs: &[Arc<Job>],
+) -> Vec<Vec<&'a Arc<Pod>>> {
     let mut requests = HashMap::new();
     for (index, workload) in workloads.iter().enumerate() {
-        if workload.kind != Kind::AppWrapper {
-            let ObjectKey { namespace, name } = workload.key.clone();
-            requests.insert((namespace.clone(), Reference::Name(name)), index);
-            requests.insert((namespace, Reference::Id(workload.id.clone())), index);
-        }
+        let references = Reference::all_to(workload).into_iter();
+        requests.extend(references.map(|it| ((workload.key.namespace.clone(), it), index)));
     }
-    let pods = (pods.iter()).filter_map(|pod| Some((pod_usage(pod)?, &pod.metadata)));
-    let jobs = (jobs.iter()).filter_map(|job| Some((job_usage(job)?, &job.metadata)));
-    for ((reference, usage), meta) in pods.chain(jobs) {
+    let mut denied = vec![Vec::new(); workloads.len()];
+    let pods = (pods.iter()).filter_map(|pod| Some((pod_usage(pod)?, &pod.metadata, Some(pod))));
+    let jobs = (jobs.iter()).filter_map(|job| Some((job_usage(job)?, &job.metadata, None)));
+    for ((reference, usage), meta, pod) in pods.chain(jobs) {
         let namespace = meta.namespace.clone().unwrap_or_default();
         if let Some(index) = requests.get(&(namespace, reference)) {
             let workload = &mut workloads[*index];
@@ -104,16 +162,25 @@ pub(crate) fn measure(workloads: &mut [Workload], pods: &[Arc<Pod>], jobs: &[Arc
             sum.active |= usage.active;
             sum.finished |= usage.finished;
             sum.scheduled += usage.scheduled;
+            sum.running += usage.running;
+            sum.pending_since = sum
+                .pending_since
+                .into_iter()
+                .chain(usage.pending_since)
+                .min();
+            denied[*index]
+                .extend(pod.filter(|it| meta.deletion_timestamp.is_none() && denial(it).is_some()));
         }
     }
+    denied
 }
 
 /// Recognises the pods of a workload that has its nodes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Tenant {
     pub id: String,
-    key: ObjectKey,
-    kind: Kind,
+    namespace: String,
+    references: Vec<Reference>,
     own_labels: Vec<String>,
 }
 
@@ -121,28 +188,22 @@ impl Tenant {
     pub fn of(workload: &Workload) -> Self {
         Self {
             id: workload.id.clone(),
-            key: workload.key.clone(),
-            kind: workload.kind,
+            namespace: workload.key.namespace.clone(),
+            references: Reference::all_to(workload),
             own_labels: workload.own_labels().collect(),
         }
     }
 
     pub fn owns(&self, pod: &Pod) -> bool {
-        if pod.metadata.namespace.as_ref() != Some(&self.key.namespace) {
-            return false;
-        }
-        match (
-            Reference::of(Some(&pod.metadata), pod.spec.as_ref()),
-            self.kind,
-        ) {
-            (Some(Reference::Id(id)), _) => id == self.id,
-            (_, Kind::AppWrapper) => {
-                let wrapped = |label: &&str| pod.labels().get(*label) == Some(&self.key.name);
-                let selects = |spec| self.own_labels.iter().any(|label| selects(spec, label));
-                WRAPPED_BY.iter().any(wrapped) || pod.spec.as_ref().is_some_and(selects)
+        let selects = |spec| self.own_labels.iter().any(|label| selects(spec, label));
+        pod.metadata.namespace.as_ref() == Some(&self.namespace)
+            && match Reference::of(Some(&pod.metadata), pod.spec.as_ref()) {
+                Some(Reference::Id(id)) => id == self.id,
+                reference => {
+                    reference.is_some_and(|it| self.references.contains(&it))
+                        || pod.spec.as_ref().is_some_and(selects)
+                }
             }
-            (reference, _) => reference == Some(Reference::Name(self.key.name.clone())),
-        }
     }
 }
 

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use hostel_api::conditions::{self, Condition, Conditions};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::PodTemplate;
+
 use kube::CustomResource;
 use serde::{Deserialize, Serialize};
 
@@ -91,7 +92,11 @@ impl ProvisioningRequest {
         if workload.ended.is_some() {
             return Some(workload);
         }
-        let sets = self.spec.pod_sets.iter().map(|set| set.read(&template));
+        let sets = self
+            .spec
+            .pod_sets
+            .iter()
+            .map(|set| set.read(&workload.key.namespace, &template));
         workload.pod_sets = self.validity().and_then(|validity| {
             workload.valid_until = workload.created.checked_add(validity).ok();
             bounded(sets)
@@ -147,12 +152,16 @@ impl ProvisioningRequest {
 }
 
 impl RequestedPods {
-    fn read(&self, find: impl Fn(&str) -> Option<Arc<PodTemplate>>) -> Result<PodSet, Fault> {
+    fn read(
+        &self,
+        namespace: &str,
+        find: impl Fn(&str) -> Option<Arc<PodTemplate>>,
+    ) -> Result<PodSet, Fault> {
         let name = &self.pod_template_ref.name;
         let found = find(name);
         let template = (found.as_ref().and_then(|found| found.template.as_ref()))
             .ok_or_else(|| Fault::Missing(format!("PodTemplate {name} does not exist")))?;
-        let pod = PodShape::of_template(template)
+        let pod = PodShape::of_template(namespace, template)
             .map_err(|error| Fault::Invalid(format!("PodTemplate {name}: {error}")))?;
         Ok(PodSet {
             pods: PodGroup {
@@ -160,6 +169,7 @@ impl RequestedPods {
                 count: pod_count(self.count),
             },
             instance_type: None,
+            template: found,
         })
     }
 }

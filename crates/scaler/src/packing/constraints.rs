@@ -1,31 +1,32 @@
 //! Which nodes a pod accepts, whatever room they have.
 
-use std::collections::BTreeMap;
-
 use k8s_openapi::{
-    api::core::v1::{NodeSelectorRequirement, NodeSelectorTerm, PodSpec, Taint},
+    api::core::v1::{NodeSelector, NodeSelectorRequirement, NodeSelectorTerm, PodSpec, Taint},
     apimachinery::pkg::apis::meta::v1::LabelSelector,
 };
 use kube::core::{Selector, SelectorExt};
 
-use super::Misfit;
+use super::{Labels, Misfit};
 
 /// Stands among a node's labels for its name. No real label has such a key.
 pub(super) const NODE_NAME: &str = "field:metadata.name";
 
-type Labels = BTreeMap<String, String>;
-
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Constraints {
-    selector: Labels,
-    /// Alternatives, of which one must hold in full.
-    affinity: Option<Vec<Vec<Requirement>>>,
+    pub selector: Labels,
+    affinity: Option<Alternatives>,
     tolerations: Vec<Toleration>,
+    /// Where each of its volumes can be reached.
+    pub volumes: Vec<Alternatives>,
 }
 
+/// One of them must hold in full.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct Alternatives(pub Vec<Vec<Requirement>>);
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-struct Requirement {
-    key: String,
+pub(super) struct Requirement {
+    pub key: String,
     operator: String,
     values: Vec<String>,
 }
@@ -43,11 +44,6 @@ impl Constraints {
         let required = (spec.affinity.as_ref())
             .and_then(|affinity| affinity.node_affinity.as_ref())
             .and_then(|node| (node.required_during_scheduling_ignored_during_execution).as_ref());
-        let affinity = required.map(|required| {
-            let terms = required.node_selector_terms.iter().map(requirements);
-            // A term that asks for nothing matches no node.
-            terms.filter(|term| !term.is_empty()).collect()
-        });
         let tolerations = spec.tolerations.iter().flatten().map(|it| Toleration {
             key: it.key.clone().unwrap_or_default(),
             value: (it.operator.as_deref() != Some("Exists"))
@@ -56,34 +52,46 @@ impl Constraints {
         });
         Self {
             selector: spec.node_selector.clone().unwrap_or_default(),
-            affinity,
+            affinity: required.map(Alternatives::of),
             tolerations: tolerations.collect(),
+            volumes: Vec::new(),
         }
     }
 
-    pub fn pin_to(&mut self, node: &str) {
-        self.selector.insert(NODE_NAME.to_owned(), node.to_owned());
-    }
-
-    pub fn forget(&mut self, key: &str) {
-        self.selector.remove(key);
-        for term in self.affinity.iter_mut().flatten() {
-            term.retain(|requirement| requirement.key != key);
-        }
+    /// Whether one of its conditions on the node label `key` is met by `value`.
+    pub fn ask_for(&self, key: &str, value: &str) -> bool {
+        let label = Labels::from([(key.to_owned(), value.to_owned())]);
+        let mut all = self
+            .affinity
+            .iter()
+            .chain(&self.volumes)
+            .flat_map(|it| it.0.iter().flatten());
+        self.selector
+            .get(key)
+            .is_some_and(|selected| selected == value)
+            || all.any(|it| it.key == key && it.holds(&label))
     }
 
     pub fn hold(&self, labels: &Labels, taints: &[Taint]) -> bool {
-        self.missing_label(labels).is_none()
-            && self.affinity_holds(labels)
+        self.select(labels)
             && self.untolerated(taints).is_none()
+            && self.volumes.iter().all(|it| it.hold(labels))
+    }
+
+    /// By its node selector and node affinity alone.
+    pub fn select(&self, labels: &Labels) -> bool {
+        self.missing_label(labels).is_none() && self.affinity.iter().all(|it| it.hold(labels))
     }
 
     pub fn misfit(&self, labels: &Labels, taints: &[Taint]) -> Option<Misfit> {
         if let Some((key, value)) = self.missing_label(labels) {
             return Some(Misfit::Label(format!("{key}={value}")));
         }
-        if !self.affinity_holds(labels) {
+        if !self.select(labels) {
             return Some(Misfit::Affinity);
+        }
+        if !self.volumes.iter().all(|it| it.hold(labels)) {
+            return Some(Misfit::Volume);
         }
         let taint = self.untolerated(taints)?;
         Some(Misfit::Taint(format!("{}:{}", taint.key, taint.effect)))
@@ -93,13 +101,7 @@ impl Constraints {
         (self.selector.iter()).find(|(key, value)| labels.get(*key) != Some(value))
     }
 
-    fn affinity_holds(&self, labels: &Labels) -> bool {
-        self.affinity.as_ref().is_none_or(|terms| {
-            (terms.iter()).any(|term| term.iter().all(|requirement| requirement.holds(labels)))
-        })
-    }
-
-    fn untolerated<'a>(&self, taints: &'a [Taint]) -> Option<&'a Taint> {
+    pub fn untolerated<'a>(&self, taints: &'a [Taint]) -> Option<&'a Taint> {
         taints.iter().find(|taint| {
             taint.effect != "PreferNoSchedule"
                 && !self.tolerations.iter().any(|it| it.covers(taint))
@@ -107,19 +109,42 @@ impl Constraints {
     }
 }
 
-fn requirements(term: &NodeSelectorTerm) -> Vec<Requirement> {
-    let on = |key: &str, source: &NodeSelectorRequirement| Requirement {
-        key: key.to_owned(),
-        operator: source.operator.clone(),
-        values: source.values.clone().unwrap_or_default(),
-    };
-    let labels = (term.match_expressions.iter().flatten()).map(|it| on(&it.key, it));
-    let fields = (term.match_fields.iter().flatten()).map(|it| on(NODE_NAME, it));
-    labels.chain(fields).collect()
+impl Alternatives {
+    pub fn of(selector: &NodeSelector) -> Self {
+        let on = |key: &str, it: &NodeSelectorRequirement| {
+            Requirement::new(key, &it.operator, it.values.clone().unwrap_or_default())
+        };
+        let requirements = |term: &NodeSelectorTerm| {
+            let labels = (term.match_expressions.iter().flatten()).map(|it| on(&it.key, it));
+            let fields = (term.match_fields.iter().flatten()).map(|it| on(NODE_NAME, it));
+            Vec::from_iter(labels.chain(fields))
+        };
+        // A term that asks for nothing matches no node.
+        Self(
+            selector
+                .node_selector_terms
+                .iter()
+                .map(requirements)
+                .filter(|term| !term.is_empty())
+                .collect(),
+        )
+    }
+
+    fn hold(&self, labels: &Labels) -> bool {
+        (self.0.iter()).any(|term| term.iter().all(|requirement| requirement.holds(labels)))
+    }
 }
 
 impl Requirement {
-    fn holds(&self, labels: &Labels) -> bool {
+    pub fn new(key: &str, operator: &str, values: Vec<String>) -> Self {
+        Self {
+            key: key.to_owned(),
+            operator: operator.to_owned(),
+            values,
+        }
+    }
+
+    pub fn holds(&self, labels: &Labels) -> bool {
         let label = labels.get(&self.key);
         let listed = label.is_some_and(|value| self.values.contains(value));
         let number = |text: Option<&String>| text?.parse::<i64>().ok();

@@ -3,20 +3,34 @@
 //! A [`PodShape`] is what the scheduler sees of a pod and a [`NodeShape`] what it sees of a node,
 //! live or yet to be made. [`pack`] chooses new nodes, and [`fill`] uses those that exist.
 
+mod bins;
 mod constraints;
+mod context;
+mod fill;
+mod moving;
+mod neighbours;
 mod node;
 mod pack;
 mod pod;
+mod terms;
 #[cfg(test)]
 mod tests;
+mod volumes;
 
 pub(crate) use constraints::selects;
+pub use context::Context;
+pub use fill::{fill, hosts_for};
+pub(crate) use fill::{fill_all, fill_or_add};
 pub use hostel_api::node_model::{BadQuantity, NodeSettings, Resources};
 pub(crate) use hostel_api::node_model::{CPU, GPU, MEMORY};
-pub use node::{Misfit, NodeShape, fill, free_room};
-pub(crate) use node::{NOT_READY_TAINT, is_ready, occupants};
+pub(crate) use moving::can_move;
+pub use node::{Misfit, NodeShape, live_nodes};
+pub(crate) use node::{NOT_READY_TAINT, is_ready, occupants, reported_zones};
 pub use pack::{Packing, Unfit, lower_bound, pack, pack_within};
-pub use pod::{PodGroup, PodShape, daemons};
+pub(crate) use pod::alike;
+pub use pod::{PodGroup, PodShape};
+
+pub(crate) type Labels = std::collections::BTreeMap<String, String>;
 
 /// One figure for comparing unlike amounts, in thousandths of a CPU. The ratios are roughly
 /// those of cloud prices: 8 GiB count as one CPU, and a GPU as ten.

@@ -3,32 +3,46 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     hash::{Hash, Hasher},
+    sync::Arc,
 };
 
-use hostel_api::node_model::{BadQuantity, PODS, Resources};
-use k8s_openapi::{
-    api::{
-        apps::v1::DaemonSet,
-        core::v1::{Pod, PodAffinityTerm, PodSpec, PodTemplateSpec, ResourceRequirements},
-    },
-    apimachinery::pkg::{api::resource::Quantity, apis::meta::v1::ObjectMeta},
-};
+use hostel_api::node_model::{BadQuantity, PODS, Pinned, Resources, needs};
+use k8s_openapi::api::core::v1::{Pod, PodSpec, PodTemplateSpec};
+use kube::{ResourceExt, api::ObjectMeta};
 
 use super::{
-    constraints::{Constraints, selects},
-    node::HOSTNAME,
+    Context, Labels, NodeShape,
+    constraints::{Constraints, NODE_NAME},
+    terms::{Term, Terms},
+    worth,
 };
 
 /// Pods with equal shapes can stand in for each other.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PodShape {
     /// Includes one of the resource `pods`.
     pub requests: Resources,
-    /// It also depends on other pods' places or on volumes, in ways that packing does not follow.
-    pub has_other_needs: bool,
+    /// Why it cannot be told where the pod would run.
+    pub unfollowed: Option<String>,
+    /// Values of [`NodeShape::pool`] whose nodes the scheduler has denied it, although they seemed to fit.
+    pub avoided: BTreeSet<String>,
+    pub(super) pinned: Pinned,
     pub(super) constraints: Constraints,
-    /// What only one pod of a node can have: a host port, or an anti-affinity to its own kind.
-    pub(super) claims: BTreeSet<String>,
+    pub(super) terms: Terms,
+    pub(super) ports: Vec<HostPort>,
+    /// Its volumes, counted by CSI driver.
+    pub(super) attachments: Resources,
+    pub(super) namespace: String,
+    pub(super) labels: Labels,
+    pub(super) is_terminating: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct HostPort {
+    /// Such as `80/TCP`.
+    pub name: String,
+    /// `None` for all of the node's.
+    address: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,36 +53,117 @@ pub struct PodGroup {
 
 impl PodShape {
     /// The node that a pod is bound to is left out: the shape is that of its replacement.
-    pub fn of_pod(pod: &Pod) -> Result<Self, BadQuantity> {
-        let empty = PodSpec::default();
-        Self::of(&pod.metadata, pod.spec.as_ref().unwrap_or(&empty))
+    /// A pod without a name stands for a template.
+    pub fn of_pod(pod: &Pod, context: &Context) -> Result<Self, BadQuantity> {
+        Self::of(
+            &pod.namespace().unwrap_or_default(),
+            &pod.metadata,
+            pod.spec.as_ref(),
+            context,
+        )
     }
 
-    pub fn of_template(template: &PodTemplateSpec) -> Result<Self, BadQuantity> {
-        let empty = (ObjectMeta::default(), PodSpec::default());
-        let spec = template.spec.as_ref().unwrap_or(&empty.1);
-        let mut shape = Self::of(template.metadata.as_ref().unwrap_or(&empty.0), spec)?;
-        if let Some(node) = spec.node_name.as_deref().filter(|name| !name.is_empty()) {
-            shape.constraints.pin_to(node);
+    /// As it is written, before admission.
+    pub fn of_template(namespace: &str, template: &PodTemplateSpec) -> Result<Self, BadQuantity> {
+        let labels = template.metadata.as_ref().and_then(|it| it.labels.clone());
+        Self::of(
+            namespace,
+            &ObjectMeta {
+                labels,
+                ..ObjectMeta::default()
+            },
+            template.spec.as_ref(),
+            &Context::default(),
+        )
+    }
+
+    fn of(
+        namespace: &str,
+        meta: &ObjectMeta,
+        spec: Option<&PodSpec>,
+        context: &Context,
+    ) -> Result<Self, BadQuantity> {
+        let empty = PodSpec::default();
+        let (spec, labels) = (
+            spec.unwrap_or(&empty),
+            meta.labels.clone().unwrap_or_default(),
+        );
+        let (mut requests, pinned) = needs(spec)?;
+        requests.set(PODS, 1);
+        let mut shape = Self {
+            constraints: Constraints::of(spec),
+            terms: Terms::of(namespace, &labels, spec, context),
+            ports: host_ports(spec).collect(),
+            labels,
+            is_terminating: meta.deletion_timestamp.is_some(),
+            requests,
+            pinned,
+            namespace: namespace.to_owned(),
+            ..Self::default()
+        };
+        shape.unfollowed = shape
+            .follow_volumes(meta.name.as_deref(), spec, context)
+            .err();
+        if let Some(claim) = spec.resource_claims.iter().flatten().next() {
+            shape.unfollowed = Some(format!(
+                "hostel cannot tell which node would meet its resource claim {}",
+                claim.name
+            ));
         }
-        Ok(shape)
+
+        Ok(
+            match spec
+                .node_name
+                .as_deref()
+                .filter(|name| meta.name.is_none() && !name.is_empty())
+            {
+                Some(node) => shape.selecting(NODE_NAME, node),
+                None => shape,
+            },
+        )
     }
 
     /// A pod that accepts any node without taints.
-    pub fn from_requests(
-        requests: &BTreeMap<String, Quantity>,
-        limits: &BTreeMap<String, Quantity>,
-    ) -> Result<Self, BadQuantity> {
-        Ok(Self::needing(defaulted(Some(requests), Some(limits))?))
-    }
-
     pub fn needing(mut requests: Resources) -> Self {
         requests.set(PODS, 1);
         Self {
             requests,
-            has_other_needs: false,
-            constraints: Constraints::default(),
-            claims: BTreeSet::new(),
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn selecting(mut self, key: &str, value: &str) -> Self {
+        self.constraints
+            .selector
+            .insert(key.to_owned(), value.to_owned());
+        self
+    }
+
+    /// All pods of `set` have to be on nodes with one value of the label `key`.
+    pub(crate) fn together_in(mut self, key: &str, set: usize) -> Self {
+        // No real label has such a key.
+        let mark = ("pod set".to_owned(), set.to_string());
+        self.terms
+            .together
+            .push(Term::on_label(key, &mark.0, &mark.1));
+        self.labels.extend([mark]);
+        self
+    }
+
+    /// Whether it may matter to the pod that a node with this label is on offer.
+    pub(crate) fn could_use(&self, key: &str, value: &str) -> bool {
+        self.constraints.ask_for(key, value) || self.terms.all().any(|it| it.key == key)
+    }
+
+    pub(crate) fn selects_on(&self, key: &str) -> bool {
+        self.constraints.selector.contains_key(key)
+    }
+
+    /// The same pod without its labels, which differ within a set.
+    pub(crate) fn unlabelled(&self) -> Self {
+        Self {
+            labels: Labels::new(),
+            ..self.clone()
         }
     }
 
@@ -79,7 +174,6 @@ impl PodShape {
             fn write(&mut self, bytes: &[u8]) {
                 self.0 += bytes.len() as u64;
             }
-
             fn finish(&self) -> u64 {
                 self.0
             }
@@ -88,98 +182,58 @@ impl PodShape {
         self.hash(&mut tally);
         tally.finish()
     }
+}
 
-    /// The same pod, were it indifferent to the node label `key`.
-    pub fn without_label(mut self, key: &str) -> Self {
-        self.constraints.forget(key);
-        self
-    }
-
-    fn of(meta: &ObjectMeta, spec: &PodSpec) -> Result<Self, BadQuantity> {
-        let mut shape = Self::needing(requests(spec)?);
-        shape.constraints = Constraints::of(spec);
-        shape.claims.extend(host_ports(spec));
-
-        let affinity = spec.affinity.as_ref();
-        let apart = affinity
-            .and_then(|it| it.pod_anti_affinity.as_ref())
-            .and_then(|it| {
-                it.required_during_scheduling_ignored_during_execution
-                    .as_ref()
-            });
-        for term in apart.into_iter().flatten() {
-            match one_per_node(meta, term) {
-                Some(claim) => shape.claims.extend([claim]),
-                None => shape.has_other_needs = true,
-            }
-        }
-        let together = affinity
-            .and_then(|it| it.pod_affinity.as_ref())
-            .and_then(|it| {
-                it.required_during_scheduling_ignored_during_execution
-                    .as_ref()
-            });
-        let mut spreads = spec.topology_spread_constraints.iter().flatten();
-        let mut volumes = spec.volumes.iter().flatten();
-        shape.has_other_needs |= together.is_some_and(|terms| !terms.is_empty())
-            || spreads.any(|spread| spread.when_unsatisfiable == "DoNotSchedule")
-            || volumes.any(|volume| volume.persistent_volume_claim.is_some())
-            || spec.resource_claims.iter().flatten().next().is_some();
-        Ok(shape)
+impl HostPort {
+    pub fn clashes_with(&self, other: &Self) -> bool {
+        self.name == other.name
+            && self
+                .address
+                .as_ref()
+                .zip(other.address.as_ref())
+                .is_none_or(|(a, b)| a == b)
     }
 }
 
-/// The pods that these DaemonSets would put on a new node.
-pub fn daemons<'a>(sets: impl IntoIterator<Item = &'a DaemonSet>) -> Vec<PodShape> {
-    sets.into_iter()
-        .filter(|set| set.metadata.deletion_timestamp.is_none())
-        .filter_map(|set| PodShape::of_template(&set.spec.as_ref()?.template).ok())
-        .collect()
-}
-
-/// The most that the pod needs at any time of its life.
-fn requests(spec: &PodSpec) -> Result<Resources, BadQuantity> {
-    let of = |resources: &Option<ResourceRequirements>| match resources {
-        Some(it) => defaulted(it.requests.as_ref(), it.limits.as_ref()),
-        None => Ok(Resources::default()),
-    };
-    let (mut running, mut peak) = (Resources::default(), Resources::default());
-    for container in spec.init_containers.iter().flatten() {
-        let mut now = of(&container.resources)?;
-        now.add(&running);
-        peak.raise_to(&now);
-        if container.restart_policy.as_deref() == Some("Always") {
-            running = now;
+/// Groups of `pods`, each with its last pod, the largest first. Pods that would begin more than `most` groups are left out.
+pub(crate) fn alike<'a>(
+    pods: &[&'a Arc<Pod>],
+    nodes: &[NodeShape],
+    context: &Context,
+    most: usize,
+) -> Vec<(PodGroup, &'a Arc<Pod>)> {
+    let shapes = Vec::from_iter(
+        pods.iter()
+            .filter_map(|pod| Some((PodShape::of_pod(pod, context).ok()?, *pod))),
+    );
+    let residents = nodes
+        .iter()
+        .flat_map(|node| &node.pods)
+        .flat_map(|it| &it.0.terms.apart);
+    let terms = shapes
+        .iter()
+        .flat_map(|it| it.0.terms.all())
+        .chain(residents);
+    let selected = BTreeSet::from_iter(terms.flat_map(Term::label_keys).cloned());
+    let mut groups = BTreeMap::<PodShape, (u32, &Arc<Pod>)>::new();
+    for (mut shape, pod) in shapes {
+        // The pods of a StatefulSet or an indexed Job differ in labels that nothing selects.
+        shape.labels.retain(|key, _| selected.contains(key));
+        if groups.len() < most || groups.contains_key(&shape) {
+            let (count, last) = groups.entry(shape).or_insert((0, pod));
+            (*count, *last) = (*count + 1, pod);
         }
     }
-    for container in &spec.containers {
-        running.add(&of(&container.resources)?);
-    }
-    peak.raise_to(&running);
-
-    // A request of the whole pod replaces its containers'. A limit only stands in where they have none.
-    let asked = spec.resources.as_ref().and_then(|it| it.requests.as_ref());
-    for (name, amount) in of(&spec.resources)?.iter() {
-        if asked.is_some_and(|asked| asked.contains_key(name)) || peak.get(name) == 0 {
-            peak.set(name, amount);
-        }
-    }
-    peak.add(&defaulted(spec.overhead.as_ref(), None)?);
-    Ok(peak)
+    let mut groups = Vec::from_iter(
+        groups
+            .into_iter()
+            .map(|(pod, (count, last))| (PodGroup { pod, count }, last)),
+    );
+    groups.sort_by(|a, b| worth(&b.0.pod.requests).total_cmp(&worth(&a.0.pod.requests)));
+    groups
 }
 
-/// A limit without a request is a request too. The API server fills that in for pods, but not
-/// for templates.
-fn defaulted(
-    requests: Option<&BTreeMap<String, Quantity>>,
-    limits: Option<&BTreeMap<String, Quantity>>,
-) -> Result<Resources, BadQuantity> {
-    let mut amounts = limits.cloned().unwrap_or_default();
-    amounts.extend(requests.cloned().unwrap_or_default());
-    Resources::parse(&amounts)
-}
-
-fn host_ports(spec: &PodSpec) -> impl Iterator<Item = String> {
+fn host_ports(spec: &PodSpec) -> impl Iterator<Item = HostPort> {
     let sidecars = (spec.init_containers.iter().flatten())
         .filter(|container| container.restart_policy.as_deref() == Some("Always"));
     let ports = (spec.containers.iter().chain(sidecars)).flat_map(|it| it.ports.iter().flatten());
@@ -188,20 +242,12 @@ fn host_ports(spec: &PodSpec) -> impl Iterator<Item = String> {
             Some(true) => port.container_port,
             _ => port.host_port.filter(|number| *number > 0)?,
         };
-        let protocol = port.protocol.as_deref().unwrap_or("TCP");
-        Some(format!("host port {number}/{protocol}"))
+        Some(HostPort {
+            name: format!("{number}/{}", port.protocol.as_deref().unwrap_or("TCP")),
+            address: port
+                .host_ip
+                .clone()
+                .filter(|it| !["", "0.0.0.0"].contains(&it.as_str())),
+        })
     })
-}
-
-fn one_per_node(meta: &ObjectMeta, term: &PodAffinityTerm) -> Option<String> {
-    let selector = term.label_selector.as_ref();
-    let is_plain = term.topology_key == HOSTNAME
-        && term.namespace_selector.is_none()
-        && term.namespaces.as_ref().is_none_or(Vec::is_empty);
-    if !is_plain || !selects(selector, meta.labels.as_ref().unwrap_or(&BTreeMap::new())) {
-        return None;
-    }
-    let namespace = meta.namespace.as_deref().unwrap_or_default();
-    let selector = serde_json::to_string(&selector).ok()?;
-    Some(format!("the one place for {selector} of {namespace:?}"))
 }

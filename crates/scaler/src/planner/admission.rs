@@ -1,6 +1,9 @@
 //! Gives waiting workloads all of their pools or none, in order and within the cap.
 
-use super::{Change, Planner, describe, sizing::Need};
+use super::{
+    Change, Planner, describe,
+    sizing::{Need, Offer},
+};
 use crate::{
     backend::{Pool, PoolSpec},
     demand::PodSet,
@@ -21,11 +24,13 @@ impl<'a> Planner<'a> {
     pub(super) fn admit(&mut self, queue: &[(usize, &[PodSet])]) {
         let input = self.input;
         let cap = u64::from(input.terms.max_nodes);
-        // What this reconcile deletes or shrinks still counts: its machines go later, if the call succeeds.
-        let mut used: u64 = input.pools.iter().map(|pool| self.size(pool)).sum();
         let mut first_waiting = None;
         for &(index, sets) in queue {
             let workload = &input.workloads[index];
+            // The change of that pool starts the next reconcile.
+            if self.is_warming && workload.state() != Some(State::Provisioning) {
+                continue;
+            }
             if let Some(obstacle) = &input.obstacle {
                 self.tell(index, State::Waiting, reason::NOT_FOUND, obstacle);
                 continue;
@@ -37,19 +42,19 @@ impl<'a> Planner<'a> {
                     continue;
                 }
             };
-            let sizes = describe(need.iter().map(|(name, count)| (name, *count)));
+            let sizes = describe(&need);
             let grant = self.grant(index, &need);
             // Other namespaces are other people's, so the one in front is not named.
             let message = if first_waiting.is_some() {
                 format!(
-                    "needs {sizes}; waits behind an earlier workload for room within the limit of {cap} nodes"
+                    "needs {sizes}; waits behind another workload for room within the limit of {cap} nodes"
                 )
-            } else if used + grant.growth > cap && grant.growth > 0 {
+            } else if self.used + grant.growth > cap && grant.growth > 0 {
                 first_waiting = Some(index);
-                self.make_room(used + grant.growth - cap, &grant.kept, &need);
+                self.make_room(self.used + grant.growth - cap, &grant.kept, &need);
                 format!("needs {sizes}; waits for room within the limit of {cap} nodes")
             } else {
-                used += grant.growth;
+                self.used += grant.growth;
                 self.warm.retain(|pool| !grant.kept.contains(pool));
                 let message = match input.errors.get(&workload.id) {
                     Some(error) => format!("asking for {sizes} again: {error}"),
@@ -64,42 +69,42 @@ impl<'a> Planner<'a> {
     }
 
     /// A pool that has shrunk counts with the machines that it still has.
-    fn size(&self, pool: &Pool) -> u64 {
+    pub(super) fn size(&self, pool: &Pool) -> u64 {
         let there = pool.machines.max(self.nodes(pool).present);
         pool.spec.replicas.max(there).into()
     }
 
     fn free_warm_pools(&self) -> impl Iterator<Item = &'a Pool> {
-        (self.warm.iter().copied()).filter(|pool| !self.nodes(pool).busy)
+        (self.warm.iter().copied())
+            .filter(|pool| !self.nodes(pool).busy && self.nodes(pool).without_devices == 0)
     }
 
     /// A warm pool that holds the whole workload is better than a tighter fit that has to boot.
     fn need(&self, index: usize, sets: &[PodSet]) -> Result<Need, String> {
-        let (catalog, terms) = (&self.input.catalog, &self.input.terms);
-        let labels = self.input.workloads[index].node_labels("", 1);
-        let need = catalog.size(sets, &labels, terms)?;
+        let sizer = self.sizer(index);
+        let need = sizer.size(sets)?;
         if !self.pools(index).is_empty() {
             return Ok(need);
         }
         let on_warm = self.free_warm_pools().filter_map(|pool| {
-            let name = &pool.spec.instance_type;
-            let count = catalog.size_on(name, sets, &labels, terms)?;
-            Some((pool.spec.replicas.checked_sub(count)?, name, count))
+            let (offer, count) = sizer.size_on(&Offer::of(&pool.spec, &self.input.terms), sets)?;
+            Some((pool.spec.replicas.checked_sub(count)?, offer, count))
         });
         Ok(on_warm
             .min()
-            .map_or(need, |(_, name, count)| Need::from([(name.clone(), count)])))
+            .map_or(need, |(_, offer, count)| Need::from([(offer, count)])))
     }
 
     fn grant(&self, index: usize, need: &Need) -> Grant<'a> {
         let workload = &self.input.workloads[index];
         let own = self.pools(index);
         let (mut kept, mut updates, mut creations, mut growth) = (vec![], vec![], vec![], 0);
-        for (instance_type, &replicas) in need {
+        for (offer, &replicas) in need {
             // Machines that were asked for and have not come may still come after a pool has
             // shrunk, and nothing would count them. A deleted pool counts in full until it is gone.
             let alike = |pool: &&Pool| {
-                pool.spec.instance_type == *instance_type
+                Offer::of(&pool.spec, &self.input.terms).place() == offer.place()
+                    && !kept.contains(pool)
                     && pool.spec.replicas <= replicas.max(self.nodes(pool).present)
             };
             let existing = own.iter().copied().find(alike).or_else(|| {
@@ -111,13 +116,18 @@ impl<'a> Planner<'a> {
                 })
             });
             let name = existing.map_or_else(
-                || self.unused_name(index, instance_type),
+                || self.unused_name(index, offer),
                 |pool| pool.spec.name.clone(),
             );
             let spec = PoolSpec {
-                labels: workload.node_labels(&name, need.len()),
-                taints: self.taints(&workload.id),
-                instance_type: instance_type.clone(),
+                labels: offer
+                    .labels
+                    .clone()
+                    .into_iter()
+                    .chain(workload.node_labels(&name, need.len()))
+                    .collect(),
+                taints: self.taints(Some(workload)),
+                instance_type: offer.instance_type.clone(),
                 replicas,
                 name,
             };
@@ -141,14 +151,14 @@ impl<'a> Planner<'a> {
     }
 
     /// The same name on every attempt, so that a creation whose answer was lost is not doubled.
-    fn unused_name(&self, index: usize, instance_type: &str) -> String {
+    fn unused_name(&self, index: usize, offer: &Offer) -> String {
         let (input, workload) = (self.input, &self.input.workloads[index]);
         (0..=input.pools.len())
             .map(|taken| {
                 let identity = [
-                    &input.scope,
+                    input.scope.as_str(),
                     &workload.id,
-                    instance_type,
+                    &offer.to_string(),
                     &taken.to_string(),
                 ];
                 pool_name(&workload.key.name, &identity, input.max_name_length)
@@ -163,9 +173,11 @@ impl<'a> Planner<'a> {
         let going = self.input.pools.iter().filter(|pool| pool.deleting);
         let mut lacking = lacking.saturating_sub(going.map(|pool| self.size(pool)).sum());
         let frees = |pool: &Pool| {
+            let place = Offer::of(&pool.spec, &self.input.terms).place();
             let needed = need
-                .get(&pool.spec.instance_type)
-                .filter(|_| taken.contains(&pool));
+                .iter()
+                .find(|it| it.0.place() == place && taken.contains(&pool))
+                .map(|it| it.1);
             self.size(pool) - u64::from(needed.map_or(0, |count| pool.spec.replicas.min(*count)))
         };
         let mut warm = Vec::from_iter(self.warm.iter().map(|pool| (*pool, frees(pool))));

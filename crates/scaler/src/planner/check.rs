@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{BOOKING, Planner};
 use crate::{
     demand::{Kind, PodSet},
-    packing::{PodGroup, fill},
+    packing::{PodGroup, fill, fill_all},
     record::{Record, State, reason},
 };
 
@@ -56,9 +56,9 @@ impl Planner<'_> {
         }
         for &(index, sets) in queue {
             let mut left = room.clone();
-            let lacking: u32 = (sets.iter())
-                .map(|set| set.pods.count.saturating_sub(fill(&mut left, &set.pods)))
-                .sum();
+            let mut groups = Vec::from_iter(sets.iter().map(|set| set.pods.clone()));
+            fill_all(&mut left, &mut groups);
+            let lacking: u32 = groups.iter().map(|it| it.count).sum();
             let message = format!("the cluster has no room for {lacking} of its pods");
             if lacking == 0 {
                 room = left;

@@ -6,19 +6,25 @@
 
 mod admission;
 mod check;
+mod provisioning;
+mod serving;
 mod sizing;
 #[cfg(test)]
 mod tests;
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     time::Duration,
 };
 
-use hostel_api::node_pool::Taint;
+use hostel_api::{
+    node_model::ZONE,
+    node_pool::{Taint, TaintEffect},
+};
 use jiff::Timestamp;
 
 pub(crate) use self::sizing::Catalog;
+use self::sizing::{Need, Offer, Sizer};
 use crate::{
     Claim, Holder, Terms,
     backend::{Pool, PoolSpec},
@@ -30,10 +36,6 @@ use crate::{
 
 /// How long a request's nodes wait for its first pod, as with Cluster Autoscaler.
 const BOOKING: Duration = Duration::from_secs(600);
-/// How long they wait after the last pod has ended.
-const AFTER_FINISHING: Duration = Duration::from_secs(10);
-/// How long they wait after the pods were deleted, which is also how workloads restart.
-const AFTER_VANISHING: Duration = Duration::from_secs(120);
 /// How long a request waits for its PodTemplates, which reach us through another watch.
 const TEMPLATE_GRACE: Duration = Duration::from_secs(10);
 /// The most workloads that are sized in one reconcile.
@@ -45,6 +47,8 @@ pub(crate) struct Nodes {
     pub present: u32,
     /// Ready for pods, and marked as the pool now is.
     pub ready: u32,
+    /// Ready, but for devices that they should offer.
+    pub without_devices: u32,
     /// They run pods other than those of DaemonSets.
     pub busy: bool,
 }
@@ -67,7 +71,7 @@ pub(crate) struct Input {
     /// The first of the back end's current run of errors, by workload ID.
     pub errors: HashMap<String, String>,
     pub catalog: Catalog,
-    /// What is free on the cluster's nodes; needed only for requests that check capacity.
+    /// The cluster's nodes with their pods, whenever a workload may be sized.
     pub room: Vec<NodeShape>,
 }
 
@@ -86,14 +90,16 @@ pub(crate) struct Step {
     pub workload: usize,
     pub record: Option<Record>,
     pub finalizer: bool,
+    /// Its nodes are changed for a reason that deserves an event.
+    pub has_learnt: bool,
     pub changes: Vec<Change>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Plan {
     pub steps: Vec<Step>,
-    /// Pools to delete that no workload holds, and why.
-    pub sweep: Vec<(Pool, &'static str)>,
+    /// What becomes of the pools that no workload holds, and why.
+    pub sweep: Vec<(Change, &'static str)>,
     /// When the plan changes although nothing else does.
     pub wake: Option<Timestamp>,
 }
@@ -103,8 +109,13 @@ pub(crate) fn plan(input: &Input) -> Plan {
         input,
         held: BTreeMap::new(),
         warm: Vec::new(),
+        used: 0,
+        is_warming: false,
+        avoided: HashMap::new(),
+        lessons: HashMap::new(),
         plan: Plan::default(),
     };
+    planner.used = input.pools.iter().map(|pool| planner.size(pool)).sum();
     planner.sort_pools();
     let mut order: Vec<_> = (0..input.workloads.len()).collect();
     order.sort_by_key(|index| {
@@ -116,7 +127,13 @@ pub(crate) fn plan(input: &Input) -> Plan {
             Some(State::Failed) => 2,
             _ => 1,
         };
-        (rank, workload.created, seen, &workload.key)
+        (
+            rank,
+            std::cmp::Reverse(workload.priority.unwrap_or_default()),
+            workload.created,
+            seen,
+            &workload.key,
+        )
     });
     order.retain(|index| planner.follow(*index));
     let queue = (order.into_iter())
@@ -137,6 +154,13 @@ struct Planner<'a> {
     /// By workload ID, those being deleted included.
     held: BTreeMap<&'a str, Vec<(&'a Pool, Holder)>>,
     warm: Vec<&'a Pool>,
+    /// Of the cap. What this reconcile deletes or shrinks still counts: its machines go later, if the call succeeds.
+    used: u64,
+    /// A pool is being made warm, and may be just what a waiting workload needs.
+    is_warming: bool,
+    /// These two are by workload, and are what this reconcile has learnt.
+    avoided: HashMap<usize, BTreeSet<String>>,
+    lessons: HashMap<usize, String>,
     plan: Plan,
 }
 
@@ -149,7 +173,10 @@ impl<'a> Planner<'a> {
                 Some(Claim::Held(holder)) => match self.held.get_mut(holder.id.as_str()) {
                     Some(held) => held.push((pool, holder)),
                     None if pool.deleting || self.input.unreadable.contains(&holder.id) => {}
-                    None => self.sweep(pool, "its workload is gone"),
+                    None => {
+                        let change = self.release(pool);
+                        self.plan.sweep.push((change, "its workload is gone"));
+                    }
                 },
                 Some(Claim::Warm { since }) if !pool.deleting => {
                     if self.has_passed(since, self.input.terms.keep_warm) {
@@ -164,7 +191,7 @@ impl<'a> Planner<'a> {
     }
 
     fn sweep(&mut self, pool: &Pool, why: &'static str) {
-        self.plan.sweep.push((pool.clone(), why));
+        self.plan.sweep.push((Change::Delete(pool.clone()), why));
     }
 
     /// If not, the planner is asked again when it has.
@@ -192,6 +219,37 @@ impl<'a> Planner<'a> {
         pools.filter(|pool| !pool.deleting).collect()
     }
 
+    fn held_offers(&self, index: usize) -> Need {
+        let pools = self.pools(index).into_iter();
+        pools
+            .map(|it| (Offer::of(&it.spec, &self.input.terms), it.spec.replicas))
+            .collect()
+    }
+
+    fn avoided(&self, index: usize) -> BTreeSet<String> {
+        let recorded = self.input.workloads[index]
+            .record
+            .as_ref()
+            .map(|it| &it.avoided);
+        self.avoided
+            .get(&index)
+            .or(recorded)
+            .cloned()
+            .unwrap_or_default()
+    }
+
+    fn sizer(&self, index: usize) -> Sizer<'a> {
+        let (input, workload) = (self.input, &self.input.workloads[index]);
+        Sizer {
+            catalog: &input.catalog,
+            terms: &input.terms,
+            around: &input.room,
+            labels: workload.node_labels("", 1),
+            taints: self.taints(Some(workload)),
+            avoided: self.avoided(index),
+        }
+    }
+
     /// The demand that its pools were made for, if none of them is missing.
     fn granted_demand(&self, index: usize) -> Option<&str> {
         let claims = self.claims(index).iter().filter(|(pool, _)| !pool.deleting);
@@ -206,7 +264,11 @@ impl<'a> Planner<'a> {
         let workload = &self.input.workloads[index];
         let Some(record) = &workload.record else {
             let is_new = workload.asking && workload.ended.is_none();
-            if !is_new && workload.ended.is_none() && self.granted_demand(index).is_some() {
+            if !is_new
+                && workload.ended.is_none()
+                && !workload.is_evicted()
+                && self.granted_demand(index).is_some()
+            {
                 // Replacing a running workload with its manifest drops the record, but not its pods.
                 self.tell(
                     index,
@@ -237,6 +299,13 @@ impl<'a> Planner<'a> {
                 let message = format!("the {} {how}", workload.kind.name());
                 self.tell(index, State::Released, "WorkloadEnded", &message);
             }
+            // Kueue may give it quota again, and then reads the same request.
+            _ if workload.is_evicted() => self.tell(
+                index,
+                State::Waiting,
+                reason::EVICTED,
+                "its Workload has no quota",
+            ),
             (State::Waiting, _) if workload.asking => return true,
             (State::Waiting, _) => self.settle(index, None, Vec::new()),
             (State::Provisioning, _) => return self.await_nodes(index, record, whole && !edited),
@@ -249,91 +318,6 @@ impl<'a> Planner<'a> {
             }
         }
         false
-    }
-
-    /// Returns true if there is still time, and pools have to be made.
-    fn await_nodes(&mut self, index: usize, record: &Record, has_pools: bool) -> bool {
-        let pools = self.pools(index);
-        // While a pool shrinks, some of its ready nodes are about to go.
-        let is_ready = |pool: &&Pool| {
-            let nodes = self.nodes(pool);
-            nodes.ready >= pool.spec.replicas && nodes.present <= pool.spec.replicas
-        };
-        if has_pools && pools.iter().all(is_ready) {
-            let sizes = pools
-                .iter()
-                .map(|it| (&it.spec.instance_type, it.spec.replicas));
-            let message = format!("ready: {}", describe(sizes));
-            self.tell(index, State::Provisioned, "CapacityIsProvisioned", &message);
-            return false;
-        }
-        let timeout = self.input.terms.provision_timeout;
-        let progress = self.progress(index, has_pools);
-        if self.has_passed(record.since, timeout) {
-            let timeout = jiff::SignedDuration::try_from(timeout).unwrap_or_default();
-            let message = format!("all nodes are released after {timeout:#}: {progress}");
-            self.tell(index, State::Failed, "ProvisionTimeout", &message);
-            return false;
-        }
-        if has_pools && !self.expire(index) {
-            self.tell(index, State::Provisioning, "Provisioning", &progress);
-        }
-        !has_pools
-    }
-
-    fn progress(&self, index: usize, has_pools: bool) -> String {
-        if !has_pools {
-            let error = self.input.errors.get(&self.input.workloads[index].id);
-            return match error {
-                Some(error) => format!("its pools could not be made: {error}"),
-                None => "its pools could not be made".to_owned(),
-            };
-        }
-        let pools = self.pools(index);
-        let wanted: u32 = pools.iter().map(|pool| pool.spec.replicas).sum();
-        let ready: u32 = pools.iter().map(|pool| self.nodes(pool).ready).sum();
-        let problems = (pools.iter())
-            .filter_map(|it| Some(format!("; pool {}: {}", it.spec.name, it.problem.as_ref()?)));
-        format!(
-            "{ready} of {wanted} nodes are ready{}",
-            problems.collect::<String>()
-        )
-    }
-
-    /// A workload that has its nodes keeps them until it ends, or its pods have.
-    fn keep(&mut self, index: usize, record: &Record) {
-        let workload = &self.input.workloads[index];
-        let (state, grace_period, why, message) = match record.state {
-            _ if workload.kind == Kind::AppWrapper => {
-                return self.tell(index, record.state, &record.reason, &record.message);
-            }
-            _ if workload.usage.active => {
-                return self.tell(index, State::InUse, &record.reason, &record.message);
-            }
-            _ if workload.usage.finished => (
-                State::Idle,
-                AFTER_FINISHING,
-                reason::CONSUMED,
-                "its pods have ended",
-            ),
-            State::Provisioned => (
-                State::Provisioned,
-                BOOKING,
-                reason::UNUSED,
-                "no pod used the nodes",
-            ),
-            _ => (
-                State::Idle,
-                AFTER_VANISHING,
-                reason::CONSUMED,
-                "its pods are gone",
-            ),
-        };
-        if state == record.state && self.has_passed(record.since, grace_period) {
-            self.tell(index, State::Released, why, message);
-        } else {
-            self.tell(index, state, &record.reason, &record.message);
-        }
     }
 
     /// Fails a workload that would not wait this long.
@@ -371,7 +355,14 @@ impl<'a> Planner<'a> {
     fn record(&self, index: usize, state: State, reason: &str, message: &str) -> Record {
         let old = self.input.workloads[index].record.as_ref();
         let since = old.filter(|old| old.state == state).map(|old| old.since);
-        Record::new(state, reason, message, since.unwrap_or(self.input.now))
+        let message = self
+            .lessons
+            .get(&index)
+            .map_or(message.to_owned(), |lesson| format!("{lesson}; {message}"));
+        Record {
+            avoided: self.avoided(index),
+            ..Record::new(state, reason, &message, since.unwrap_or(self.input.now))
+        }
     }
 
     fn tell(&mut self, index: usize, state: State, reason: &str, message: &str) {
@@ -386,43 +377,66 @@ impl<'a> Planner<'a> {
         let holds = !matches!(workload.kind, Kind::Check { .. })
             && state.is_some_and(|state| state == State::Provisioning || state.is_served());
         if !holds {
-            let may_stay = state == Some(State::Released) && !self.input.terms.keep_warm.is_zero();
-            changes.extend(self.pools(index).into_iter().map(|pool| {
-                if may_stay && self.nodes(pool).ready >= pool.spec.replicas {
-                    Change::Update(self.kept_warm(pool))
+            let may_stay = state == Some(State::Released) || workload.is_evicted();
+            for pool in self.pools(index) {
+                changes.push(if may_stay {
+                    self.release(pool)
                 } else {
                     Change::Delete(pool.clone())
-                }
-            }));
+                });
+            }
         }
         self.plan.steps.push(Step {
             workload: index,
+            has_learnt: self.lessons.contains_key(&index),
             record,
-            finalizer: holds || workload.has_finalizer && !self.claims(index).is_empty(),
+            finalizer: workload.kind == Kind::AppWrapper
+                && (holds || workload.has_finalizer && !self.claims(index).is_empty()),
             changes,
         });
     }
 
-    fn kept_warm(&self, pool: &Pool) -> PoolSpec {
-        let since = self.input.now;
-        PoolSpec {
-            labels: Claim::Warm { since }.to_labels(&pool.spec.name),
-            taints: self.taints("warm"),
-            ..pool.spec.clone()
+    /// Keeps the pool warm, if the terms allow that and all of its nodes are there.
+    fn release(&mut self, pool: &Pool) -> Change {
+        if self.input.terms.keep_warm.is_zero() || self.nodes(pool).ready < pool.spec.replicas {
+            return Change::Delete(pool.clone());
         }
+        self.is_warming = true;
+        let mut labels = Claim::Warm {
+            since: self.input.now,
+        }
+        .to_labels(&pool.spec.name);
+        labels.extend(
+            pool.spec
+                .labels
+                .get(ZONE)
+                .map(|zone| (ZONE.to_owned(), zone.clone())),
+        );
+        Change::Update(PoolSpec {
+            labels,
+            taints: self.taints(None),
+            ..pool.spec.clone()
+        })
     }
 
-    fn taints(&self, value: &str) -> Vec<Taint> {
+    /// Of a workload's pool, or of a warm one.
+    fn taints(&self, holder: Option<&Workload>) -> Vec<Taint> {
+        let is_topology_aware = holder
+            .and_then(|it| it.owner.as_ref())
+            .is_some_and(|it| it.is_topology_aware);
         vec![Taint {
             key: claim::WORKLOAD.to_owned(),
-            value: Some(value.to_owned()),
-            effect: self.input.terms.taint_effect,
+            value: Some(holder.map_or("warm", |it| &it.id).to_owned()),
+            effect: if is_topology_aware {
+                TaintEffect::PreferNoSchedule
+            } else {
+                self.input.terms.taint_effect
+            },
         }]
     }
 }
 
 /// Such as "2 m5.xlarge, 1 g4dn.xlarge".
-fn describe<'a>(sizes: impl Iterator<Item = (&'a String, u32)>) -> String {
-    let sizes = sizes.map(|(name, count)| format!("{count} {name}"));
-    sizes.collect::<Vec<_>>().join(", ")
+fn describe(need: &Need) -> String {
+    Vec::from_iter(need.iter().map(|(offer, count)| format!("{count} {offer}"))).join(", ")
 }

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hostel_api::hosted_cluster::HostedCluster;
-use hostel_api::keys::CLUSTER_CA_CONFIG_MAP;
-use hostel_control_plane::planner::{self, Desired, HEALTH_INTERVAL, Observed, Stop};
+use hostel_api::keys::{CLUSTER_CA_CONFIG_MAP, OPERATOR_KUBECONFIG_SECRET};
+use hostel_control_plane::planner::{self, Desired, HEALTH_INTERVAL, Need, Observed, Stop};
 use hostel_control_plane::reconcile::{Environment, reconcile, tear_down};
-use hostel_control_plane::{Component, ComponentState, Keys, Plane, RuntimeError, Site};
+use hostel_control_plane::{Component, ComponentState, Keys, Plane, RuntimeError, Site, Verdict};
 use hostel_machines::simulation::is_deleting;
 use hostel_reconcile::Next;
 use jiff::Timestamp;
@@ -28,6 +28,7 @@ pub async fn cluster(api: &Api, name: &str) -> Result {
         namespace: cached_or_stored(api, HOME).await?,
         keys: cached_or_stored(api, KEYS).await?,
         kubeconfig: api.find(KUBECONFIG),
+        operator_kubeconfig: api.find(OPERATOR_KUBECONFIG_SECRET),
         cluster_ca: api.find(CLUSTER_CA_CONFIG_MAP),
         cluster,
         ..Observed::default()
@@ -78,6 +79,14 @@ impl Environment for Api {
 
     async fn run(&self, plane: &Plane, component: &Component) -> Answer<ComponentState> {
         ask(self, |world| world.run_component(plane, component)).await
+    }
+
+    async fn try_out(&self, _: &Plane, _: &Component) -> Answer<Verdict> {
+        panic!("no component has settings of the user's here")
+    }
+
+    async fn meet(&self, _: Need, _: &str, _: &Desired) -> Answer<(), Stop> {
+        panic!("nothing is rotated here")
     }
 
     async fn renew(&self, _: &Plane, _: &Keys) -> Answer<()> {

@@ -39,6 +39,7 @@ pub(super) fn handle(account: &mut Account, call: &Call) -> Option<Answer> {
     Some(match call.action.as_str() {
         "RunInstances" => account.once(call, |account| run(account, call)),
         "TerminateInstances" => terminate(account, call),
+        "ModifyInstanceMetadataOptions" => modify_metadata(account, call),
         "DescribeInstanceTypes" => describe_types(call),
         "DescribeImages" => describe_images(account, call),
         _ => return None,
@@ -180,6 +181,7 @@ fn run(account: &mut Account, call: &Call) -> Answer {
         "subnetId": subnet.id, "vpcId": vpc, "groupSet": groups, "rootDeviceName": ROOT_DEVICE,
         "privateIpAddress": address.to_string(), "dnsName": "",
         "privateDnsName": format!("ip-{}.ec2.internal", address.to_string().replace('.', "-")),
+        "metadataOptions": {"httpTokens": call.get("MetadataOptions.HttpTokens").unwrap_or("optional"), "httpPutResponseHopLimit": call.get("MetadataOptions.HttpPutResponseHopLimit").unwrap_or("1")},
         "launch": call.params,
     });
     let id = account.make("instance", fields, own_tags).id.clone();
@@ -199,6 +201,12 @@ fn run(account: &mut Account, call: &Call) -> Answer {
         "blockDeviceMapping": [{"deviceName": ROOT_DEVICE, "ebs": {"volumeId": volume}}],
     }));
     Ok(json!({"instancesSet": [shown(instance)]}))
+}
+
+fn modify_metadata(account: &mut Account, call: &Call) -> Answer {
+    let options = json!({"httpTokens": call.need("HttpTokens")?, "httpPutResponseHopLimit": call.need("HttpPutResponseHopLimit")?});
+    account.need("instance", call.need("InstanceId")?)?.fields["metadataOptions"] = options;
+    Ok(json!({}))
 }
 
 fn terminate(account: &mut Account, call: &Call) -> Answer {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use aws_lc_rs::signature::{ECDSA_P256_SHA256_FIXED, UnparsedPublicKey};
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use serde_json::{Value, json};
@@ -45,26 +46,52 @@ pub(super) fn authorize(account: &Account, call: &Call) -> Result<(), Fault> {
     if call.action == "GetCallerIdentity" {
         return Ok(());
     }
-    let policies = account
-        .all("role-policy")
-        .filter(|policy| policy.has("RoleName", &role.id));
-    let policies: Vec<Value> = policies
-        .map(|policy| serde_json::from_str(&policy.text("Document")).unwrap())
-        .collect();
     for need in needs(account, call) {
         let message = format!(
             "{} may not perform {} on {}",
             role.id, need.action, need.resource
         );
         ensure(
-            policies
-                .iter()
-                .any(|policy| allows(policy, "Resource", &need)),
+            account.grants(&role.id, &need),
             "UnauthorizedOperation",
             message,
         )?;
     }
     Ok(())
+}
+
+impl Account {
+    fn grants(&self, role: &str, need: &Need) -> bool {
+        let mut policies = self
+            .all("role-policy")
+            .filter(|policy| policy.has("RoleName", role));
+        policies.any(|policy| {
+            allows(
+                &serde_json::from_str(&policy.text("Document")).unwrap(),
+                "Resource",
+                need,
+            )
+        })
+    }
+
+    /// Whether `role` may do `action` to a resource of EC2, in a call with these condition keys.
+    pub fn permits(
+        &self,
+        role: &str,
+        action: &str,
+        kind: &str,
+        context: BTreeMap<String, String>,
+    ) -> bool {
+        let resource = format!("arn:aws:ec2:{REGION}:{ACCOUNT_ID}:{kind}/any");
+        self.grants(
+            role,
+            &Need {
+                action: action.to_owned(),
+                resource,
+                context,
+            },
+        )
+    }
 }
 
 fn needs(account: &Account, call: &Call) -> Vec<Need> {
@@ -98,6 +125,7 @@ fn needs(account: &Account, call: &Call) -> Vec<Need> {
                 call.list("ResourceId"),
                 call.list("InstanceId"),
                 Vec::from_iter(call.get("GroupId")),
+                Vec::from_iter(call.get("InstanceId")),
             ]
             .concat(),
         ),
@@ -178,7 +206,21 @@ pub(super) fn handle(account: &mut Account, call: &Call) -> Answer {
     }
 }
 
-/// Checks all that STS does, except the signature itself: its key must only be a published one.
+/// Only for P-256, which hostel's own keys use.
+fn is_signed_by(token: &str, key: &Value) -> Option<()> {
+    let bytes = |text: &str| BASE64_URL_SAFE_NO_PAD.decode(text).ok();
+    let point = [
+        vec![4],
+        bytes(key["x"].as_str()?)?,
+        bytes(key["y"].as_str()?)?,
+    ]
+    .concat();
+    let (signed, signature) = token.rsplit_once('.')?;
+    UnparsedPublicKey::new(&ECDSA_P256_SHA256_FIXED, point)
+        .verify(signed.as_bytes(), &bytes(signature)?)
+        .ok()
+}
+
 fn exchange(account: &Account, call: &Call) -> Answer {
     let invalid = |message: &str| Fault::new("InvalidIdentityToken", message);
     let mut parts = call.need("WebIdentityToken")?.split('.').map(|part| {
@@ -210,8 +252,18 @@ fn exchange(account: &Account, call: &Call) -> Answer {
     let discovery = fetch(&format!("{issuer}/.well-known/openid-configuration"))
         .filter(|it| it["issuer"] == issuer);
     let keys = discovery.and_then(|it| fetch(it["jwks_uri"].as_str()?));
+    let token = call.need("WebIdentityToken")?;
+    let mut published = keys
+        .iter()
+        .flat_map(|keys| keys["keys"].as_array())
+        .flatten();
     let is_published =
-        keys.is_some_and(|keys| values_at(&keys, "keys.kid").contains(&text(&header["kid"])));
+        published.any(|key| key["kid"] == header["kid"] && is_signed_by(token, key).is_some());
+    ensure(
+        claims["exp"].as_i64() > Some(jiff::Timestamp::now().as_second()),
+        "ExpiredTokenException",
+        "Token expired",
+    )?;
     ensure(
         is_published,
         "InvalidIdentityToken",

@@ -81,7 +81,12 @@ impl Cluster {
     }
 
     fn server(&self) -> Server {
-        let mut server = Server::new(watch::channel(self.user(SERVER)).1, Vec::new(), Vec::new());
+        let mut server = Server::new(
+            watch::channel(self.user(SERVER)).1,
+            watch::channel(Default::default()).1,
+            Vec::new(),
+            Vec::new(),
+        );
         server.limits.wait_for_node = Duration::ZERO;
         server
     }
@@ -154,4 +159,29 @@ async fn rest(mut stream: impl AsyncReadExt + Unpin) -> String {
     let ended = tokio::time::timeout(Duration::from_secs(60), stream.read_to_end(&mut bytes));
     ended.await.expect("the connection stays open").ok();
     String::from_utf8_lossy(&bytes).into_owned()
+}
+
+#[tokio::test]
+async fn a_node_without_a_node_object_is_cut_off_and_kept_out() {
+    let cluster = Cluster::new();
+    let (members, admitted) = watch::channel(super::Members::default());
+    let (_server, tunnel) = cluster.start(|server| server.members = admitted).await;
+    let (_node, target) = cluster.add_node("127.0.0.2", tunnel).await;
+
+    members.send_replace(super::Members(Some(["another".to_owned()].into())));
+    eventually("the node to be cut off", || async {
+        cluster.open(tunnel, target).await.err()
+    })
+    .await;
+    let joined = agent::join(&tunnel.to_string(), &cluster.node("127.0.0.2"), target.ip()).await;
+    assert!(
+        joined
+            .err()
+            .unwrap()
+            .to_string()
+            .contains("has no Node 127.0.0.2")
+    );
+
+    members.send_replace(super::Members(Some(["127.0.0.2".to_owned()].into())));
+    cluster.eventually_open(tunnel, target).await;
 }

@@ -70,11 +70,8 @@ impl Plan {
                 wanted.remote.insert((pods, address));
             }
         }
-        // Packets for a pod that is on no node stay off the default route. Where one node has
-        // the whole network, its bridge needs that destination.
-        if nodes.iter().all(|node| pod_cidr(node) != Some(self.pods)) {
-            wanted.routes.insert((self.pods, Hop::Unreachable));
-        }
+        // Packets for a pod that is on no node stay off the default route.
+        wanted.routes.insert((self.pods, Hop::Unreachable));
         wanted.routes.extend(self.services);
         wanted
     }
@@ -185,8 +182,15 @@ mod tests {
     }
 
     #[test]
-    fn a_node_that_has_the_whole_network_needs_no_route() {
+    fn a_node_that_has_the_whole_network_routes_to_no_peer() {
         let own = node("own", Some("10.132.0.0/24"), "192.0.2.2");
-        assert_eq!(wanted("10.132.0.0/24", &[&own]), Wanted::default());
+        let routes = [("10.132.0.0/24".parse().unwrap(), Hop::Unreachable)].into();
+        assert_eq!(
+            wanted("10.132.0.0/24", &[&own]),
+            Wanted {
+                routes,
+                ..Wanted::default()
+            }
+        );
     }
 }

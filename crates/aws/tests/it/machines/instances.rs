@@ -131,6 +131,7 @@ pub async fn options_reach_ec2_and_tags_change_in_place(rig: &Rig) {
         ("InstanceMarketOptions.MarketType", "spot"),
         ("InstanceMarketOptions.SpotOptions.MaxPrice", "0.05"),
         ("MetadataOptions.HttpTokens", "required"),
+        ("MetadataOptions.HttpPutResponseHopLimit", "1"),
         (
             "NetworkInterface.1.SecurityGroupId.1",
             &rig.live("security-group")[0].id,
@@ -195,5 +196,40 @@ pub async fn an_instance_without_its_tags_has_not_failed(rig: &Rig) {
 
     retag(live.tags.clone());
     rig.running(&request).await;
+    rig.remove(&request.id).await;
+}
+
+pub async fn a_running_instance_hides_its_metadata_from_pods(rig: &Rig) {
+    let open = json!({"httpTokens": "optional", "httpPutResponseHopLimit": 2});
+    let request = rig.request(
+        "open",
+        json!({"instanceMetadataOptions": open, "rootVolume": {"size": 16}}),
+    );
+    rig.running(&request).await;
+    let launched = rig.live("instance").remove(0);
+    let closed = json!({"httpTokens": "required", "httpPutResponseHopLimit": "1"});
+    assert_eq!(
+        [
+            &launched.fields["metadataOptions"],
+            &launched.fields["launch"]["BlockDeviceMapping.1.Ebs.Encrypted"]
+        ],
+        [&closed, &json!("true")]
+    );
+    // As the first release launched it.
+    rig.fake
+        .account()
+        .all_mut("instance")
+        .for_each(|it| it.fields["metadataOptions"] = open.clone());
+    rig.fake.account().settle();
+    rig.fake
+        .fail("ModifyInstanceMetadataOptions", "UnauthorizedOperation", 1);
+    for expected in [open, closed] {
+        rig.running(&request).await;
+        let now = rig.live("instance").remove(0);
+        assert_eq!(
+            (&now.id, &now.fields["metadataOptions"]),
+            (&launched.id, &expected)
+        );
+    }
     rig.remove(&request.id).await;
 }

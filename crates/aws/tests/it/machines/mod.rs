@@ -1,6 +1,7 @@
 //! The EC2 provider and a cluster's own resources.
 
 mod instances;
+mod isolation;
 mod rig;
 
 use hostel_api::aws_machine::{AWSMachine, DEFAULT_AMI};
@@ -22,6 +23,8 @@ async fn a_cluster_gets_instances_under_its_own_roles_and_leaves_nothing() {
     let _controllers = tokio::task::JoinSet::from_iter([machines::run(rig.accounts.clone())]);
 
     Box::pin(the_roles_open_once_the_issuer_is_published(&rig)).await;
+    Box::pin(isolation::an_administrator_reaches_only_the_clusters_volumes(&rig)).await;
+    Box::pin(isolation::older_roles_work_and_say_what_they_expose(&rig)).await;
     Box::pin(a_later_cluster_cannot_take_or_remove_the_issuer(&rig)).await;
     Box::pin(instances::failures_are_classed(&rig)).await;
     Box::pin(instances::a_machine_gets_one_instance_whatever_is_lost(
@@ -29,6 +32,10 @@ async fn a_cluster_gets_instances_under_its_own_roles_and_leaves_nothing() {
     ))
     .await;
     Box::pin(instances::options_reach_ec2_and_tags_change_in_place(&rig)).await;
+    Box::pin(instances::a_running_instance_hides_its_metadata_from_pods(
+        &rig,
+    ))
+    .await;
     Box::pin(instances::an_instance_without_its_tags_has_not_failed(&rig)).await;
     Box::pin(pools_learn_their_image_and_shapes(&rig)).await;
     Box::pin(copies_follow_the_tags_of_their_template(&rig)).await;
@@ -112,7 +119,7 @@ async fn a_later_cluster_cannot_take_or_remove_the_issuer(rig: &Rig) {
         "an older HostedCluster",
     )
     .await;
-    // Here both have the same keys. A real rival's tokens would open no role.
+    // It has no keys, so its deletion would wait for a token.
     let rival = rig.cluster("a-rival").await.unwrap();
     let rival = rig
         .api

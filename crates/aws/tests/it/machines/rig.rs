@@ -15,7 +15,7 @@ pub const PLANE: &str = "default-demo";
 
 pub struct Rig {
     pub fake: FakeAws,
-    server: ApiServer,
+    pub server: ApiServer,
     pub api: Connection,
     pub accounts: Accounts,
     iam: Description,
@@ -83,6 +83,10 @@ impl Rig {
         };
         for object in [
             json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": PLANE}}),
+            json!({
+                "apiVersion": "v1", "kind": "Secret", "stringData": {"format": "1", "service-account.key": std::fs::read_to_string(rig.server.kubeconfig_path().with_file_name("server.key")).unwrap()},
+                "metadata": {"namespace": PLANE, "name": "control-plane-keys", "annotations": {hostel_api::keys::CLUSTER: "default/demo"}},
+            }),
             json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "admin"}, "stringData": {"kubeconfig": rig.server.kubeconfig()}}),
         ] {
             rig.apply(object).await;

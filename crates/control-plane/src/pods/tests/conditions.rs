@@ -23,8 +23,11 @@ impl Runtime for OnLoopback {
         self.0.own_network()
     }
 
-    fn dns_image(&self, plane: &Plane) -> String {
-        self.0.dns_image(plane)
+    fn add_on_images(&self, plane: &Plane) -> AddOnImages {
+        self.0.add_on_images(plane)
+    }
+    async fn try_out(&self, plane: &Plane, component: &Component) -> Result<Verdict> {
+        self.0.try_out(plane, component).await
     }
 
     async fn site(&self, plane: &Plane) -> Result<Site> {

@@ -48,7 +48,7 @@ fn on_aws() -> Value {
 
 fn described(cluster: &HostedCluster, site: &Site, keys: &mut Keys) -> Vec<Component> {
     let version = KubeVersion::new(1, 34, 3);
-    let settings = Settings::of(&cluster.spec, version, |_| Ok(b"pem".into())).unwrap();
+    let settings = Settings::of(cluster, version, &|_| Ok(b"pem".into())).unwrap();
     *keys = keys.complete(&settings, site, fixtures::now()).unwrap();
     components(&settings, site, keys)
 }

@@ -48,7 +48,7 @@ async fn an_api_server_stores_in_the_users_etcd_and_opens_only_its_probes() {
     let cluster = fixtures::cluster(
         json!({"clusterID": "one", "etcd": {"managementType": "Unmanaged", "unmanaged": unmanaged}}),
     );
-    let settings = Settings::of(&cluster.spec, DEFAULT_VERSION, |reference| {
+    let settings = Settings::of(&cluster, DEFAULT_VERSION, &|reference| {
         Ok(theirs
             .text(&reference.entry.replace("etcd-client-ca", ETCD_CA))
             .into())

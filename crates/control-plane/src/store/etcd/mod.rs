@@ -122,7 +122,9 @@ fn tls(keys: &Keys) -> Result<TlsConnector, EtcdError> {
     let client = keys.credential("etcd-client");
     let key = PrivateKeyDer::from_pem_slice(client.key.as_bytes()).map_err(unusable)?;
     let mut roots = rustls::RootCertStore::empty();
-    (roots.add(certificate(&keys.credential(ETCD_CA).certificate)?)).map_err(cannot_connect)?;
+    for authority in hostel_trust::certificates_in(&keys.bundle(ETCD_CA)) {
+        roots.add(certificate(authority)?).map_err(cannot_connect)?;
+    }
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     let mut config = rustls::ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()

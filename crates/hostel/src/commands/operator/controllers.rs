@@ -133,6 +133,11 @@ impl<'a> Operator<'a> {
                 let (home, ignition_listener) =
                     self.claim(service, Controller::ControlPlane).await?;
                 let network = Network::load(&home)?.map(|network| network.subnet());
+                service.spawn(hostel_local::add_ons::serve(
+                    home.clone(),
+                    management.clone(),
+                    self.guests(),
+                ));
                 let address = ignition_listener.ignition;
                 let runtime =
                     ProcessRuntime::new(home, Toolchain::from_env()?, address.ip(), network);
@@ -144,6 +149,11 @@ impl<'a> Operator<'a> {
             }
         };
         let lifetime = options.lifetime()?;
+        service.spawn(hostel_control_plane::advise(
+            management.clone(),
+            self.guests(),
+            runtime.is_orchestrated(),
+        ));
         service.spawn(async move {
             // Begun anew when a load balancer comes or changes.
             loop {

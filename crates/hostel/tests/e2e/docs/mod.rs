@@ -145,7 +145,11 @@ fn the_examples_work_as_they_are_written() {
         for block in yaml().filter(|block| !is_listed(block)) {
             problems.note(block, readers.check(&block.text).await);
         }
-        for file in pages("yaml") {
+        // Kueue's kinds are applied by the test of its guide.
+        for file in pages("yaml")
+            .into_iter()
+            .filter(|it| it.path != "examples/kueue/queues.yaml")
+        {
             problems.note(&file.path, readers.check(&file.text).await);
         }
         for step in &steps {

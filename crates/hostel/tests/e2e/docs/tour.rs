@@ -81,7 +81,10 @@ fn with_the_operator() -> Vec<Step> {
             .except("hostel restore -f demo.tar.gz    ", RESTORE)
             .except("hostel restore -f demo.tar.gz --replace", RESTORE)
             .then("tar -xzf demo.tar.gz; sha256sum -c SHA256SUMS"),
-        on("docs/guides/production.md", "podman build")
+        on("docs/guides/workloads.md", "annotate hostedcluster"),
+on("docs/guides/access.md", "hostel logs").then("grep auditID printed"),
+on("docs/guides/access.md", "--user alice").except("hostel rotate", DoneBy("hostel/tests/e2e/team/mod.rs: a_team_gets_in_and_its_workloads_find_what_they_expect")).then("kubectl --kubeconfig alice.kubeconfig auth whoami | grep team-a"),
+on("docs/guides/production.md", "podman build")
             .except("podman", ENGINE)
             .then("kubectl --kubeconfig team-a.kubeconfig get namespace default; hostel destroy cluster --name team-a"),
     ]
@@ -129,9 +132,10 @@ fn without_it() -> Vec<Step> {
 fn elsewhere() -> Vec<Step> {
     vec![
         on("examples/scaling/README.md", "").not_run(DoneBy(
-            "hostel/tests/e2e/scaling.rs: simulated_gpus_serve_the_walk_through_and_instascales_examples",
+            "hostel/tests/e2e/scaling/mod.rs: simulated_gpus_serve_the_walk_through_and_instascales_examples",
         )),
-        on("docs/guides/aws.md", "hostel create cluster aws").not_run(AWS_CLUSTER),
+        on("docs/guides/rotation.md", "hostel rotate").not_run(DoneBy("hostel/tests/e2e/team/rotation.rs: every_credential_is_rotated_while_the_operator_crashes")),
+on("docs/guides/aws.md", "hostel create cluster aws").not_run(AWS_CLUSTER),
         on("docs/guides/aws.md", "\"Statement\"").not_run(DoneBy("aws/tests/it: the_documented_policy_is_exactly_what_is_called")),
         on("docs/guides/bring-your-own-nodes.md", "hostel node join").not_run(DoneBy(
             "hostel/tests/e2e/own_machine.rs: an_invited_machine_joins_runs_pods_and_goes_with_its_pool",
@@ -145,6 +149,6 @@ fn elsewhere() -> Vec<Step> {
         on("docs/reference/control-planes.md", "delete pvc").not_run(PODS),
         on("docs/guides/install.md", "HOSTEL_PROGRAMS=").not_run(Needs("a Kubernetes release that hostel does not pin")),
         on("docs/guides/scaler-standalone.md", "--template").not_run(SCALER),
-        on("docs/guides/scaling.md", "kind: ProvisioningRequestConfig").not_run(Needs("Kueue's CRD")),
+        on("docs/guides/kueue.md", "").not_run(DoneBy("hostel/tests/e2e/scaling/kueue.rs: real_kueue_gets_its_nodes_by_the_guide")),
     ]
 }

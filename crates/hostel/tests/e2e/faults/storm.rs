@@ -30,7 +30,7 @@ use crate::harness::{Cluster, Host};
 
 /// The pool whose nodes are updated in place, and so never replaced.
 const KEPT: &str = "kept";
-const KUBECONFIG: &str = "/api/v1/namespaces/clusters/secrets/demo-admin-kubeconfig";
+const KUBECONFIG: &str = "/api/v1/namespaces/clusters-demo/secrets/operator-kubeconfig";
 /// Surge and unavailability.
 const BUDGETS: [(usize, usize); 3] = [(1, 0), (1, 1), (0, 1)];
 /// In one step. After the last the operator has to recover by itself, without a fresh start.

@@ -37,6 +37,13 @@ impl Cluster {
         }
     }
 
+    /// The same server, with other `credentials` of a kubeconfig's user.
+    pub async fn with_user(&self, host: &Host, name: &str, credentials: serde_json::Value) -> Self {
+        let mut kubeconfig = json!(kube::config::Kubeconfig::read_from(&self.kubeconfig).unwrap());
+        kubeconfig["users"][0]["user"] = credentials;
+        host.cluster(name, &kubeconfig.to_string()).await
+    }
+
     /// kubectl with the words of `arguments`.
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(&self.kubectl);

@@ -7,7 +7,7 @@ use hostel_packages::{DEFAULT_VERSION, write_program_image};
 use hostel_reconcile::Filter;
 use hostel_testkit::eventually;
 use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::{ResourceExt, config::Kubeconfig};
+use kube::ResourceExt;
 use serde_json::json;
 
 use super::install;
@@ -142,7 +142,11 @@ impl<'a> Fleet<'a> {
             "controllerAvailabilityPolicy": availability,
             "etcd": {"managementType": "Managed", "managed": {"storage": storage}},
         });
-        let cluster = json!({"metadata": {"namespace": "clusters", "name": NAME}, "spec": spec});
+        let cluster = {
+            // Test nodes pull no image.
+            let annotations = json!({"add-on.hostel.dev/metrics-server": "false"});
+            json!({"metadata": {"namespace": "clusters", "name": NAME, "annotations": annotations}, "spec": spec})
+        };
         self.management
             .kubectl("create namespace clusters")
             .await
@@ -192,7 +196,6 @@ impl<'a> Fleet<'a> {
 
     /// As a service account, whose token outlasts the administrator's certificate.
     pub async fn guest(&self) -> Cluster {
-        let kubeconfig = self.admin_kubeconfig().await;
         let admin = self.admin().await;
         admin.kubectl("create serviceaccount tester").await.ok();
         let binding = "create clusterrolebinding tester --clusterrole cluster-admin --serviceaccount default:tester";
@@ -201,10 +204,9 @@ impl<'a> Fleet<'a> {
             .kubectl("create token tester --duration 2h")
             .await
             .ok();
-        let mut kubeconfig =
-            serde_json::to_value(Kubeconfig::from_yaml(&kubeconfig).unwrap()).unwrap();
-        kubeconfig["users"][0]["user"] = json!({"token": token.trim()});
-        self.host.cluster(NAME, &kubeconfig.to_string()).await
+        admin
+            .with_user(self.host, NAME, json!({"token": token.trim()}))
+            .await
     }
 
     /// The component's pods that are not being deleted.

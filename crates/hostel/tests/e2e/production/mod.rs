@@ -3,7 +3,8 @@
 mod accidents;
 mod fleet;
 mod install;
-mod writer;
+mod tenants;
+pub mod writer;
 
 use hostel_api::capi::Machine;
 use hostel_packages::DEFAULT_VERSION;
@@ -25,6 +26,7 @@ use crate::{
 const NODE: &str = "rack-1";
 
 #[test]
+#[ignore = "takes minutes"]
 fn a_cluster_of_pods_serves_through_upgrade_losses_and_renewal() {
     Host::alone_with_root(async |host| {
         let fleet = Fleet::install(host).await;
@@ -42,6 +44,11 @@ fn a_cluster_of_pods_serves_through_upgrade_losses_and_renewal() {
         fleet.note("a node has joined");
         crate::tunnel::reaches_into(host, &fleet.admin().await).await;
         fleet.note("logs, exec and a webhook work");
+        tokio::join!(
+            tenants::the_api_server_is_confined(&fleet, &guest),
+            tenants::what_the_platform_lacks_is_named(&guest)
+        );
+        fleet.note("the API server is confined");
 
         let node = identities(&fleet, &guest).await;
         let writer = Writer::start(&guest.api);

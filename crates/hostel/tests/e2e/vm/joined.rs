@@ -52,7 +52,7 @@ async fn gather_programs(host: &Host, directory: &Path) {
         node.ctr,
         node.shim,
     ]);
-    files.extend(["bridge", "host-local", "loopback", "portmap"].map(|it| node.cni_dir.join(it)));
+    files.extend(hostel_packages::CNI_PLUGINS.map(|it| node.cni_dir.join(it)));
     files.push(host.program().with_file_name("hostel-node"));
     fs::create_dir(directory).unwrap();
     for file in files {

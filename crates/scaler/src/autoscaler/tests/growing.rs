@@ -27,7 +27,7 @@ fn a_pool_grows_from_zero_once_however_long_its_nodes_take_to_start() {
 #[test]
 fn daemons_take_their_share_of_a_new_node() {
     let mut paper = Paper::new(json!({}));
-    paper.world.daemons = vec![PodShape::needing(Resources::from_iter([(CPU, 100)]))];
+    paper.world.daemons = vec![PodShape::needing(Resources::from_iter([(CPU, 100)])).into()];
     paper.add_pending(4, 2000);
     assert_eq!(paper.pass(0), "a=4");
 }
@@ -120,6 +120,139 @@ fn a_pool_does_not_grow_while_a_rollout_has_a_machine_too_many() {
     (paper.pool().replicas, paper.pool().is_rolling_out) = (1, true);
     paper.add_pending(3, 4000);
     assert_eq!(paper.refusal(), "pool a has yet to give up a machine");
+}
+
+#[test]
+fn a_pod_that_a_neighbour_repels_gets_a_node() {
+    let mut paper = Paper::new(json!({}));
+    paper.add_nodes(&["one"]);
+    paper.add_pod(Some("one"), 3000, repelling());
+    paper.add_pending(1, 100);
+    assert_eq!(paper.pass(0), "a=2");
+}
+
+#[test]
+fn a_resource_claim_buys_nothing_and_is_named() {
+    let mut paper = Paper::new(json!({}));
+    paper.add_pod(
+        None,
+        100,
+        json!({"spec": {"resourceClaims": [{"name": "gpu"}]}}),
+    );
+    assert!(paper.refusal().contains("resource claim gpu"));
+}
+
+#[test]
+fn a_node_that_the_scheduler_denies_is_given_back_and_another_pool_is_tried() {
+    let mut paper =
+        Paper::new(json!({"scaleDown": {"delayAfterAddSeconds": 0, "unneededDurationSeconds": 0}}));
+    paper.add_pool("b", "m5.2xlarge");
+    paper.add_pending(1, 4000);
+    assert_eq!(paper.pass(0), "a=1");
+    paper.add_nodes(&["useless"]);
+    assert_eq!([paper.pass(1), paper.pass(59)], ["", ""]);
+    paper.world.now += SignedDuration::from_secs(1);
+    let plan = paper.plan();
+    assert_eq!(
+        (plan.notes[0].reason, plan.resize["b"].replicas),
+        ("NodeNotUsed", 1)
+    );
+    assert_eq!(
+        [paper.pass(0), paper.pass(2)],
+        ["close useless, b=1", "mark useless, a=0"]
+    );
+}
+
+#[test]
+fn a_node_is_awaited_until_it_has_its_devices_and_is_not_bought_again_without_them() {
+    let mut paper = Paper::new(json!({}));
+    paper
+        .pool()
+        .predicted
+        .as_mut()
+        .unwrap()
+        .free
+        .set("example.com/fuse", 1);
+    paper.add_pod(None, 1, json!({"spec": {"containers": [{"name": "c", "resources": {"limits": {"example.com/fuse": "1"}}}]}}));
+    assert_eq!(paper.pass(0), "a=1");
+    paper.add_nodes(&["bare"]);
+    assert_eq!(
+        (paper.pass(899), paper.plan().notes),
+        (String::new(), vec![])
+    );
+    assert_eq!(paper.pass(1), "");
+    assert!(paper.refusal().contains("has 0 of example.com/fuse left"));
+    (
+        paper.world.machines,
+        paper.world.nodes,
+        paper.pool().replicas,
+    ) = (Vec::new(), Vec::new(), 0);
+    assert_eq!([paper.pass(2699), paper.pass(1)], ["", "a=1"]);
+}
+
+#[test]
+fn a_node_from_before_devices_were_declared_says_nothing_about_them() {
+    let mut paper = Paper::new(json!({}));
+    paper.add_nodes(&["old"]);
+    assert_eq!(paper.pass(1), "");
+    paper
+        .pool()
+        .predicted
+        .as_mut()
+        .unwrap()
+        .free
+        .set("example.com/fuse", 1);
+    paper.add_pod(None, 1, json!({"spec": {"containers": [{"name": "c", "resources": {"limits": {"example.com/fuse": "1"}}}]}}));
+    assert_eq!(paper.pass(1), "a=2");
+}
+
+#[test]
+fn daemons_that_follow_a_late_label_count_on_the_next_node() {
+    let mut paper = Paper::new(json!({}));
+    paper.world.daemons = vec![
+        PodShape::needing(Resources::from_iter([(CPU, 1000)]))
+            .selecting("feature", "yes")
+            .into(),
+    ];
+    paper.add_nodes(&["one"]);
+    paper
+        .node("one")
+        .labels_mut()
+        .insert("feature".into(), "yes".into());
+    paper.add_pod(Some("one"), 1000, Value::Null);
+    paper.add_pending(1, 3500);
+    assert!(paper.refusal().contains("has 3 of cpu left"));
+}
+
+#[test]
+fn machines_that_will_bring_no_node_hold_up_no_other_pool() {
+    fn say(paper: &mut Paper, kind: &str, reason: &str) {
+        let condition = json!({"type": kind, "status": "False", "reason": reason, "message": "", "lastTransitionTime": "1970-01-01T00:00:00Z"});
+        paper.machine("m").status.get_or_insert_default().conditions =
+            serde_json::from_value(json!([condition])).unwrap();
+    }
+    let cases: [fn(&mut Paper) -> String; 3] = [
+        |paper| {
+            paper.add_machine("m");
+            say(paper, "InfrastructureReady", "InsufficientCapacity");
+            paper.pass(1)
+        },
+        |paper| {
+            paper.add_nodes(&["m"]);
+            paper.world.nodes.clear();
+            say(paper, "NodeHealthy", "NodeDeleted");
+            paper.pass(1)
+        },
+        |paper| paper.pass(1) + &paper.pass(60),
+    ];
+    for (case, expected) in cases.into_iter().zip(["mark m, a=0, b=1", "b=1", "b=1"]) {
+        let mut paper = Paper::new(json!({}));
+        paper.add_pool("b", "m5.2xlarge");
+        paper.pool().max = 1;
+        paper.add_pending(1, 4000);
+        assert_eq!(paper.pass(0), "a=1");
+        assert_eq!(case(&mut paper), expected);
+    }
 }
 
 proptest! {

@@ -1,5 +1,6 @@
 //! The planner, against a cluster in memory whose nodes have 4 CPUs.
 
+mod differential;
 mod growing;
 mod shrinking;
 
@@ -45,6 +46,7 @@ impl Paper {
             nodes: Vec::new(),
             pods: Vec::new(),
             daemons: Vec::new(),
+            context: Default::default(),
             budgets: Vec::new(),
         };
         let memory = Memory::default();
@@ -85,8 +87,7 @@ impl Paper {
         });
         let amounts = json!({"cpu": "4", "memory": "16Gi", "pods": "110"});
         self.world.nodes.push(typed(json!({
-            "metadata": {"name": name},
-            "spec": {"taints": []},
+            "metadata": {"name": name, "labels": {"kubernetes.io/hostname": name, hostel_api::keys::NODE_POOL: "a"}}, "spec": {"taints": []},
             "status": {"capacity": amounts, "allocatable": amounts, "conditions": [{"type": "Ready", "status": "True"}]},
         })));
     }
@@ -117,7 +118,7 @@ impl Paper {
         let unschedulable =
             json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable"});
         let mut pod = json!({
-            "metadata": {"namespace": "default", "labels": {"app": "x"}, "ownerReferences": [owner]},
+            "metadata": {"namespace": "default", "name": "p", "labels": {"app": "x"}, "ownerReferences": [owner]},
             "spec": {"nodeName": node, "containers": [{"name": "c", "resources": {"requests": {"cpu": format!("{millis}m")}}}]},
             "status": {"phase": if node.is_some() { "Running" } else { "Pending" }, "conditions": [unschedulable]},
         });
@@ -173,8 +174,14 @@ impl Paper {
     fn refusal(&mut self) -> String {
         let plan = self.plan();
         assert!(plan.resize.is_empty(), "{plan:?}");
-        plan.refusals[0].1.clone()
+        plan.notes[0].message.clone()
     }
+}
+
+/// The changes that keep a pod from the nodes of those labelled `app=x`.
+fn repelling() -> Value {
+    let term = json!({"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"app": "x"}}});
+    json!({"metadata": {"labels": {}}, "spec": {"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}}})
 }
 
 fn named<'a, K: kube::Resource + Clone>(objects: &'a mut [Arc<K>], name: &str) -> &'a mut K {

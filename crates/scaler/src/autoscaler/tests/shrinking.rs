@@ -85,6 +85,31 @@ fn some_pods_keep_their_node() {
             true,
         ),
         (json!({"spec": {"volumes": [volume]}}), true),
+        (repelling(), true),
+        (
+            json!({"spec": {"resourceClaims": [{"name": "gpu"}]}, "metadata": {"annotations": safe("true")}}),
+            true,
+        ),
+        (
+            json!({"spec": {"volumes": [{"name": "v", "emptyDir": {}}]}}),
+            true,
+        ),
+        (
+            json!({"spec": {"volumes": [{"name": "v", "emptyDir": {"medium": "Memory"}}]}}),
+            false,
+        ),
+        (
+            json!({"spec": {"volumes": [{"name": "v", "hostPath": {"path": "/"}}]}}),
+            true,
+        ),
+        (
+            json!({"spec": {"volumes": [{"name": "v", "emptyDir": {}}]}, "metadata": {"annotations": safe("true")}}),
+            false,
+        ),
+        (
+            json!({"spec": {"volumes": [{"name": "v", "emptyDir": {}}]}, "metadata": {"annotations": {"cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes": "u, v"}}}),
+            false,
+        ),
         (json!({"spec": {"nodeSelector": {"only": "here"}}}), true),
         (
             json!({"spec": {"nodeSelector": {"only": "here"}, "priority": -11}}),
@@ -173,4 +198,68 @@ fn nodes_with_pods_go_one_at_a_time_and_never_count_on_each_other() {
     paper.world.machines.remove(0);
     paper.world.nodes.remove(0);
     assert_eq!(paper.pass(0), "close y");
+}
+
+#[test]
+fn a_pod_that_a_neighbour_keeps_from_every_other_node_keeps_its_own() {
+    let mut paper = Paper::new(at_once());
+    paper.add_nodes(&["ledger", "reports"]);
+    paper.add_pod(Some("ledger"), 3000, repelling());
+    paper.add_pod(Some("reports"), 100, Value::Null);
+    assert_eq!(paper.pass(0), "");
+}
+
+#[test]
+fn a_node_stays_if_its_small_pod_could_take_the_only_room_of_its_large_one() {
+    for (taken, expected) in [(2500, ""), (2200, "close idle")] {
+        let mut paper = Paper::new(at_once());
+        paper.add_nodes(&["roomy", "tight", "idle"]);
+        for (node, millis) in [
+            ("roomy", taken),
+            ("tight", 3700),
+            ("idle", 1500),
+            ("idle", 300),
+        ] {
+            paper.add_pod(Some(node), millis, Value::Null);
+        }
+        paper.node("roomy").annotations_mut().insert(
+            "cluster-autoscaler.kubernetes.io/scale-down-disabled".into(),
+            "true".into(),
+        );
+        assert_eq!(paper.pass(0), expected);
+    }
+}
+
+fn spread_over_nodes() -> Value {
+    let spread = json!({"topologyKey": "kubernetes.io/hostname", "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": {"matchLabels": {"app": "x"}}});
+    json!({"spec": {"topologySpreadConstraints": [spread]}})
+}
+
+#[test]
+fn a_drain_is_not_begun_if_a_budget_would_wait_for_a_pod_that_waits_for_the_node_to_go() {
+    let mut paper = Paper::new(at_once());
+    paper.add_nodes(&["x", "y"]);
+    ["x", "x", "y", "y"]
+        .into_iter()
+        .for_each(|node| paper.add_pod(Some(node), 100, spread_over_nodes()));
+    assert_eq!(paper.plan().close.len(), 1);
+    paper.world.budgets.push(typed(json!({
+        "metadata": {"namespace": "default"}, "spec": {"selector": {}},
+        "status": {"disruptionsAllowed": 1, "currentHealthy": 4, "desiredHealthy": 3, "expectedPods": 4},
+    })));
+    assert_eq!(paper.pass(0), "");
+}
+
+#[test]
+fn a_pod_that_a_stuck_drain_keeps_waiting_gets_a_node() {
+    let mut paper = Paper::new(at_once());
+    paper.add_nodes(&["x", "y"]);
+    [Some("x"), None, Some("y"), Some("y")]
+        .into_iter()
+        .for_each(|node| paper.add_pod(node, 100, spread_over_nodes()));
+    (
+        paper.machine("x").metadata.deletion_timestamp,
+        paper.pool().replicas,
+    ) = (Some(Time(Timestamp::UNIX_EPOCH)), 1);
+    assert_eq!([paper.pass(59), paper.pass(1)], ["", "a=2"]);
 }

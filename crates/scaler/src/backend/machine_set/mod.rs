@@ -172,6 +172,7 @@ impl Backend for MachineSets {
             let trouble = trouble.filter(|error| !error.is_conflict());
             pools.extend(shares.pools.iter().map(|(name, share)| {
                 Pool {
+                    is_refused: false,
                     spec: share.spec(name),
                     deleting: share.deleting,
                     machines: 0,

@@ -147,6 +147,7 @@ impl Ocm {
                 continue;
             }
             let pool = remains.entry(name.clone()).or_insert_with(|| Pool {
+                is_refused: false,
                 spec: PoolSpec {
                     name,
                     instance_type: label(INSTANCE_TYPE),

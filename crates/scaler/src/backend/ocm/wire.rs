@@ -96,6 +96,7 @@ impl OcmPool {
         let state = self.status["state"]["value"].as_str();
         let message = self.status["message"].as_str();
         Pool {
+            is_refused: false,
             spec: PoolSpec {
                 name: self.id,
                 instance_type: instance_type.to_owned(),

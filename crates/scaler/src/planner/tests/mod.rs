@@ -1,9 +1,13 @@
 //! What the planner decides, case by case. Faults and races are left to the simulation.
 
+mod learning;
 mod world;
 
 use self::world::{GPU, SMALL, World, pods};
-use super::*;
+use super::{
+    serving::{AFTER_FINISHING, AFTER_VANISHING},
+    *,
+};
 use crate::demand::pods::Usage;
 use State::{Failed, Provisioned, Provisioning, Released, Waiting};
 
@@ -111,7 +115,7 @@ fn workloads_wait_in_order_and_one_that_never_fits_blocks_nobody() {
         world.told(0).message,
         "it needs 5 nodes, and the limit is 4"
     );
-    assert!(world.told(3).message.contains("behind an earlier workload"));
+    assert!(world.told(3).message.contains("behind another workload"));
 
     world.end(1);
     world.settle();
@@ -223,6 +227,7 @@ fn warm_nodes_pass_on_make_room_and_expire() {
 fn a_request_keeps_its_nodes_while_they_are_used() {
     let active = Usage {
         active: true,
+        scheduled: 1,
         ..Usage::default()
     };
     let finished = Usage {

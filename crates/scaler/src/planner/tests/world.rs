@@ -15,6 +15,7 @@ pub fn pods(instance_type: &str, count: u32) -> PodSet {
     PodSet {
         pods: PodGroup { pod, count },
         instance_type: Some(instance_type.to_owned()),
+        template: None,
     }
 }
 
@@ -36,7 +37,7 @@ impl World {
             catalog: Catalog {
                 shapes: [shape(SMALL), shape(GPU)].into(),
                 choices: vec![SMALL.to_owned(), GPU.to_owned()],
-                daemons: Vec::new(),
+                ..Catalog::default()
             },
             ..Input::default()
         })
@@ -78,7 +79,7 @@ impl World {
             (workload.record, workload.has_finalizer) = (step.record, step.finalizer);
             changes.extend(step.changes);
         }
-        changes.extend(plan.sweep.into_iter().map(|(pool, _)| Change::Delete(pool)));
+        changes.extend(plan.sweep.into_iter().map(|(change, _)| change));
         let changed = recorded || !changes.is_empty();
         changes.into_iter().for_each(|change| self.change(change));
         changed
@@ -112,7 +113,7 @@ impl World {
         let all = |count| Nodes {
             present: count,
             ready: count,
-            busy: false,
+            ..Nodes::default()
         };
         let pools = self.0.pools.iter();
         self.0.nodes = pools

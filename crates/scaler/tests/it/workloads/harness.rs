@@ -222,8 +222,13 @@ spec:
 
     /// `fields` are further fields of the spec, in YAML's flow style.
     pub async fn policy(&self, fields: &str) {
+        let warm = if fields.contains("keepWarm") {
+            ""
+        } else {
+            ", keepWarm: 0s"
+        };
         self.apply(&format!(
-            "{{apiVersion: hostel.dev/v1alpha1, kind: CapacityPolicy, metadata: {{name: limits}}, spec: {{clusterName: demo, template: base, {fields}}}}}"
+            "{{apiVersion: hostel.dev/v1alpha1, kind: CapacityPolicy, metadata: {{name: limits}}, spec: {{clusterName: demo, template: base, {fields}{warm}}}}}"
         ))
         .await;
     }
@@ -326,7 +331,7 @@ spec:
         // No controller manager is there to lift the taint that a new Node gets.
         self.patch(NODE, name, json!({"spec": {"taints": null}}))
             .await;
-        let status = json!({"allocatable": {"cpu": "4", "pods": "110"}, "conditions": [{"type": "Ready", "status": "True"}]});
+        let status = json!({"allocatable": {"cpu": "4", "memory": "64Gi", "pods": "110", "nvidia.com/gpu": "1"}, "conditions": [{"type": "Ready", "status": "True"}]});
         self.set_status(NODE, name, status).await;
     }
 }

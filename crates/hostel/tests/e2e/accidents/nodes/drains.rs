@@ -184,8 +184,7 @@ pub async fn a_daemon_sets_volume_is_not_waited_for(site: &Site<'_>) {
     let pool = Pool::start(site, "logs", "Replace").await;
     let (modes, size) = (["ReadWriteOnce"], json!({"storage": "1Gi"}));
     let volume = json!({"accessModes": modes, "capacity": size, "csi": {"driver": "disks.test", "volumeHandle": "logs"}});
-    let claim =
-        json!({"accessModes": modes, "resources": {"requests": size}, "volumeName": "logs"});
+    let claim = json!({"accessModes": modes, "resources": {"requests": size}, "volumeName": "logs", "storageClassName": ""});
     for (kind, spec) in [
         ("PersistentVolume", volume),
         ("PersistentVolumeClaim", claim),

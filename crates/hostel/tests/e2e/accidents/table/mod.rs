@@ -82,6 +82,7 @@ const OBJECTS: &[Row] = &[
     ("secret/demo-admin-kubeconfig", HEALS),
     ("secret/control-plane-keys", [KEYS; 3]),
     ("secret/ignition-server-ca-cert", HEALS),
+    ("secret/operator-kubeconfig", HEALS),
     ("secret/token-", HEALS),
     ("secret/user-data-", HEALS),
     ("configmap/cluster-ca", HEALS),

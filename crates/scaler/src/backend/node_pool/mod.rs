@@ -1,19 +1,22 @@
 //! Pools as NodePool objects, which hostel's controller or HyperShift's turns into machines.
 
-use std::{collections::BTreeMap, sync::Arc};
+mod template;
+
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use hostel_api::{
     capacity_policy,
     capi::Machine,
     conditions, keys,
-    node_pool::{Arch, NodePool, NodePoolSpec},
+    node_pool::NodePool,
     shapes::{self, Shape},
 };
 use hostel_reconcile::{Cache, Connection, Event, ObjectKey, Plan, Severity, Write, plane_of};
 use kube::{ResourceExt, api::ObjectMeta};
-use serde_json::json;
 
+pub(crate) use self::template::{PoolTemplate, usable_template};
+use self::template::{derive, write};
 use super::{Backend, BackendError, Pool, PoolSpec};
 use crate::{claim, packing::NodeShape, pool_nodes::PoolNodes};
 
@@ -21,22 +24,6 @@ use crate::{claim, packing::NodeShape, pool_nodes::PoolNodes};
 const INSTANCE_TYPE: &str = "hostel.dev/instance-type";
 /// Leaves room in the names of Machines and Nodes for what is appended to the pool's.
 pub(crate) const MAX_NAME: usize = 36;
-/// The template's annotations that shape its machines. The others are its state.
-const INHERITED: [&str; 4] = [
-    "hypershift.openshift.io/machine-health-check-",
-    keys::IMDS_TOKENS,
-    keys::SPOT,
-    keys::PUBLIC_IPS,
-];
-
-/// What a new pool is made from.
-pub(crate) struct PoolTemplate {
-    pub template: Arc<NodePool>,
-    /// The value of the pool's policy label.
-    pub policy: String,
-    pub shapes: BTreeMap<String, Shape>,
-}
-
 /// The pools of one hosted cluster.
 pub struct NodePools {
     connection: Connection,
@@ -66,13 +53,8 @@ impl NodePools {
         );
         let pools = management.cache::<NodePool>();
         let of = cluster.clone();
-        let pool_template = move || {
-            Ok(PoolTemplate {
-                template: usable_template(&pools, &of, &template.name)?,
-                policy: "standalone".to_owned(),
-                shapes: BTreeMap::new(),
-            })
-        };
+        let pool_template =
+            move || usable_template(&pools, &of, &template.name).map(PoolTemplate::standalone);
         let mut backend = Self::new(management, cluster, pool_template);
         backend.subscribes = true;
         Ok(backend)
@@ -145,25 +127,6 @@ pub(crate) fn countable(pools: &Cache<NodePool>, cluster: &ObjectKey) -> Result<
     all_readable(malformed.iter().map(|it| &it.metadata), cluster)
 }
 
-pub(crate) fn usable_template(
-    pools: &Cache<NodePool>,
-    cluster: &ObjectKey,
-    name: &str,
-) -> Result<Arc<NodePool>, String> {
-    let problem = match pools.get(&cluster.namespace, name) {
-        None => "does not exist",
-        Some(pool) if pool.spec.cluster_name != cluster.name => "belongs to another cluster",
-        Some(pool) if !pool.platform().makes_machines() => {
-            "is on platform None, which makes no machines"
-        }
-        Some(pool) if is_for(&pool, cluster) => "was itself made for a workload",
-        Some(pool) => return Ok(pool),
-    };
-    Err(format!(
-        "the template of new pools, NodePool {name}, {problem}"
-    ))
-}
-
 #[async_trait]
 impl Backend for NodePools {
     fn max_name_length(&self) -> usize {
@@ -221,11 +184,18 @@ impl Backend for NodePools {
     }
 
     fn node_shape(&self, instance_type: &str, hardware: Option<Shape>) -> Option<NodeShape> {
-        let mut template = NodePool::clone(&(self.pool_template)().ok()?.template);
-        write(&PoolSpec::default(), &mut template.spec);
-        let mut shape = self
-            .nodes
-            .predict(&template, Some(instance_type), hardware)?;
+        let pool_template = (self.pool_template)().ok()?;
+        let template = &pool_template.template;
+        // Under the template's name, so that its settings and its place are found.
+        let spec = PoolSpec {
+            name: template.name_any(),
+            instance_type: instance_type.to_owned(),
+            ..PoolSpec::default()
+        };
+        let mut pool = derive(&pool_template, &spec).ok()?;
+        let described = template.annotations().get_key_value(shapes::DESCRIBED);
+        (pool.annotations_mut()).extend(described.map(|(key, value)| (key.clone(), value.clone())));
+        let mut shape = self.nodes.predict(&pool, Some(instance_type), hardware)?;
         // A pod that insists on the template's own nodes has no use for a new pool.
         shape.labels.remove(keys::NODE_POOL);
         Some(shape)
@@ -291,9 +261,10 @@ fn read(pool: &NodePool, machines: &[Arc<Machine>]) -> Pool {
     let replicas = replicas.unwrap_or_default().unsigned_abs();
     let deleting = pool.metadata.deletion_timestamp.is_some();
     let key = Some(ObjectKey::of(pool));
-    let (mut staying, mut going) = (0, 0);
+    let (mut staying, mut going, mut is_refused) = (0, 0, false);
     for machine in machines {
         if ObjectKey::annotated(&**machine, keys::NODE_POOL) == key {
+            is_refused |= machine.refusal().is_some();
             match machine.metadata.deletion_timestamp {
                 None => staying += 1,
                 Some(_) => going += 1,
@@ -321,60 +292,16 @@ fn read(pool: &NodePool, machines: &[Arc<Machine>]) -> Pool {
             } else {
                 replicas.max(staying)
             },
+        is_refused,
         problem: problem.map(|condition| condition.message.clone()),
     }
 }
 
-fn write(from: &PoolSpec, to: &mut NodePoolSpec) {
-    to.replicas = Some(i32::try_from(from.replicas).unwrap_or(i32::MAX));
-    to.auto_scaling = None;
-    to.node_labels = from.labels.clone();
-    to.taints = from.taints.clone();
-}
-
-/// The template, with the size, type and marks of `spec`.
-pub(crate) fn derive(pool_template: &PoolTemplate, spec: &PoolSpec) -> Result<NodePool, String> {
-    let template = &*pool_template.template;
-    let name = &spec.instance_type;
-    let mut derived = template.spec.clone();
-    write(spec, &mut derived);
-    derived.paused_until = None;
-    if template.hardware().instance_type().is_some() {
-        let hardware = pool_template.shapes.get(name).copied();
-        let arch = hardware
-            .or_else(|| shapes::for_pool(template, name))
-            .map(|it| it.arch);
-        let arch = arch.and_then(|arch| serde_json::from_value::<Arch>(json!(arch)).ok());
-        derived.arch = arch.unwrap_or(derived.arch);
-        let changes_arch = derived.arch != template.spec.arch;
-        derived.platform.set_instance_type(name, changes_arch)?;
-    }
-    let mut annotations = template.annotations().clone();
-    annotations.retain(|key, _| INHERITED.iter().any(|prefix| key.starts_with(prefix)));
-    annotations.insert(keys::SCALER_TEMPLATE.to_owned(), template.name_any());
-    let labels = [
-        (
-            capacity_policy::LABEL.to_owned(),
-            pool_template.policy.clone(),
-        ),
-        (claim::POOL.to_owned(), spec.name.clone()),
-        (INSTANCE_TYPE.to_owned(), name.clone()),
-    ];
-    Ok(NodePool {
-        metadata: ObjectMeta {
-            name: Some(spec.name.clone()),
-            namespace: template.namespace(),
-            labels: Some(labels.into()),
-            annotations: Some(annotations),
-            ..ObjectMeta::default()
-        },
-        spec: derived,
-        status: None,
-    })
-}
-
 #[cfg(test)]
 mod tests {
+    use hostel_api::node_pool::NodePoolSpec;
+    use serde_json::json;
+
     use super::*;
 
     #[test]

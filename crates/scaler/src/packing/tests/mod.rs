@@ -1,3 +1,5 @@
+mod neighbours;
+
 use hostel_api::shapes;
 use k8s_openapi::api::core::v1::{Node, Pod, Taint};
 use proptest::prelude::*;
@@ -9,7 +11,11 @@ const GIB: u64 = 1 << 30;
 
 fn pod(spec: Value) -> PodShape {
     let template = json!({"metadata": {"labels": {"app": "a"}}, "spec": spec});
-    PodShape::of_template(&serde_json::from_value(template).unwrap()).unwrap()
+    PodShape::of_pod(
+        &serde_json::from_value(template).unwrap(),
+        &Context::default(),
+    )
+    .unwrap()
 }
 
 fn container(requests: Value) -> Value {
@@ -68,7 +74,7 @@ fn requests_of_the_whole_pod_replace_its_containers() {
 #[test]
 fn an_amount_that_is_no_quantity_is_named() {
     let requests = serde_json::from_value(json!({"cpu": "two"})).unwrap();
-    let error = PodShape::from_requests(&requests, &requests).unwrap_err();
+    let error = Resources::parse(&requests).unwrap_err();
     assert!(error.to_string().starts_with("the amount of cpu, two, "));
 }
 
@@ -99,7 +105,6 @@ fn affinity_terms_are_alternatives_and_their_requirements_all_hold() {
     let (yes, no) = (rule("rack", "In", "7"), rule("row", "In", "1"));
     let both = requiring(json!([{"matchExpressions": [yes, no]}]));
     assert_eq!(node.check(&both), Err(Misfit::Affinity));
-    assert!(node.admits(&both.without_label("row")));
     assert!(node.admits(&requiring(
         json!([{"matchExpressions": [no]}, {"matchExpressions": [yes]}])
     )));
@@ -143,17 +148,13 @@ fn host_ports_and_anti_affinity_keep_pods_apart() {
     let port = pod(
         json!({"containers": [{"name": "c", "ports": [{"containerPort": 1, "hostPort": 80}]}]}),
     );
-    let groups = [apart("a"), port.clone()].map(|pod| PodGroup { pod, count: 3 });
-    assert_eq!(
-        packed(&groups, &["m5.large", "m5.4xlarge"]),
-        "{m5.large: 3}"
-    );
-    assert!(!apart("a").has_other_needs && apart("b").has_other_needs);
-    let taken = node("m5.large").with_daemons(std::slice::from_ref(&port));
-    assert_eq!(
-        taken.check(&port),
-        Err(Misfit::Claimed("host port 80/TCP".into()))
-    );
+    // Both have the label `app=a`, so the second anti-affinity is to the pods with the port as well.
+    for (app, expected) in [("b", "{m5.large: 3}"), ("a", "{m5.large: 6}")] {
+        let groups = [apart(app), port.clone()].map(|pod| PodGroup { pod, count: 3 });
+        assert_eq!(packed(&groups, &["m5.large", "m5.4xlarge"]), expected);
+    }
+    let taken = node("m5.large").with_daemons(&[port.clone().into()]);
+    assert_eq!(taken.check(&port), Err(Misfit::Port("80/TCP".into())));
 }
 
 #[test]
@@ -165,7 +166,7 @@ fn only_daemons_that_accept_a_node_take_its_room() {
         daemon(json!({"kubernetes.io/os": "linux"})),
         daemon(json!({"gpu": "yes"})),
     ];
-    let node = node("m5.large").with_daemons(&daemons);
+    let node = node("m5.large").with_daemons(&daemons.map(Into::into));
     assert_eq!((node.free.get(CPU), node.free.get("pods")), (1700, 109));
 }
 
@@ -247,7 +248,7 @@ fn a_cap_makes_bigger_nodes_worth_their_waste() {
         [group(12, 1000, 4, 0)],
         [node("m5.xlarge"), node("m5.4xlarge")],
     );
-    let total = |most| pack_within(&groups, &types, most).unwrap().total();
+    let total = |most| pack_within(&groups, &types, &[], most).unwrap().total();
     assert_eq!([total(3), total(2), total(0)], [3, 1, 1]);
 }
 
@@ -271,7 +272,7 @@ fn free_room_is_on_ready_open_nodes_less_their_running_pods() {
         let spec = json!({"nodeName": "a", "containers": [container(json!({"cpu": "1"}))]});
         serde_json::from_value::<Pod>(json!({"spec": spec, "status": {"phase": phase}})).unwrap()
     });
-    let mut room = free_room(&nodes, &pods);
+    let mut room = live_nodes(&nodes, &pods, &Context::default());
     assert_eq!(fill(&mut room, &group(9, 1000, 0, 0)), 3);
     assert_eq!(fill(&mut room, &group(9, 1000, 0, 0)), 0);
 }
@@ -292,7 +293,7 @@ proptest! {
         let shape = node("g4dn.12xlarge");
         let count = pack(&groups, std::slice::from_ref(&shape)).unwrap().total();
         let mut nodes = vec![shape.clone(); count as usize];
-        groups.sort_by(|a, b| crate::packing::worth(&b.pod.requests).total_cmp(&crate::packing::worth(&a.pod.requests)).then(a.pod.cmp(&b.pod)));
+        groups.sort_by(|a, b| worth(&b.pod.requests).total_cmp(&worth(&a.pod.requests)).then(a.pod.cmp(&b.pod)));
         for group in &groups {
             prop_assert_eq!(fill(&mut nodes, group), group.count);
         }
@@ -305,7 +306,7 @@ proptest! {
         let sum = |packing: &Packing, of: &dyn Fn(NodeShape) -> f64| -> f64 {
             packing.nodes.iter().map(|(name, count)| of(node(name)) * f64::from(*count)).sum()
         };
-        let cost = |packing: &Packing| sum(packing, &|node| crate::packing::worth(&node.capacity) + 100.0);
+        let cost = |packing: &Packing| sum(packing, &|node| worth(&node.capacity) + 100.0);
         let packing = pack(&groups, &types).unwrap();
         prop_assert!(packing.total() >= lower_bound(&groups, &types));
         prop_assert!(packing.total() <= groups.iter().map(|it| it.count).sum());

@@ -1,5 +1,8 @@
 //! Nodes for workloads and for pending pods. The test plays the parts of Kueue and MCAD.
 
+mod forecasts;
+mod kueue;
+
 use std::path::Path;
 
 use hostel_api::{capacity_policy, keys, node_pool::NodePool};
@@ -38,6 +41,7 @@ fn simulated_gpus_serve_the_walk_through_and_instascales_examples() {
             serve_instascales_examples(&upstream, &management, &guest).await;
         }
         resize_a_pool_that_updates_in_place(&management, &guest).await;
+        forecasts::hold(&management, &guest).await;
     });
 }
 
@@ -185,12 +189,16 @@ fn example(name: &str) -> String {
     std::fs::read_to_string(format!("{EXAMPLES}/{name}.yaml")).unwrap()
 }
 
-/// Runs the page's shell blocks as they stand.
+/// Runs the shell blocks of `page` as they stand, in `folder`.
+async fn follow(host: &Host, page: &str, folder: &str, first: &str) -> String {
+    let blocks = page.split("```").filter_map(|it| it.strip_prefix("sh\n"));
+    let mut shell = host.shell(&format!("{first}\n{}", String::from_iter(blocks)));
+    run(shell.current_dir(folder), "").await.ok()
+}
+
 async fn follow_the_walk_through(host: &Host) {
     let page = std::fs::read_to_string(format!("{EXAMPLES}/README.md")).unwrap();
-    let blocks = page.split("```").filter_map(|it| it.strip_prefix("sh\n"));
-    let mut shell = host.shell(&String::from_iter(blocks));
-    let output = run(shell.current_dir(EXAMPLES), "").await.ok();
+    let output = follow(host, &page, EXAMPLES, "").await;
     let nodes = || output.lines().filter(|line| line.contains(" Ready "));
     let big = nodes().filter(|line| line.ends_with("g4dn.12xlarge"));
     let burst = nodes().filter(|line| line.starts_with("burst-"));
@@ -304,7 +312,7 @@ fn items(wrapper: &Value) -> &Vec<Value> {
 fn policy(types: &[&str]) -> Value {
     json!({
         "apiVersion": "hostel.dev/v1alpha1", "kind": "CapacityPolicy", "metadata": {"name": "demo"},
-        "spec": {"clusterName": "demo", "template": "demo", "instanceTypes": types, "maxNodes": 5},
+        "spec": {"clusterName": "demo", "template": "demo", "instanceTypes": types, "maxNodes": 5, "keepWarm": "0s"},
     })
 }
 
@@ -314,7 +322,10 @@ async fn assert_foreseen(management: &Cluster, pool: &str, node: &Node) {
     let pool_nodes = PoolNodes::new(&management.api);
     pool_nodes.ready().await;
     let foreseen = pool_nodes.predict(&pool.unwrap().unwrap(), None, None);
-    let (mut foreseen, mut real) = (foreseen.unwrap(), NodeShape::of_node(node));
+    let (mut foreseen, mut real) = (
+        foreseen.unwrap(),
+        NodeShape::of_node(node, &Default::default()),
+    );
     if !real.labels.contains_key(keys::SIMULATED) {
         foreseen.free.set("ephemeral-storage", 0);
         real.free.set("ephemeral-storage", 0);
