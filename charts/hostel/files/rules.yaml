@@ -77,7 +77,7 @@ operator:
   - controllers: [ignition]
     rules:
       - {apiGroups: [""], resources: [secrets], verbs: [patch]}
-      - {apiGroups: [cluster.x-k8s.io], resources: [machinesets, machines], verbs: [list, watch, patch]}
+      - {apiGroups: [cluster.x-k8s.io], resources: [machinesets, machines], verbs: [get, list, watch, patch]}
 
   - controllers: [machines]
     rules:

@@ -1,21 +1,104 @@
-//! Who an EC2 instance is, from its identity document.
+//! What an EC2 instance learns from its metadata service: who it is, and that it is being taken away.
 
-use std::{net::IpAddr, time::Duration};
+mod ecr;
+
+use std::{convert::Infallible, net::IpAddr, time::Duration};
 
 use hostel_api::{
     aws_machine,
     node_spec::{MachineIdentity, V1},
 };
-use hostel_reconcile::describe;
+use hostel_reconcile::{Connection, describe};
+use k8s_openapi::api::core::v1::Node;
+use kube::api::{Api, Patch, PatchParams};
 use reqwest::{Client, RequestBuilder, redirect::Policy};
 use serde::Deserialize;
+use serde_json::json;
+
+pub use self::ecr::ecr_credentials;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_ANSWER_BYTES: usize = 64 << 10;
+/// A notice comes two minutes ahead, and AWS advises asking this often.
+const NOTICE_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
-#[error("the instance metadata service gave no identity: {0}")]
-pub struct MetadataError(String);
+#[error("the instance metadata service gave no {0}: {1}")]
+pub struct MetadataError(&'static str, String);
+
+/// The instance metadata service, by its URL.
+#[derive(Clone, Debug)]
+pub struct Metadata(pub String);
+
+impl Metadata {
+    /// Asks by IMDSv2.
+    async fn get(&self, path: &str) -> Result<Vec<u8>, Failure> {
+        let origin = self.0.trim_end_matches('/');
+        let client = Client::builder()
+            .no_proxy()
+            .redirect(Policy::none())
+            .timeout(TIMEOUT);
+        let client = client.tls_certs_only([]).build()?;
+        let token = client.put(format!("{origin}/latest/api/token"));
+        let token = answer(
+            token
+                .header("X-aws-ec2-metadata-token-ttl-seconds", "60")
+                .body(""),
+        )
+        .await?;
+        answer(
+            client
+                .get(format!("{origin}/latest/{path}"))
+                .header("X-aws-ec2-metadata-token", token),
+        )
+        .await
+    }
+
+    pub async fn document(&self) -> Result<Document, MetadataError> {
+        let ask = async {
+            Ok::<_, Failure>(serde_json::from_slice(
+                &self.get("dynamic/instance-identity/document").await?,
+            )?)
+        };
+        ask.await
+            .map_err(|error| MetadataError("identity", describe(&*error)))
+    }
+
+    /// Marks the Node when EC2 gives notice. The pool's health check then drains and replaces its Machine.
+    pub(crate) async fn report_interruption(&self, cluster: &Connection, node: &str) -> Infallible {
+        loop {
+            match self.get("meta-data/instance-life-cycle").await {
+                Ok(kind) if kind != b"spot" => break,
+                // The path does not exist until there is a notice.
+                Ok(_) if self.get("meta-data/spot/instance-action").await.is_ok() => {
+                    match mark_terminating(cluster, node).await {
+                        Ok(_) => break,
+                        Err(error) => tracing::warn!(
+                            "cannot report the Spot interruption: {}",
+                            describe(&error)
+                        ),
+                    }
+                }
+                _ => {}
+            }
+            tokio::time::sleep(NOTICE_INTERVAL).await;
+        }
+        std::future::pending().await
+    }
+}
+
+async fn mark_terminating(cluster: &Connection, node: &str) -> kube::Result<Node> {
+    let condition = json!({
+        "type": aws_machine::TERMINATING, "status": "True", "reason": "SpotInterruption",
+        "message": "EC2 takes the instance back within two minutes",
+        "lastTransitionTime": hostel_api::conditions::whole_seconds(jiff::Timestamp::now()),
+    });
+    // A strategic patch leaves the kubelet's conditions alone.
+    let patch = Patch::Strategic(json!({"status": {"conditions": [condition]}}));
+    Api::all(cluster.client().clone())
+        .patch_status(node, &PatchParams::default(), &patch)
+        .await
+}
 
 /// The fields that matter of EC2's instance identity document.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -29,30 +112,6 @@ pub struct Document {
 }
 
 impl Document {
-    /// Asks the metadata service at `origin`, by IMDSv2.
-    pub async fn ask(origin: &str) -> Result<Self, MetadataError> {
-        let ask = async {
-            let client = Client::builder()
-                .no_proxy()
-                .redirect(Policy::none())
-                .timeout(TIMEOUT);
-            let client = client.tls_certs_only([]).build()?;
-            let token = client.put(format!("{origin}/latest/api/token"));
-            let token = answer(
-                token
-                    .header("X-aws-ec2-metadata-token-ttl-seconds", "60")
-                    .body(""),
-            )
-            .await?;
-            let document = client.get(format!(
-                "{origin}/latest/dynamic/instance-identity/document"
-            ));
-            let document = answer(document.header("X-aws-ec2-metadata-token", token)).await?;
-            Ok::<_, Failure>(serde_json::from_slice(&document)?)
-        };
-        ask.await.map_err(|error| MetadataError(describe(&*error)))
-    }
-
     /// The node is named after the instance: its private DNS name depends on the VPC's settings,
     /// and comes back with another instance.
     pub fn into_identity(self, shares_kernel: bool) -> MachineIdentity {
@@ -101,7 +160,7 @@ mod tests {
     /// Asks a service on loopback that, like one with IMDSv2 required, answers only to its token.
     async fn ask_service_with(document: &str) -> Result<Document, MetadataError> {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let origin = format!("http://{}", listener.local_addr().unwrap());
+        let metadata = Metadata(format!("http://{}", listener.local_addr().unwrap()));
         let serve = async {
             loop {
                 let mut stream = BufReader::new(listener.accept().await.unwrap().0);
@@ -123,7 +182,7 @@ mod tests {
             }
         };
         tokio::select! {
-            answer = Document::ask(&origin) => answer,
+            answer = metadata.document() => answer,
             never = serve => never,
         }
     }

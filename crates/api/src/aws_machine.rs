@@ -16,6 +16,9 @@ pub const DEFAULT_AMI: &str = "hostel.dev/default-ami";
 /// Annotation on a NodePool: a later default image, which its next refresh takes.
 pub const NEWEST_AMI: &str = "hostel.dev/newest-ami";
 
+/// Condition on a Node whose Spot instance has been given notice.
+pub const TERMINATING: &str = "Terminating";
+
 /// What the EC2 instances of a MachineSet are launched from.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]

@@ -24,6 +24,7 @@ pub mod common;
 pub mod crds;
 pub mod hosted_cluster;
 pub mod infra;
+pub mod load_balancer;
 pub mod manifest;
 pub mod node_pool;
 pub mod numa;

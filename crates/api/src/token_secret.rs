@@ -44,3 +44,32 @@ pub fn config_of(secret: &Secret) -> Option<Vec<u8>> {
         .filter(|it| it.0 == FORMAT.as_bytes())?;
     unpack(&data.get(key::CONFIG)?.0).ok()
 }
+
+/// A bearer token that opens a payload only for one Machine, and only until that has joined.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MachineBearer<'a> {
+    pub namespace: &'a str,
+    pub name: &'a str,
+    pub uid: &'a str,
+}
+
+impl<'a> MachineBearer<'a> {
+    /// The pool's token cannot be worked out from it. The digest is cut short, so it cannot be extended.
+    pub fn derive(self, pool_bearer: &str) -> String {
+        let machine = format!("{}/{}/{}", self.namespace, self.name, self.uid);
+        format!(
+            "{machine}/{}",
+            crate::names::digest(format!("{pool_bearer}/{machine}").as_bytes(), 32)
+        )
+    }
+
+    /// The Machine that `bearer` claims to be for. Only [`Self::derive`] shows that it is.
+    pub fn claimed_by(bearer: &'a [u8]) -> Option<Self> {
+        let mut parts = str::from_utf8(bearer).ok()?.split('/');
+        Some(Self {
+            namespace: parts.next()?,
+            name: parts.next()?,
+            uid: parts.next()?,
+        })
+    }
+}

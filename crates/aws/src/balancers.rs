@@ -1,19 +1,49 @@
 //! The load balancers and target groups that a cluster's Services made. Their APIs cannot filter by tag.
 
 use crate::error::{Result, call};
-use crate::resource::{Found, Kind, Task};
+use crate::resource::{Found, Kind};
 use crate::session::Aws;
 use crate::tags::{self, OWNED};
 
 /// The most resources in one DescribeTags.
 const BATCH: usize = 20;
 
-pub(crate) fn owned<'a>(aws: &'a Aws, infra_id: &'a str, kind: Kind) -> Task<'a, Vec<Found>> {
-    Box::pin(async move {
-        // DescribeTags fails if one of a batch has gone since it was listed.
-        aws.once_known(|| Box::pin(list_owned(aws, infra_id, kind)))
-            .await
-    })
+pub(crate) async fn owned(aws: &Aws, infra_id: &str, kind: Kind) -> Result<Vec<Found>> {
+    // DescribeTags fails if one of a batch has gone since it was listed.
+    aws.once_known(|| Box::pin(list_owned(aws, infra_id, kind)))
+        .await
+}
+
+pub(crate) async fn remove(aws: &Aws, Found { kind, id, .. }: &Found) -> Result<()> {
+    match kind {
+        Kind::ClassicLoadBalancer => call(
+            "DeleteLoadBalancer",
+            aws.elb()
+                .delete_load_balancer()
+                .load_balancer_name(id)
+                .send(),
+        )
+        .await
+        .map(drop),
+        Kind::LoadBalancer => call(
+            "DeleteLoadBalancer",
+            aws.elb_v2()
+                .delete_load_balancer()
+                .load_balancer_arn(id)
+                .send(),
+        )
+        .await
+        .map(drop),
+        _ => call(
+            "DeleteTargetGroup",
+            aws.elb_v2()
+                .delete_target_group()
+                .target_group_arn(id)
+                .send(),
+        )
+        .await
+        .map(drop),
+    }
 }
 
 async fn list_owned(aws: &Aws, infra_id: &str, kind: Kind) -> Result<Vec<Found>> {

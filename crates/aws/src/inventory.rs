@@ -25,7 +25,7 @@ pub(crate) fn named<'a>(
     })
 }
 
-async fn list(aws: &Aws, infra_id: &str, kind: Kind) -> Result<Vec<Found>> {
+pub(crate) async fn list(aws: &Aws, infra_id: &str, kind: Kind) -> Result<Vec<Found>> {
     let (ec2, filters) = (aws.ec2(), Some(vec![tags::owned_filter(infra_id)]));
     macro_rules! all {
         ($action:literal, $request:expr) => {

@@ -1,179 +1,285 @@
-//! What each of a cluster's roles may do. Changes are bound to resources with the cluster's tag wherever AWS can check it.
+//! What each of a cluster's roles may do. Changes are bound to the cluster's network, and to resources with its tag.
 
 use serde_json::{Value, json};
 
+use crate::iam::Network;
 use crate::roles::{self, Role};
 use crate::session::Caller;
 use crate::tags::{self, OWNED};
 
-pub(crate) fn of_role(role: Role, infra_id: &str, caller: &Caller) -> Value {
-    let Caller { account, partition } = caller;
-    let key = tags::owner_key(infra_id);
-    let anywhere =
-        |actions: &[&str]| json!({"Effect": "Allow", "Action": actions, "Resource": "*"});
-    let on = |actions: &[&str], kinds: &[&str]| {
-        let arns: Vec<_> = kinds
-            .iter()
-            .map(|kind| format!("arn:{partition}:ec2:*:*:{kind}/*"))
-            .collect();
-        json!({"Effect": "Allow", "Action": actions, "Resource": arns})
-    };
-    let when = |mut statement: Value, condition: Value| {
-        statement["Condition"] = condition;
-        statement
-    };
-    let tagging_it = |statement| {
-        when(
-            statement,
-            json!({"StringEquals": {format!("aws:RequestTag/{key}"): OWNED}}),
-        )
-    };
-    let on_owned = |actions: &[&str]| {
-        when(
-            anywhere(actions),
-            json!({"StringEquals": {format!("aws:ResourceTag/{key}"): OWNED}}),
-        )
-    };
-    let tag_during = |actions: &[&str]| {
-        when(
-            anywhere(&["ec2:CreateTags"]),
-            json!({"StringEquals": {"ec2:CreateAction": actions}}),
-        )
-    };
-    let keys_through_ec2 = when(
-        anywhere(&[
-            "kms:CreateGrant",
-            "kms:Decrypt",
-            "kms:DescribeKey",
-            "kms:GenerateDataKeyWithoutPlaintext",
-            "kms:ReEncrypt*",
-        ]),
-        json!({"StringLike": {"kms:ViaService": "ec2.*.amazonaws.com*"}}),
-    );
-    let service_role = |service: &str| {
-        when(
-            anywhere(&["iam:CreateServiceLinkedRole"]),
-            json!({"StringEquals": {"iam:AWSServiceName": service}}),
-        )
-    };
-    document(match role {
-        Role::NodePool => vec![
-            anywhere(&[
-                "ec2:DescribeImages",
-                "ec2:DescribeInstanceTypes",
-                "ec2:DescribeInstances",
-                "ec2:DescribeSecurityGroups",
-                "ec2:DescribeSubnets",
-            ]),
-            tagging_it(on(&["ec2:RunInstances"], &["instance"])),
-            on(
-                &["ec2:RunInstances"],
-                &[
-                    "capacity-reservation",
-                    "image",
-                    "network-interface",
-                    "security-group",
-                    "snapshot",
-                    "spot-instances-request",
-                    "subnet",
-                    "volume",
-                ],
-            ),
-            tag_during(&["RunInstances"]),
-            on_owned(&[
-                "ec2:CreateTags",
-                "ec2:DeleteTags",
-                "ec2:ModifyInstanceMetadataOptions",
-                "ec2:TerminateInstances",
-            ]),
-            json!({
-                "Effect": "Allow",
-                "Action": ["iam:PassRole"],
-                "Resource": format!("arn:{partition}:iam::{account}:role/{}", roles::worker_role(infra_id)),
-            }),
-            service_role("spot.amazonaws.com"),
-            keys_through_ec2,
-        ],
-        Role::ControlPlaneOperator => vec![
-            anywhere(&["ec2:DescribeSecurityGroups", "ec2:DescribeVpcs"]),
-            tagging_it(on(&["ec2:CreateSecurityGroup"], &["security-group"])),
-            on(&["ec2:CreateSecurityGroup"], &["vpc"]),
-            tag_during(&["CreateSecurityGroup"]),
-            on_owned(&[
-                "ec2:AuthorizeSecurityGroupIngress",
-                "ec2:CreateTags",
-                "ec2:DeleteSecurityGroup",
-                "ec2:DeleteTags",
-                "ec2:RevokeSecurityGroupIngress",
-            ]),
-        ],
-        Role::CloudController => vec![
-            anywhere(&[
-                "ec2:DescribeAccountAttributes",
-                "ec2:DescribeAddresses",
-                "ec2:DescribeAvailabilityZones",
-                "ec2:DescribeInstanceTopology",
-                "ec2:DescribeInstances",
-                "ec2:DescribeInternetGateways",
-                "ec2:DescribeNetworkInterfaces",
-                "ec2:DescribeRegions",
-                "ec2:DescribeRouteTables",
-                "ec2:DescribeSecurityGroups",
-                "ec2:DescribeSubnets",
-                "ec2:DescribeVpcs",
-                "elasticloadbalancing:Describe*",
-            ]),
-            tagging_it(anywhere(&[
-                "ec2:CreateSecurityGroup",
-                "elasticloadbalancing:CreateLoadBalancer",
-                "elasticloadbalancing:CreateTargetGroup",
-            ])),
-            on(&["ec2:CreateSecurityGroup"], &["vpc"]),
-            tag_during(&["CreateSecurityGroup"]),
-            when(
-                anywhere(&["elasticloadbalancing:AddTags"]),
-                json!({"Null": {"elasticloadbalancing:CreateAction": "false"}}),
-            ),
-            on_owned(&[
-                "ec2:AuthorizeSecurityGroupIngress",
-                "ec2:CreateTags",
-                "ec2:DeleteSecurityGroup",
-                "ec2:RevokeSecurityGroupIngress",
-                "elasticloadbalancing:*",
-            ]),
-            service_role("elasticloadbalancing.amazonaws.com"),
-        ],
-        Role::Storage => vec![
-            anywhere(&[
-                "ec2:DescribeAvailabilityZones",
-                "ec2:DescribeInstances",
-                "ec2:DescribeSnapshots",
-                "ec2:DescribeTags",
-                "ec2:DescribeVolumes",
-                "ec2:DescribeVolumesModifications",
-            ]),
-            // The request's tag would also open the source, so each names only what it makes.
-            tagging_it(on(&["ec2:CreateSnapshot"], &["snapshot"])),
-            tagging_it(on(&["ec2:CreateVolume"], &["volume"])),
-            tag_during(&["CreateSnapshot", "CreateVolume"]),
-            on_owned(&[
-                "ec2:AttachVolume",
-                "ec2:CreateSnapshot",
-                "ec2:CreateVolume",
-                "ec2:DeleteSnapshot",
-                "ec2:DeleteVolume",
-                "ec2:DetachVolume",
-                "ec2:ModifyVolume",
-            ]),
-            keys_through_ec2,
-        ],
-    })
+/// Whose policy is written.
+pub(crate) struct Scope<'a> {
+    pub infra_id: &'a str,
+    pub caller: &'a Caller,
+    /// Without one, a role makes nothing that lies in a network.
+    pub network: Option<&'a Network>,
 }
 
-pub(crate) fn of_workers() -> Value {
-    document(vec![
-        json!({"Effect": "Allow", "Action": ["ec2:DescribeInstances", "ec2:DescribeRegions"], "Resource": "*"}),
-    ])
+/// `actions` are separated by spaces.
+fn anywhere(service: &str, actions: &str) -> Value {
+    let actions = Vec::from_iter(
+        actions
+            .split_whitespace()
+            .map(|it| format!("{service}:{it}")),
+    );
+    json!({"Effect": "Allow", "Action": actions, "Resource": "*"})
+}
+
+fn when(mut statement: Value, operator: &str, key: &str, value: impl Into<Value>) -> Value {
+    statement["Condition"][operator][key] = value.into();
+    statement
+}
+
+fn denied(mut statement: Value) -> Value {
+    statement["Effect"] = "Deny".into();
+    statement
+}
+
+fn tag_during(actions: &[&str]) -> Value {
+    when(
+        anywhere("ec2", "CreateTags"),
+        "StringEquals",
+        "ec2:CreateAction",
+        actions,
+    )
+}
+
+fn service_role(service: &str) -> Value {
+    when(
+        anywhere("iam", "CreateServiceLinkedRole"),
+        "StringEquals",
+        "iam:AWSServiceName",
+        service,
+    )
+}
+
+fn keys_through_ec2() -> Value {
+    let uses = anywhere(
+        "kms",
+        "CreateGrant Decrypt DescribeKey GenerateDataKeyWithoutPlaintext ReEncrypt*",
+    );
+    when(uses, "StringLike", "kms:ViaService", "ec2.*.amazonaws.com*")
+}
+
+const ELB: &str = "elasticloadbalancing";
+
+impl Scope<'_> {
+    pub fn policy(&self, role: Role) -> Value {
+        let (mut statements, in_network) = match role {
+            Role::NodePool => (
+                self.node_pool(),
+                self.network.map(|it| self.launching_in(it)),
+            ),
+            Role::ControlPlaneOperator => (
+                self.control_plane_operator(),
+                self.network.map(|it| vec![self.groups_in(it)]),
+            ),
+            Role::CloudController => (
+                self.cloud_controller(),
+                self.network.map(|it| self.balancing_in(it)),
+            ),
+            Role::Storage => (self.storage(), None),
+        };
+        statements.extend(in_network.into_iter().flatten());
+        statements.extend(self.keeping_the_owner_tag());
+        document(statements)
+    }
+
+    fn on(&self, actions: &str, kinds: &str) -> Value {
+        let mut statement = anywhere("ec2", actions);
+        statement["Resource"] = kinds
+            .split(' ')
+            .map(|kind| self.ec2_arn(kind, "*"))
+            .collect();
+        statement
+    }
+
+    /// In any account, since a shared VPC is another's.
+    fn ec2_arn(&self, kind: &str, id: &str) -> String {
+        format!("arn:{}:ec2:*:*:{kind}/{id}", self.caller.partition)
+    }
+
+    fn iam_arn(&self, kind: &str, name: &str) -> String {
+        format!(
+            "arn:{}:iam::{}:{kind}/{name}",
+            self.caller.partition, self.caller.account
+        )
+    }
+
+    fn owner_tag(&self, source: &str) -> String {
+        format!("aws:{source}/{}", tags::owner_key(self.infra_id))
+    }
+
+    fn tagging_it(&self, statement: Value) -> Value {
+        when(
+            statement,
+            "StringEquals",
+            &self.owner_tag("RequestTag"),
+            OWNED,
+        )
+    }
+
+    fn if_owned(&self, statement: Value) -> Value {
+        when(
+            statement,
+            "StringEquals",
+            &self.owner_tag("ResourceTag"),
+            OWNED,
+        )
+    }
+
+    /// What has lost the tag is out of every role's reach, and `destroy` would leave it.
+    fn keeping_the_owner_tag(&self) -> [Value; 3] {
+        let (removal, written) = (
+            || denied(anywhere("ec2", "DeleteTags")),
+            self.owner_tag("RequestTag"),
+        );
+        let overwriting = when(
+            denied(anywhere("ec2", "CreateTags")),
+            "Null",
+            &written,
+            "false",
+        );
+        [
+            when(
+                removal(),
+                "ForAnyValue:StringEquals",
+                "aws:TagKeys",
+                tags::owner_key(self.infra_id),
+            ),
+            // A call that names no key removes them all.
+            when(removal(), "Null", "aws:TagKeys", "true"),
+            when(overwriting, "StringNotEquals", &written, OWNED),
+        ]
+    }
+
+    fn node_pool(&self) -> Vec<Value> {
+        let mut passing = anywhere("iam", "PassRole");
+        passing["Resource"] = self
+            .iam_arn("role", &roles::worker_role(self.infra_id))
+            .into();
+        let profile = self.iam_arn("instance-profile", &roles::worker_profile(self.infra_id));
+        vec![
+            anywhere(
+                "ec2",
+                "DescribeImages DescribeInstanceTypes DescribeInstances DescribeSecurityGroups DescribeSubnets",
+            ),
+            self.if_owned(anywhere(
+                "ec2",
+                "CreateTags DeleteTags ModifyInstanceMetadataOptions TerminateInstances",
+            )),
+            // An instance that has lost its tags is still known by its profile.
+            when(
+                self.on("CreateTags TerminateInstances", "instance"),
+                "ArnEquals",
+                "ec2:InstanceProfile",
+                profile,
+            ),
+            passing,
+            service_role("spot.amazonaws.com"),
+            keys_through_ec2(),
+        ]
+    }
+
+    fn launching_in(&self, network: &Network) -> Vec<Value> {
+        let in_vpc = |kinds| {
+            when(
+                self.on("RunInstances", kinds),
+                "ArnLike",
+                "ec2:Vpc",
+                self.ec2_arn("vpc", &network.vpc),
+            )
+        };
+        let cluster = format!("aws:ResourceTag/{}", tags::INFRA_ID);
+        vec![
+            self.tagging_it(self.on("RunInstances", "instance volume")),
+            self.on(
+                "RunInstances",
+                "capacity-reservation image snapshot spot-instances-request",
+            ),
+            in_vpc("network-interface subnet"),
+            // The user's own groups have no such tag. Those of other clusters in a shared VPC have.
+            when(
+                in_vpc("security-group"),
+                "StringEqualsIfExists",
+                &cluster,
+                self.infra_id,
+            ),
+            tag_during(&["RunInstances"]),
+        ]
+    }
+
+    fn control_plane_operator(&self) -> Vec<Value> {
+        vec![
+            anywhere("ec2", "DescribeSecurityGroups DescribeVpcs"),
+            self.tagging_it(self.on("CreateSecurityGroup", "security-group")),
+            tag_during(&["CreateSecurityGroup"]),
+            self.if_owned(self.on("AuthorizeSecurityGroupIngress CreateTags DeleteSecurityGroup DeleteTags RevokeSecurityGroupIngress", "security-group")),
+        ]
+    }
+
+    fn groups_in(&self, network: &Network) -> Value {
+        let mut statement = anywhere("ec2", "CreateSecurityGroup");
+        statement["Resource"] = self.ec2_arn("vpc", &network.vpc).into();
+        statement
+    }
+
+    fn cloud_controller(&self) -> Vec<Value> {
+        let changes = "AddTags ApplySecurityGroupsToLoadBalancer ConfigureHealthCheck CreateListener CreateLoadBalancerListeners \
+            CreateLoadBalancerPolicy Delete* Deregister* DetachLoadBalancerFromSubnets Modify* Register* SetLoadBalancerPolicies*";
+        vec![
+            // Elastic Load Balancing makes some of these calls in its caller's name.
+            anywhere("ec2", "DescribeAccountAttributes DescribeAddresses DescribeAvailabilityZones DescribeInstanceTopology DescribeInstances \
+                DescribeInternetGateways DescribeNetworkInterfaces DescribeRouteTables DescribeSecurityGroups DescribeSubnets DescribeVpcs"),
+            anywhere(ELB, "Describe*"),
+            self.tagging_it(self.on("CreateSecurityGroup", "security-group")),
+            tag_during(&["CreateSecurityGroup"]),
+            self.if_owned(self.on("AuthorizeSecurityGroupIngress CreateTags DeleteSecurityGroup RevokeSecurityGroupIngress", "security-group")),
+            self.tagging_it(anywhere(ELB, "CreateTargetGroup")),
+            when(anywhere(ELB, "AddTags"), "Null", "elasticloadbalancing:CreateAction", "false"),
+            self.if_owned(anywhere(ELB, changes)),
+            service_role("elasticloadbalancing.amazonaws.com"),
+        ]
+    }
+
+    /// A Service's annotations choose its subnets, and this API has no condition on their VPC.
+    fn balancing_in(&self, network: &Network) -> Vec<Value> {
+        let placing = denied(anywhere(
+            ELB,
+            "AttachLoadBalancerToSubnets CreateLoadBalancer",
+        ));
+        vec![
+            self.groups_in(network),
+            self.tagging_it(anywhere(ELB, "CreateLoadBalancer")),
+            self.if_owned(anywhere(ELB, "AttachLoadBalancerToSubnets")),
+            when(
+                placing,
+                "ForAnyValue:StringNotEquals",
+                "elasticloadbalancing:Subnet",
+                network.subnets.clone(),
+            ),
+        ]
+    }
+
+    fn storage(&self) -> Vec<Value> {
+        vec![
+            anywhere("ec2", "DescribeAvailabilityZones DescribeInstanceTypes DescribeInstances DescribeSnapshots DescribeVolumes DescribeVolumesModifications"),
+            // The request's tag would also open the source, so each names only what it makes.
+            self.tagging_it(self.on("CreateSnapshot", "snapshot")),
+            self.tagging_it(self.on("CreateVolume", "volume")),
+            tag_during(&["CreateSnapshot", "CreateVolume"]),
+            self.if_owned(anywhere("ec2", "AttachVolume CreateSnapshot CreateVolume DeleteSnapshot DeleteVolume DetachVolume ModifyVolume")),
+            keys_through_ec2(),
+        ]
+    }
+}
+
+/// For workers that pull images from ECR.
+pub(crate) fn ecr_pull() -> Value {
+    document(vec![anywhere(
+        "ecr",
+        "BatchCheckLayerAvailability BatchGetImage GetAuthorizationToken GetDownloadUrlForLayer",
+    )])
 }
 
 pub(crate) fn document(statements: Vec<Value>) -> Value {

@@ -1,5 +1,9 @@
 //! The names of a cluster's IAM roles, and who may assume them.
 
+use hostel_api::name_syntax::is_dns_label;
+
+use crate::error::{Error, Result};
+
 /// What a cluster's tokens may be issued for.
 pub const AUDIENCES: [&str; 2] = ["openshift", "sts.amazonaws.com"];
 
@@ -61,6 +65,10 @@ pub fn worker_role(infra_id: &str) -> String {
     format!("{infra_id}-worker-role")
 }
 
+pub(crate) fn default_group(infra_id: &str) -> String {
+    format!("{infra_id}-default-sg")
+}
+
 pub fn worker_profile(infra_id: &str) -> String {
     format!("{infra_id}-worker")
 }
@@ -84,6 +92,17 @@ impl Issuer {
             "https://{}.s3.{}.amazonaws.com{suffix}/{}",
             self.bucket, self.region, self.infra_id
         )
+    }
+
+    /// S3's certificate does not cover a name with dots.
+    pub(crate) fn check_bucket(&self) -> Result<()> {
+        let Self { bucket, region, .. } = self;
+        if is_dns_label(bucket) && bucket.len() >= 3 && is_dns_label(region) {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "the bucket {bucket:?} in region {region:?} cannot serve an issuer; its name must be 3 to 63 lowercase letters, digits and dashes"
+        )))
     }
 
     /// The reverse of [`Self::url`].

@@ -126,6 +126,13 @@ impl Aws {
         self.with(config.build())
     }
 
+    /// Its requests to S3 are not signed.
+    pub(crate) fn anonymous(&self) -> Self {
+        let mut config = self.config.to_builder();
+        config.set_credentials_provider(None);
+        self.with(config.build())
+    }
+
     pub fn with_endpoints(&self, endpoints: &[AwsServiceEndpoint]) -> Self {
         let mut changed = self.with(self.config.clone());
         let pairs = endpoints

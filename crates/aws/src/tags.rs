@@ -9,6 +9,9 @@ pub type Tags = BTreeMap<String, String>;
 /// The value of the [`owner_key`] on what goes with the cluster. Borrowed resources have `shared`, or no such tag.
 pub const OWNED: &str = "owned";
 
+/// Its value says whose a resource is, which a policy can compare.
+pub const INFRA_ID: &str = "hypershift.openshift.io/infra-id";
+
 pub fn owner_key(infra_id: &str) -> String {
     format!("kubernetes.io/cluster/{infra_id}")
 }

@@ -44,45 +44,17 @@ async fn all(aws: &Aws) -> Result<Vec<HostedZone>> {
     call("ListHostedZones", pages.try_collect()).await
 }
 
-/// The ID of the public zone of `domain`.
-pub(crate) async fn public(aws: &Aws, domain: &str) -> Result<String> {
+/// The ID of the public zone of `domain`, if the account has just one.
+pub(crate) async fn public(aws: &Aws, domain: &str) -> Result<Option<String>> {
     let zones = all(aws).await?;
     let public = zones
         .iter()
         .filter(|zone| !zone.config().is_some_and(HostedZoneConfig::private_zone));
-    let ids: Vec<_> = public
+    let mut ids = public
         .map(|zone| found(zone.id(), zone.name()))
         .filter(|zone| zone.name == domain)
-        .map(|zone| zone.id)
-        .collect();
-    match ids.as_slice() {
-        [id] => Ok(id.clone()),
-        [] => Err(Error::invalid(format!(
-            "--base-domain: the account has no public hosted zone {domain}; create it in Route 53 first"
-        ))),
-        _ => Err(Error::invalid(format!(
-            "--base-domain: the account has several public hosted zones {domain} ({}); keep one",
-            ids.join(", ")
-        ))),
-    }
-}
-
-/// The region that a zone of this infra ID was made for, unless one was made for the present region.
-pub(crate) async fn other_region(aws: &Aws, infra_id: &str) -> Result<Option<String>> {
-    let zones = all(aws).await?;
-    let regions: Vec<_> = (zones.iter())
-        .filter_map(|zone| {
-            zone.caller_reference()
-                .strip_prefix("hostel/")?
-                .split_once('/')
-        })
-        .filter(|(_, rest)| rest.split('/').next() == Some(infra_id))
-        .map(|(region, _)| region)
-        .collect();
-    Ok(regions
-        .first()
-        .filter(|_| !regions.contains(&aws.region()))
-        .map(|region| (*region).to_owned()))
+        .map(|zone| zone.id);
+    Ok(ids.next().filter(|_| ids.next().is_none()))
 }
 
 /// Those that hostel made, and those with the cluster's tag that serve its VPC. The links are such VPCs.

@@ -1,7 +1,8 @@
 //! What hostel installs in every hosted cluster: its CRDs, the roles that nodes and administrators
-//! need, DNS and metrics-server.
+//! need, DNS, metrics-server and the EBS driver.
 
 mod dns;
+mod ebs;
 mod metrics;
 
 use futures::future::{BoxFuture, FutureExt, try_join_all};
@@ -15,7 +16,7 @@ use k8s_openapi::api::core::v1 as core;
 use kube::api::ObjectMeta;
 use serde_json::json;
 
-pub(crate) use self::metrics::HOST as METRICS_HOST;
+pub(crate) use self::{ebs::Ebs, metrics::HOST as METRICS_HOST};
 use crate::{
     ADMIN_GROUP, AddOnImages, CONTROLLER, api_server,
     keys::{FRONT_PROXY_CA, KUBELET_CLIENT},
@@ -37,6 +38,7 @@ pub(crate) fn digest(desired: &Desired) -> String {
     let inputs = json!([
         settings.wants_dns,
         settings.wants_metrics,
+        settings.ebs,
         keys.finished_rotations()
     ]);
     names::digest(inputs.to_string().as_bytes(), 16)
@@ -95,6 +97,7 @@ pub(crate) async fn install(
     steps.extend(trust(guest, desired));
     steps.extend(dns::steps(guest, &desired.settings, &images.dns));
     steps.push(metrics::step(guest, desired, images));
+    steps.extend(desired.settings.ebs.iter().map(|it| it.step(guest, images)));
     if rollout == Rollout::AllAtOnce {
         return try_join_all(steps).await.map(drop);
     }

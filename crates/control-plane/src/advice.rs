@@ -39,7 +39,7 @@ async fn advise_one(guest: Guest, clusters: Cache<HostedCluster>, is_orchestrate
     let services = api.cache_where::<Service>(Filter::fields("spec.type=LoadBalancer"));
     let lacks = |add_on| {
         clusters.find(&guest.key).is_some_and(|cluster| {
-            let has_cloud = is_orchestrated && matches!(Cloud::of(&cluster.spec), Ok(Some(_)));
+            let has_cloud = is_orchestrated && matches!(Cloud::of(&cluster), Ok(Some(_)));
             !(cluster.has_local(add_on) || has_cloud && add_on == AddOn::LoadBalancer)
         })
     };

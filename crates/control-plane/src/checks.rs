@@ -78,9 +78,13 @@ pub(crate) fn without_effect(cluster: &HostedCluster, orchestrated: bool) -> Vec
         .into_iter()
         .filter(is_idle)
         .map(|it| format!("annotation {}", it.annotation()));
+    let for_services = plane::service_annotation_keys(cluster).filter(|_| !orchestrated);
     [
         unsupported_fields(&cluster.spec, orchestrated),
         annotations,
+        for_services
+            .map(|key| format!("annotation {key}"))
+            .collect(),
         rotations.collect(),
     ]
     .concat()
@@ -141,7 +145,6 @@ fn unsupported_fields(spec: &HostedClusterSpec, orchestrated: bool) -> Vec<Strin
         ("ingress", roles.ingress),
         ("kubeCloudController", roles.kube_cloud_controller),
         ("network", roles.network),
-        ("storage", roles.storage),
     ];
     let roles = (roles.iter()).filter(|(_, arn)| arn.as_ref().is_some_and(|arn| !arn.is_empty()));
     fields.extend(roles.map(|(name, _)| format!("spec.platform.aws.rolesRef.{name}ARN")));

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use hostel_api::{
     hosted_cluster::{AvailabilityPolicy, HostedCluster, HostedClusterSpec},
+    name_syntax::is_qualified_name,
     quantity::Quantity,
     version::Release,
 };
@@ -15,6 +16,10 @@ use serde::de::DeserializeOwned;
 use crate::{Address, Role, planner::status};
 
 const RESTART_DATE: &str = "hypershift.openshift.io/restart-date";
+const SERVICE_ANNOTATIONS: [(Role, &str); 2] = [
+    (Role::ApiServer, "hostel.dev/api-server-service-annotations"),
+    (Role::Tunnel, "hostel.dev/tunnel-service-annotations"),
+];
 /// Followed by `<component>.<component>`.
 const REQUESTS: &str = "resource-request-override.hypershift.openshift.io/";
 
@@ -41,6 +46,9 @@ pub struct Plane {
     pub(crate) api_server: Publishing,
     pub(crate) tunnel: Publishing,
     pub(crate) allowed_ranges: Vec<String>,
+    /// What the user wants on the Services of the API server and the tunnel.
+    pub(crate) service_annotations: BTreeMap<Role, BTreeMap<String, String>>,
+    pub(crate) is_on_aws: bool,
     /// The servers that the spec makes the API server call.
     pub(crate) endpoints: Vec<Address>,
 }
@@ -106,6 +114,8 @@ impl Plane {
             endpoints: Vec::new(),
             api_server: publishing(spec, "APIServer")?,
             tunnel: publishing(spec, "Konnectivity")?,
+            service_annotations: service_annotations(cluster)?,
+            is_on_aws: spec.platform.aws.is_some(),
             allowed_ranges: allowed.map_or_else(Vec::new, |api| api.allowed_cidr_blocks.clone()),
         })
     }
@@ -157,6 +167,30 @@ fn publishing(spec: &HostedClusterSpec, service: &str) -> Result<Publishing, Str
             "spec.services: nodes cannot reach {service} by type {other}; create the cluster with LoadBalancer, NodePort or Route"
         )),
     }
+}
+
+fn service_annotations(
+    cluster: &HostedCluster,
+) -> Result<BTreeMap<Role, BTreeMap<String, String>>, String> {
+    let given = SERVICE_ANNOTATIONS
+        .iter()
+        .filter_map(|(role, key)| Some((*role, key, cluster.annotations().get(*key)?)));
+    given.map(|(role, key, text)| {
+        let all = serde_json::from_str::<BTreeMap<String, String>>(text).ok();
+        let is_free = |name: &String| is_qualified_name(name) && !name.starts_with("hostel.dev/");
+        let all = all.filter(|it| it.keys().all(is_free));
+        Ok((role, all.ok_or_else(|| format!(r#"annotation {key}: write a JSON object of annotations, like {{"example.com/key": "value"}}"#))?))
+    }).collect()
+}
+
+/// The annotations for Services that the cluster has.
+pub(crate) fn service_annotation_keys(
+    cluster: &HostedCluster,
+) -> impl Iterator<Item = &'static str> {
+    SERVICE_ANNOTATIONS
+        .into_iter()
+        .map(|it| it.1)
+        .filter(|key| cluster.annotations().contains_key(*key))
 }
 
 /// Whether `key` is the annotation that sets some component's resource requests.

@@ -299,6 +299,8 @@ pub fn refusal_in(output: &str) -> Verdict {
 pub struct AddOnImages {
     pub dns: String,
     pub metrics_server: String,
+    /// Where the other official images come from.
+    pub registry: String,
     /// Whether the cluster's nodes are expected to reach a registry.
     pub can_be_pulled: bool,
 }
@@ -310,6 +312,7 @@ impl AddOnImages {
         Self {
             dns: format!("{registry}/coredns/coredns:v1.14.2"),
             metrics_server: format!("{registry}/metrics-server/metrics-server:v0.8.1"),
+            registry: registry.to_owned(),
             can_be_pulled: true,
         }
     }

@@ -15,7 +15,7 @@ use jiff::SignedDuration;
 
 use kube::ResourceExt;
 
-use crate::{Credential, checks, components::Cloud, options::Options, pki};
+use crate::{Credential, add_ons::Ebs, checks, components::Cloud, options::Options, pki};
 
 /// A kubelet replaces every pod's token within a day, and so do most other holders.
 const DEFAULT_OVERLAP: SignedDuration = SignedDuration::from_hours(24);
@@ -36,6 +36,7 @@ pub struct Settings {
     pub(crate) certificate_lifetime: Option<SignedDuration>,
     pub(crate) external_etcd: Option<ExternalEtcd>,
     pub(crate) cloud: Option<Cloud>,
+    pub(crate) ebs: Option<Ebs>,
     pub(crate) options: Options,
     /// The values of the rotation annotations.
     pub(crate) rotations: BTreeMap<Rotated, String>,
@@ -153,6 +154,7 @@ impl Settings {
             certificate_lifetime: None,
             external_etcd: None,
             cloud: None,
+            ebs: None,
             options: Options::default(),
             rotations: BTreeMap::new(),
             signing_key_overlap: DEFAULT_OVERLAP,
@@ -220,7 +222,8 @@ impl Settings {
             encryption_keys: encryption_keys.collect::<Result<_, _>>()?,
             certificate_lifetime: None,
             external_etcd: external_etcd.transpose()?,
-            cloud: Cloud::of(spec)?,
+            cloud: Cloud::of(cluster)?,
+            ebs: Ebs::of(cluster),
             options: Options::of(cluster, read)?,
             rotations: BTreeMap::from_iter(
                 Rotated::ALL

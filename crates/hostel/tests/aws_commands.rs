@@ -6,7 +6,7 @@ use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::node_pool::NodePool;
 use hostel_reconcile::Connection;
 use hostel_testkit::ApiServer;
-use hostel_testkit::aws::{FakeAws, Tags};
+use hostel_testkit::aws::{Account, FakeAws, Tags};
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace};
 use serde_json::{Value, json};
 
@@ -24,6 +24,8 @@ impl Desk {
         let (aws, server) = (FakeAws::start().await, ApiServer::shared().await);
         // The commands pause for as long as real AWS needs, and the crate's own tests cover the delays.
         aws.account().lag = 0;
+        aws.account()
+            .add_image(Account::FLATCAR, "Flatcar-stable-1.0.0-hvm", "2030-01-01");
         let mut environment = aws.environment();
         environment.push(("KUBECONFIG", server.kubeconfig_path().display().to_string()));
         Self {
@@ -87,7 +89,7 @@ impl Desk {
 async fn a_cluster_makes_its_own_resources_and_takes_them_along() {
     let desk = Desk::new().await;
     let before = desk.aws.snapshot();
-    let create = "create cluster aws -n own --name dev --base-domain example.com --zones us-east-1a,us-east-1b --additional-tags team=a";
+    let create = "create cluster aws -n own --name dev --zones us-east-1a,us-east-1b --additional-tags team=a";
     assert!(
         desk.ok(&format!("{create} --render"))
             .await
@@ -260,7 +262,17 @@ async fn a_cluster_borrows_what_the_descriptions_name() {
         rendered["items"][2]["spec"]["platform"]["aws"]["subnet"]["id"],
         of_2021["privateSubnetID"]
     );
+    let may_launch = || {
+        desk.aws
+            .account()
+            .get("role-policy", "guest-node-pool/guest-node-pool")
+            .unwrap()
+            .text("Document")
+            .contains(network["vpcID"].as_str().unwrap())
+    };
+    assert!(!may_launch());
     desk.ok(create).await;
+    assert!(may_launch());
     desk.fails(
         &create.replace("--name dev", "--name twin"),
         "belongs to cluster guest/dev",
@@ -299,17 +311,27 @@ async fn a_cluster_borrows_what_the_descriptions_name() {
 #[tokio::test]
 async fn mistakes_are_explained_before_anything_is_made() {
     let mut desk = Desk::new().await;
-    desk.aws
-        .account()
-        .add_zone("far.example.com.", "hostel/eu-west-1/far/1", Some("vpc-1"));
+    desk.aws.account().add_vpc(
+        "10.0.0.0/16",
+        [("kubernetes.io/cluster/far".to_owned(), "owned".to_owned())].into(),
+    );
+    desk.aws.account().add(
+        "bucket",
+        "closed",
+        json!({"BlockPublicPolicy": true}),
+        Tags::new(),
+    );
     let before = desk.aws.snapshot();
     let create = "create infra aws --infra-id a --base-domain example.com";
     desk.write("broken.json", "{\"region\": ");
     for (line, words) in [
-        ("create infra aws --infra-id a".to_owned(), "--base-domain"),
         (
-            "destroy infra aws --infra-id far".to_owned(),
-            "give --region eu-west-1",
+            "create infra aws --infra-id a --private-zones".to_owned(),
+            "--base-domain",
+        ),
+        (
+            "destroy infra aws --infra-id far --region eu-west-1".to_owned(),
+            "give --region us-east-1",
         ),
         ("destroy cluster aws --name far".to_owned(), "give --region"),
         (format!("{create} --vpc-cidr 10.0.0.0/33"), "--vpc-cidr"),
@@ -322,8 +344,41 @@ async fn mistakes_are_explained_before_anything_is_made() {
             "--aws-creds missing",
         ),
         (
-            format!("create cluster aws --name a --base-domain example.org {BUCKET}"),
-            "no public hosted zone",
+            format!("create cluster aws --name a --root-volume-size 12 {BUCKET}"),
+            "needs at least 16 GiB",
+        ),
+        (
+            format!("create cluster aws --name a --instance-type zz9.large {BUCKET}"),
+            "has no zz9.large",
+        ),
+        (
+            format!("create cluster aws --name a --ami ami-0 {BUCKET}"),
+            "--ami: image ami-0 is not available",
+        ),
+        (
+            format!("create cluster aws --name a --arch arm64 {BUCKET}"),
+            "only for its own architecture",
+        ),
+        (
+            format!(
+                "create cluster aws --name a {}",
+                BUCKET.replace("hostel-oidc", "closed")
+            ),
+            "would be refused",
+        ),
+        (
+            format!(
+                "install --image a:1 {}",
+                BUCKET.replace("hostel-oidc", "closed")
+            ),
+            "would be refused",
+        ),
+        (
+            format!(
+                "install --image a:1 {}",
+                BUCKET.replace("hostel-oidc", "absent")
+            ),
+            "there is no bucket absent",
         ),
         (
             format!(
@@ -367,4 +422,24 @@ async fn mistakes_are_explained_before_anything_is_made() {
         );
     }
     assert_eq!(desk.aws.snapshot(), before);
+}
+
+#[tokio::test]
+async fn one_command_makes_a_bucket_that_shows_only_the_issuers() {
+    let desk = Desk::new().await;
+    let create = "create bucket aws --name issuers";
+    assert!(desk.ok(create).await.contains("-s3-bucket-name issuers"));
+    let made = desk.aws.snapshot();
+    desk.ok(create).await;
+    assert_eq!(desk.aws.snapshot(), made);
+    let bucket = desk.aws.account().get("bucket", "issuers").unwrap().clone();
+    let shown = [
+        "arn:aws:s3:::issuers/*/.well-known/openid-configuration",
+        "arn:aws:s3:::issuers/*/openid/v1/jwks",
+    ];
+    assert_eq!(
+        bucket.fields["Policy"]["Statement"][0]["Resource"],
+        json!(shown)
+    );
+    assert_eq!(desk.aws.account().all("object").count(), 0);
 }

@@ -3,6 +3,7 @@
 use std::{fmt, time::Duration};
 
 use anyhow::{Context as _, Result, ensure};
+use hostel_api::load_balancer::with_aws_defaults;
 use k8s_openapi::api::core::v1::Service;
 use kube::ResourceExt;
 use serde::Serialize;
@@ -12,7 +13,7 @@ use crate::{
     live::{Change, Installation, is_ours},
     parts::{self, Action, MONITORING_GROUP, Part},
     rollout,
-    settings::Settings,
+    settings::{ServiceType, Settings},
     shards::{self, Operator},
 };
 
@@ -42,13 +43,24 @@ impl Installation {
     ) -> Result<Installed> {
         let (cluster, namespace) = (&self.cluster, &self.namespace);
         let stored = self.deployment.as_ref().filter(|_| !reset);
-        let settings = match stored.and_then(|deployment| deployment.annotations().get(SETTINGS)) {
-            Some(stored) => given
-                .over(stored)
-                .context("the flags of the last run cannot be read; give them all, with --reset")?,
-            None => given,
-        };
+        let mut settings =
+            match stored.and_then(|deployment| deployment.annotations().get(SETTINGS)) {
+                Some(stored) => given.over(stored).context(
+                    "the flags of the last run cannot be read; give them all, with --reset",
+                )?,
+                None => given,
+            };
         settings.check()?;
+        if settings.oidc_bucket.is_some() && settings.service_type() == ServiceType::LoadBalancer {
+            let live = cluster.get::<Service>(namespace, ignition::SERVICE).await?;
+            let chosen = settings.ignition_service_annotation.drain(..).collect();
+            settings
+                .ignition_service_annotation
+                .extend(with_aws_defaults(
+                    chosen,
+                    live.as_ref().map(ResourceExt::annotations),
+                ));
+        }
         let options = &settings.operator;
         let neighbours = definitions::survey(cluster, options).await?;
         if neighbours.hypershift && options.runs(Controller::Tuning) {

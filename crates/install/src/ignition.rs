@@ -1,8 +1,10 @@
 //! How an installed operator's Ignition server is reached.
 
-use k8s_openapi::api::core::v1::Service;
+use hostel_reconcile::{Connection, Filter};
+use k8s_openapi::api::{apps::v1::Deployment, core::v1::Service};
+use kube::ResourceExt;
 
-use crate::Options;
+use crate::{Options, live::is_ours, parts::OPERATOR};
 
 pub const SERVICE: &str = "hostel-ignition";
 pub const CA_SECRET: &str = "hostel-ignition-ca";
@@ -31,4 +33,34 @@ pub fn published_address(options: &Options, service: &Service) -> Option<String>
         (given.or(assigned), port.port)
     };
     Some(format!("{}:{port}", host?))
+}
+
+/// The same for the operator that is installed, by `hostel install` or by Helm. The outer `None` is for no operator.
+pub async fn installed_address(
+    cluster: &Connection,
+) -> hostel_reconcile::Result<Option<Option<String>>> {
+    let operators = cluster.list::<Deployment>(Filter::name(OPERATOR)).await?;
+    let Some(operator) = operators.iter().find(|it| is_ours(*it)) else {
+        return Ok(None);
+    };
+    let pod = operator
+        .spec
+        .iter()
+        .filter_map(|it| it.template.spec.as_ref());
+    let args = pod
+        .flat_map(|it| &it.containers)
+        .flat_map(|it| it.args.iter().flatten());
+    let flag = |name| {
+        args.clone()
+            .find_map(|it| it.strip_prefix(name).map(str::to_owned))
+    };
+    let options = Options {
+        node_address: flag("--node-address="),
+        ignition_address: flag("--ignition-address="),
+        ..Options::default()
+    };
+    let service = cluster
+        .get::<Service>(&operator.namespace().unwrap_or_default(), SERVICE)
+        .await?;
+    Ok(service.map(|it| published_address(&options, &it)))
 }

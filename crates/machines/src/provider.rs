@@ -25,6 +25,11 @@ pub trait Provider: Send + Sync {
     /// are deleted.
     async fn list(&self) -> Result<Vec<MachineId>, ProviderError>;
 
+    /// Whether a host's pods may be able to read its user data, which must then serve for one boot only.
+    fn shows_user_data_to_pods(&self) -> bool {
+        false
+    }
+
     /// Leaves the host to another shard's operator, whose `ensure` must find it.
     fn release(&self, _id: &MachineId) {}
 }

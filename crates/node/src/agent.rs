@@ -19,6 +19,6 @@ pub async fn run() -> anyhow::Result<ExitCode> {
     }
     let identity = node::read_json(drive.join(boot::IDENTITY))?;
     let programs = node::read_json(drive.join(boot::PROGRAMS))?;
-    node::run_until_reboot(identity, programs, ProgramSource::Sandbox, None).await?;
+    node::run_until_reboot(identity, programs, ProgramSource::Sandbox, None, None).await?;
     Ok(boot::REBOOT.into())
 }

@@ -7,8 +7,11 @@ use std::{
     process::{Command, ExitCode},
 };
 
-use anyhow::ensure;
-use hostel_agent::{ec2::Document, node};
+use anyhow::bail;
+use hostel_agent::{
+    ec2::{Metadata, ecr_credentials},
+    node,
+};
 use hostel_linux::Attempt;
 use hostel_machine_config::PROGRAMS_PATH;
 use hostel_packages::Installed;
@@ -19,9 +22,12 @@ const METADATA_SERVICE: &str = "http://169.254.169.254";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Read the instance identity document from this file, and leave the metadata service alone
+    /// Read the instance identity document from this file
     #[arg(long, value_name = "FILE", env = "HOSTEL_INSTANCE_IDENTITY")]
     identity: Option<PathBuf>,
+    /// The metadata service [default: EC2's, unless there is --identity or AWS_EC2_METADATA_DISABLED]
+    #[arg(long, value_name = "URL", env = "AWS_EC2_METADATA_SERVICE_ENDPOINT")]
+    metadata_endpoint: Option<String>,
     /// Where Ignition is absent: install what this user data points to, and hand over to its agent
     #[arg(long, value_name = "FILE")]
     user_data: Option<PathBuf>,
@@ -29,43 +35,57 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     if let Some(user_data) = &args.user_data {
-        return hand_over(user_data, args.identity.as_deref()).await;
+        return hand_over(user_data, &args).await;
     }
-    let document = match &args.identity {
-        Some(path) => node::read_json(path)?,
-        None => {
-            ensure!(
-                !env::var("AWS_EC2_METADATA_DISABLED")
-                    .is_ok_and(|value| value.eq_ignore_ascii_case("true")),
-                "AWS_EC2_METADATA_DISABLED is set; name the instance identity document with --identity"
-            );
-            Document::ask(METADATA_SERVICE).await?
-        }
+    let is_disabled =
+        env::var("AWS_EC2_METADATA_DISABLED").is_ok_and(|value| value.eq_ignore_ascii_case("true"));
+    let default = (!is_disabled && args.identity.is_none()).then(|| METADATA_SERVICE.to_owned());
+    let metadata = args.metadata_endpoint.or(default).map(Metadata);
+    let document = match (&args.identity, &metadata) {
+        (Some(path), _) => node::read_json(path)?,
+        (None, Some(metadata)) => metadata.document().await?,
+        (None, None) => bail!(
+            "AWS_EC2_METADATA_DISABLED is set; name the instance identity document with --identity"
+        ),
     };
-    installed::run(document.into_identity(own_os(true).is_none())).await
+    installed::run(document.into_identity(own_os(true).is_none()), metadata).await
 }
 
-async fn hand_over(user_data: &Path, identity: Option<&Path>) -> anyhow::Result<ExitCode> {
+async fn hand_over(user_data: &Path, args: &Args) -> anyhow::Result<ExitCode> {
     if !node::is_provisioned() {
         node::provision(&fs::read(user_data).on("read", user_data)?, own_os(true)).await?;
     }
     let Installed { agent, .. } = node::read_json(PROGRAMS_PATH)?;
     let mut command = Command::new(&agent);
     command.args(["node", "ec2"]);
-    if let Some(path) = identity {
+    if let Some(path) = &args.identity {
         command.arg("--identity").arg(path);
     }
+    command.args(
+        args.metadata_endpoint
+            .iter()
+            .map(|url| format!("--metadata-endpoint={url}")),
+    );
     Ok(Err(command.exec()).on("run", &agent)?)
 }
 
-#[cfg(test)]
-mod released {
-    use hostel_testkit::released::{opens_whole_until_later, text};
+#[derive(clap::Args)]
+pub struct EcrArgs {
+    #[arg(long, value_name = "URL")]
+    metadata_endpoint: String,
+    /// In place of the ECR API of the image's region
+    #[arg(long, value_name = "URL", env = "AWS_ENDPOINT_URL_ECR")]
+    ecr_endpoint: Option<String>,
+}
 
-    use super::*;
-
-    #[test]
-    fn the_list_of_programs_opens_whole() {
-        opens_whole_until_later::<Installed>(&text(&format!("node{PROGRAMS_PATH}")));
-    }
+pub async fn print_ecr_credentials(args: EcrArgs) -> anyhow::Result<ExitCode> {
+    let request = serde_json::from_reader(std::io::stdin())?;
+    let answer = ecr_credentials(
+        &Metadata(args.metadata_endpoint),
+        args.ecr_endpoint.as_deref(),
+        &request,
+    )
+    .await?;
+    serde_json::to_writer(std::io::stdout(), &answer)?;
+    Ok(ExitCode::SUCCESS)
 }

@@ -3,6 +3,7 @@
 use std::{env, fs, process::ExitCode};
 
 use hostel_agent::{
+    ec2::Metadata,
     node::{self, ProgramSource},
     os::has_systemd,
     payload,
@@ -14,7 +15,7 @@ use hostel_packages::Installed;
 
 use super::system::{own_os, systemctl};
 
-pub async fn run(identity: MachineIdentity) -> anyhow::Result<ExitCode> {
+pub async fn run(identity: MachineIdentity, ec2: Option<Metadata>) -> anyhow::Result<ExitCode> {
     let installed: Installed = node::read_json(PROGRAMS_PATH)?;
     // Between an update and its reboot, the earlier ones are still in use.
     if env::current_exe()? == fs::canonicalize(&installed.agent)?
@@ -27,6 +28,7 @@ pub async fn run(identity: MachineIdentity) -> anyhow::Result<ExitCode> {
         installed.programs,
         ProgramSource::Payload,
         own_os(true),
+        ec2,
     )
     .await?;
     if !has_systemd() {

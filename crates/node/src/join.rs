@@ -160,7 +160,7 @@ async fn run_agent(
     loop {
         let programs = fetch_programs(&identity, toolchain).await?;
         let source = ProgramSource::Toolchain(toolchain.clone());
-        node::run_until_reboot(identity.clone(), programs, source, os).await?;
+        node::run_until_reboot(identity.clone(), programs, source, os, None).await?;
         if allow_reboot {
             return systemctl(&["reboot"]).await;
         }

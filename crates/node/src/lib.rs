@@ -26,6 +26,9 @@ pub enum Command {
     /// What the systemd unit of an EC2 instance runs
     #[command(hide = true)]
     Ec2(ec2::Args),
+    /// What an EC2 instance's kubelet runs for a password to ECR
+    #[command(hide = true)]
+    EcrCredentials(ec2::EcrArgs),
     /// What the systemd unit of a local virtual machine runs
     #[command(hide = true)]
     Vm,
@@ -39,6 +42,7 @@ impl Command {
             Self::Vm => vm::run().await,
             Self::Agent => agent::run().await,
             Self::Ec2(args) => ec2::run(args).await,
+            Self::EcrCredentials(args) => ec2::print_ecr_credentials(args).await,
         }
     }
 }

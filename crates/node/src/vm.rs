@@ -28,5 +28,5 @@ pub async fn run() -> anyhow::Result<ExitCode> {
             }
         }
     }
-    installed::run(identity).await
+    installed::run(identity, None).await
 }

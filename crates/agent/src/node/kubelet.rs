@@ -9,6 +9,7 @@ use serde_json::{Map, Value, json};
 use tokio::{process::Command, sync::Notify, time::Instant};
 
 use super::{Node, containerd, files, trust};
+use crate::ec2::Metadata;
 
 /// The kubelet writes it, and it names [`CERTIFICATE`].
 pub(super) const KUBECONFIG: &str = "/var/lib/kubelet/kubeconfig";
@@ -77,7 +78,33 @@ pub(super) fn configure(node: &Node) -> Result<Command> {
         .arg(format!("--hostname-override={}", node.identity.node_name))
         .arg(format!("--node-ip={}", node.identity.address))
         .arg(format!("--node-labels={}", labels(node)));
+    if let Some(metadata) = &node.ec2 {
+        pull_from_ecr(&mut command, metadata)?;
+    }
     Ok(command)
+}
+
+/// The kubelet runs the agent for each ECR registry. The worker role decides whether that gets a password.
+fn pull_from_ecr(kubelet: &mut Command, Metadata(url): &Metadata) -> Result<()> {
+    let agent = std::env::current_exe().to("find the agent's own program")?;
+    let provider = json!({
+        "name": agent.file_name().map(|it| it.to_string_lossy()),
+        "apiVersion": "credentialprovider.kubelet.k8s.io/v1",
+        "matchImages": ["*.dkr.ecr.*.amazonaws.com", "*.dkr.ecr.*.amazonaws.com.cn"],
+        // A password lasts twelve hours.
+        "defaultCacheDuration": "6h",
+        "args": ["node", "ecr-credentials", "--metadata-endpoint", url],
+    });
+    let path = files::generated("credential-providers.json");
+    files::write_json(
+        &path,
+        &json!({"apiVersion": "kubelet.config.k8s.io/v1", "kind": "CredentialProviderConfig", "providers": [provider]}),
+    )?;
+    kubelet.arg("--image-credential-provider-config").arg(path);
+    kubelet
+        .arg("--image-credential-provider-bin-dir")
+        .args(agent.parent());
+    Ok(())
 }
 
 /// What pods with `dnsPolicy: Default` get, the cluster's DNS server among them.

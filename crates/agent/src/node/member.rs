@@ -102,12 +102,20 @@ async fn serve(
         wait_until_registered(connection, name).await;
         tunnel::run_agent(connection, &tls, node.identity.address).await
     };
+    let interruption = async {
+        wait_until_registered(connection, name).await;
+        match &node.ec2 {
+            Some(metadata) => metadata.report_interruption(connection, name).await,
+            None => pending().await,
+        }
+    };
     let tuned = tuning::Host::real(std::path::Path::new("/"), node.identity.shares_kernel);
     tokio::select! {
         () = tuning::run(connection.clone(), name.clone(), tuned) => Err("the tuning loop ended".into()),
         never = pods => match never {},
         never = services => match never {},
         never = tunnel => match never {},
+        never = interruption => match never {},
         () = trust::follow(node, connection, restart) => Ok(()),
         ended = updated => ended,
     }

@@ -36,6 +36,7 @@ pub use self::{
     preflight::ProgramSource,
 };
 use crate::{
+    ec2::Metadata,
     os::{self, Os},
     payload,
     update::RealHost,
@@ -110,6 +111,7 @@ pub async fn run_until_reboot(
     programs: NodePrograms,
     program_source: ProgramSource,
     os: Option<Os>,
+    ec2: Option<Metadata>,
 ) -> Result<(), NodeError> {
     let node = Node {
         spec: spec()?,
@@ -118,6 +120,7 @@ pub async fn run_until_reboot(
         identity,
         programs,
         program_source,
+        ec2,
     };
     hostel_linux::log::keep_copy();
     let outcome = run(&node, os).await;
@@ -187,6 +190,7 @@ struct Node {
     programs: NodePrograms,
     program_source: ProgramSource,
     host: Host,
+    ec2: Option<Metadata>,
 }
 
 /// What differs between the machines that nodes run on.
@@ -278,6 +282,7 @@ impl Node {
                 ..NodePrograms::default()
             },
             program_source: ProgramSource::Sandbox,
+            ec2: None,
             host: Host {
                 is_sandbox: true,
                 has_systemd: false,

@@ -139,6 +139,12 @@ pub struct AwsClusterStatus {
         skip_serializing_if = "Option::is_none"
     )]
     pub default_worker_security_group_id: Option<String>,
+    /// The subnet that the cloud controller manager is given, where the spec names none by its ID.
+    #[serde(
+        rename = "cloudControllerSubnetID",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub cloud_controller_subnet_id: Option<String>,
     /// The signing keys that the operator has published in the issuer's documents.
     #[serde(
         rename = "issuerKeyIDs",

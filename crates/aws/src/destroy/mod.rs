@@ -92,9 +92,14 @@ enum Round {
 }
 
 impl Destruction {
-    /// Where the network is, if its DNS zones show that it is in another region.
+    /// Where the network is, if that is another region.
     pub fn other_region<'a>(&'a self, aws: &'a Aws) -> Task<'a, Option<String>> {
-        Box::pin(zones::other_region(aws, &self.infra_id))
+        Box::pin(async move {
+            let found = iam::locate(aws, &self.infra_id).await?;
+            Ok(found
+                .map(|(there, _)| there.region().to_owned())
+                .filter(|it| it != aws.region()))
+        })
     }
 
     /// The network, and what the cluster made in it.
@@ -148,7 +153,7 @@ impl Destruction {
         let (kinds, id) = (stages.concat(), self.infra_id.as_str());
         let lists = kinds.iter().map(|&kind| match kind {
             Kind::ClassicLoadBalancer | Kind::LoadBalancer | Kind::TargetGroup => {
-                balancers::owned(aws, id, kind)
+                Box::pin(balancers::owned(aws, id, kind))
             }
             Kind::HostedZone => zones::owned(aws, id),
             Kind::IssuerDocument | Kind::InstanceProfile | Kind::Role | Kind::OidcProvider => {

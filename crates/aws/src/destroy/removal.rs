@@ -5,7 +5,7 @@ use aws_sdk_ec2::types::{IpPermission, UserIdGroupPair};
 use crate::error::{Class, Error, Result, call, unless};
 use crate::resource::{Found, Kind, Task};
 use crate::session::Aws;
-use crate::{iam, zones};
+use crate::{balancers, iam, zones};
 
 /// What is gone already counts as removed.
 pub(crate) fn remove<'a>(aws: &'a Aws, found: &'a Found) -> Task<'a, ()> {
@@ -24,18 +24,9 @@ async fn delete(aws: &Aws, found: &Found) -> Result<()> {
             "TerminateInstances",
             ec2.terminate_instances().instance_ids(id)
         ),
-        Kind::ClassicLoadBalancer => send!(
-            "DeleteLoadBalancer",
-            aws.elb().delete_load_balancer().load_balancer_name(id)
-        ),
-        Kind::LoadBalancer => send!(
-            "DeleteLoadBalancer",
-            aws.elb_v2().delete_load_balancer().load_balancer_arn(id)
-        ),
-        Kind::TargetGroup => send!(
-            "DeleteTargetGroup",
-            aws.elb_v2().delete_target_group().target_group_arn(id)
-        ),
+        Kind::ClassicLoadBalancer | Kind::LoadBalancer | Kind::TargetGroup => {
+            balancers::remove(aws, found).await
+        }
         Kind::VpcEndpoint => {
             let answer = call(
                 "DeleteVpcEndpoints",

@@ -8,6 +8,7 @@ use crate::error::{Class, Error, Result, call, unless};
 use crate::permissions;
 use crate::resource::{Found, Kind, Task};
 use crate::roles::AUDIENCES;
+use crate::session::Aws;
 use crate::site::Site;
 
 /// Of the root that S3's certificates chain to. Without one, IAM would fetch the documents, which do not exist yet.
@@ -58,7 +59,7 @@ impl Site<'_> {
         self.entity(Kind::OidcProvider, arn, create).await.map(drop)
     }
 
-    pub(super) fn role(&self, name: String, trust: Value, policy: Value) -> Task<'_, ()> {
+    pub(super) fn role(&self, name: String, trust: Value, rights: Option<Value>) -> Task<'_, ()> {
         Box::pin(async move {
             let (aws, iam, trust) = (self.aws, self.aws.iam(), permissions::document(vec![trust]));
             let request = iam
@@ -79,31 +80,7 @@ impl Site<'_> {
                 aws.once_known(|| call("UpdateAssumeRolePolicy", request.clone().send()))
                     .await?;
             }
-            let present = unless(
-                Class::Gone,
-                call(
-                    "GetRolePolicy",
-                    iam.get_role_policy()
-                        .role_name(&name)
-                        .policy_name(&name)
-                        .send(),
-                )
-                .await,
-            )?;
-            if present
-                .and_then(|present| decoded(present.policy_document()))
-                .as_ref()
-                != Some(&policy)
-            {
-                let request = iam
-                    .put_role_policy()
-                    .role_name(&name)
-                    .policy_name(&name)
-                    .policy_document(policy.to_string());
-                aws.once_known(|| call("PutRolePolicy", request.clone().send()))
-                    .await?;
-            }
-            Ok(())
+            policy(aws, &name, &name, rights).await
         })
     }
 
@@ -145,6 +122,28 @@ impl Site<'_> {
             ))),
         }
     }
+}
+
+/// Makes the inline policy `name` of `role` be `wanted`.
+pub(super) async fn policy(aws: &Aws, role: &str, name: &str, wanted: Option<Value>) -> Result<()> {
+    let (iam, present) = (aws.iam(), lookup::policy(aws, role, name).await?);
+    match wanted {
+        Some(wanted) if present.as_deref().and_then(decoded).as_ref() != Some(&wanted) => {
+            let request = iam
+                .put_role_policy()
+                .role_name(role)
+                .policy_name(name)
+                .policy_document(wanted.to_string());
+            aws.once_known(|| call("PutRolePolicy", request.clone().send()))
+                .await?;
+        }
+        None if present.is_some() => {
+            let request = iam.delete_role_policy().role_name(role).policy_name(name);
+            unless(Class::Gone, call("DeleteRolePolicy", request.send()).await)?;
+        }
+        _ => {}
+    }
+    Ok(())
 }
 
 /// IAM returns policies URL-encoded.

@@ -77,6 +77,26 @@ pub(super) async fn get(aws: &Aws, infra_id: &str, kind: Kind, id: &str) -> Resu
     unless(Class::Gone, answer.await)
 }
 
+/// An inline policy, URL-encoded.
+pub(super) async fn policy(aws: &Aws, role: &str, name: &str) -> Result<Option<String>> {
+    let request = aws
+        .iam()
+        .get_role_policy()
+        .role_name(role)
+        .policy_name(name);
+    Ok(
+        unless(Class::Gone, call("GetRolePolicy", request.send()).await)?
+            .map(|it| it.policy_document),
+    )
+}
+
+/// Whether a role that hostel made has been given a network.
+pub(super) async fn may_launch(aws: &Aws, role: &str) -> Result<bool> {
+    Ok(policy(aws, role, role)
+        .await?
+        .is_some_and(|it| it.contains("RunInstances")))
+}
+
 /// Names only narrow the search. The tag decides.
 pub(crate) fn owned<'a>(aws: &'a Aws, infra_id: &'a str, kind: Kind) -> Task<'a, Vec<Found>> {
     Box::pin(async move {

@@ -3,15 +3,17 @@
 mod description;
 mod entities;
 mod lookup;
+mod network;
 
 pub use description::{Description, Roles};
 use futures::future::try_join_all;
-use hostel_api::name_syntax::is_dns_label;
+
 pub(crate) use lookup::{owned, remove_document, remove_role};
+pub(crate) use network::{Network, locate};
 use serde_json::json;
 
-use crate::error::{Error, Result};
-use crate::permissions;
+use crate::error::{Class, Error, Result, unless};
+use crate::permissions::{self, Scope};
 use crate::resource::{Kind, Preview, Progress, Task};
 use crate::roles::{self, Issuer, Role};
 use crate::session::{Aws, Caller};
@@ -33,6 +35,10 @@ pub enum IssuerSource {
 pub struct Request {
     pub infra_id: String,
     pub issuer: IssuerSource,
+    /// What the roles are held to. Without one, it is the VPC that the cluster is found to have.
+    pub vpc: Option<String>,
+    /// Whether workers may pull from ECR. `None` leaves that as it is.
+    pub ecr_pull: Option<bool>,
     pub tags: Tags,
 }
 
@@ -40,6 +46,7 @@ pub struct Request {
 pub struct Plan {
     request: Request,
     caller: Caller,
+    network: Option<Network>,
     pub description: Description,
     pub preview: Preview,
 }
@@ -68,13 +75,8 @@ impl Request {
             _ if self.infra_id.len() > room => {
                 format!("--infra-id: IAM's role names leave room for {room} characters")
             }
-            // S3's certificate does not cover a name with dots.
-            IssuerSource::Bucket { name, region }
-                if !is_dns_label(name) || name.len() < 3 || !is_dns_label(region) =>
-            {
-                format!(
-                    "the bucket {name:?} in region {region:?} cannot serve an issuer; its name must be 3 to 63 lowercase letters, digits and dashes"
-                )
+            IssuerSource::Bucket { name, region } => {
+                return self.issuer_in(name, region).check_bucket();
             }
             IssuerSource::Existing(url) if !is_issuer_url(url) => {
                 "--oidc-issuer-url must be an https:// URL with no port or query".to_owned()
@@ -83,14 +85,17 @@ impl Request {
         }))
     }
 
+    fn issuer_in(&self, bucket: &str, region: &str) -> Issuer {
+        Issuer {
+            bucket: bucket.to_owned(),
+            region: region.to_owned(),
+            infra_id: self.infra_id.clone(),
+        }
+    }
+
     fn issuer_url(&self) -> String {
         match &self.issuer {
-            IssuerSource::Bucket { name, region } => Issuer {
-                bucket: name.clone(),
-                region: region.clone(),
-                infra_id: self.infra_id.clone(),
-            }
-            .url(),
+            IssuerSource::Bucket { name, region } => self.issuer_in(name, region).url(),
             IssuerSource::Existing(url) => url.clone(),
         }
     }
@@ -165,6 +170,12 @@ impl Request {
                 };
                 return Err(Error::invalid(format!("{kind} {name} {problem}")));
             }
+            let network = Network::find(aws, id, self.vpc.as_deref()).await?;
+            if network.is_none() && lookup::may_launch(aws, &Role::NodePool.name(id)).await? {
+                return Err(Error::invalid(format!(
+                    "the roles of {id} are in use, and their VPC was not found; give --vpc-id and its --region"
+                )));
+            }
             let existing: Vec<_> = existing
                 .into_iter()
                 .flatten()
@@ -174,6 +185,7 @@ impl Request {
                 description: self.outline(aws.region(), caller),
                 preview: Preview::of(parts, &existing),
                 caller: caller.clone(),
+                network,
                 request: self,
             })
         })
@@ -181,12 +193,22 @@ impl Request {
 }
 
 impl Plan {
+    /// Whether the roles will be able to launch instances.
+    pub fn has_network(&self) -> bool {
+        self.network.is_some()
+    }
+
     /// Makes what is missing, and brings the roles' policies up to date.
     pub fn create<'a>(self, aws: &'a Aws, progress: Progress<'a>) -> Task<'a, Description> {
         Box::pin(async move {
             let (request, id) = (&self.request, &self.request.infra_id);
             let site = &Site::new(aws, id, &request.tags, progress);
             let provider = request.provider_arn(&self.caller);
+            let scope = Scope {
+                infra_id: id,
+                caller: &self.caller,
+                network: self.network.as_ref(),
+            };
             let of_controllers = async {
                 if matches!(request.issuer, IssuerSource::Bucket { .. }) {
                     site.provider(&provider, request.issuer_url()).await?;
@@ -198,19 +220,72 @@ impl Plan {
                         "Principal": {"Federated": provider},
                         "Condition": {"StringEquals": {format!("{}:sub", request.issuer_address()): role.subject()}},
                     });
-                    site.role(role.name(id), trust, permissions::of_role(role, id, &self.caller))
+                    site.role(role.name(id), trust, Some(scope.policy(role)))
                 }))
                 .await
             };
             let of_workers = async {
                 let trust = json!({"Effect": "Allow", "Action": "sts:AssumeRole", "Principal": {"Service": "ec2.amazonaws.com"}});
-                site.role(roles::worker_role(id), trust, permissions::of_workers())
+                let role = roles::worker_role(id);
+                site.role(role.clone(), trust, None).await?;
+                if let Some(is_wanted) = request.ecr_pull {
+                    entities::policy(
+                        aws,
+                        &role,
+                        &format!("{role}-ecr"),
+                        is_wanted.then(permissions::ecr_pull),
+                    )
                     .await?;
-                site.profile(&roles::worker_profile(id), &roles::worker_role(id))
-                    .await
+                }
+                site.profile(&roles::worker_profile(id), &role).await
             };
             futures::try_join!(of_controllers, of_workers)?;
             Ok(self.description.clone())
+        })
+    }
+}
+
+impl Description {
+    /// Holds the roles to `vpc`, if hostel made them before there was one.
+    pub fn adopt_network<'a>(
+        &'a self,
+        aws: &'a Aws,
+        caller: &'a Caller,
+        vpc: &'a str,
+    ) -> Task<'a, ()> {
+        Box::pin(async move {
+            let (id, launcher) = (&self.infra_id, Role::NodePool.name(&self.infra_id));
+            // Whoever brings roles need have no rights in IAM.
+            let held = unless(
+                Class::NotAllowed,
+                lookup::get(aws, id, Kind::Role, &launcher).await,
+            )?;
+            if !held.flatten().is_some_and(|it| it.is_ours)
+                || lookup::may_launch(aws, &launcher).await?
+            {
+                return Ok(());
+            }
+            let network = Network::find(aws, id, Some(vpc)).await?;
+            let scope = Scope {
+                infra_id: id,
+                caller,
+                network: network.as_ref(),
+            };
+            // The role that was asked above comes last, so that a rerun finishes the others.
+            for role in [
+                Role::CloudController,
+                Role::ControlPlaneOperator,
+                Role::NodePool,
+            ] {
+                entities::policy(
+                    aws,
+                    &role.name(id),
+                    &role.name(id),
+                    Some(scope.policy(role)),
+                )
+                .await?;
+            }
+            Ok(())
         })
     }
 }

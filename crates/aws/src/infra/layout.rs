@@ -18,6 +18,7 @@ pub struct Request {
     pub infra_id: String,
     /// The cluster's name.
     pub name: String,
+    /// Empty for none.
     pub base_domain: String,
     /// In place of the name, in front of the base domain. `none` stands for no prefix.
     pub base_domain_prefix: Option<String>,
@@ -27,6 +28,8 @@ pub struct Request {
     pub tags: Tags,
     pub single_nat_gateway: bool,
     pub public_only: bool,
+    /// An empty private zone hides every public name below it from the VPC, so there is none unless asked for.
+    pub private_zones: bool,
 }
 
 pub(super) struct Subnet {
@@ -62,9 +65,16 @@ impl Request {
             format!("--zones: at most {MAX_ZONES} fit into a VPC")
         } else if let Some((_, zone)) = twice {
             format!("--zones: {zone} is given twice")
-        } else if !is_domain(&self.base_domain) {
+        } else if (self.private_zones || !self.base_domain.is_empty())
+            && !is_domain(&self.base_domain)
+        {
             format!("--base-domain: {:?} is not a domain name", self.base_domain)
-        } else if let Some(name) = self.private_zones().iter().find(|name| !is_domain(name)) {
+        } else if let Some(name) = self
+            .private_zones()
+            .iter()
+            .flatten()
+            .find(|name| !is_domain(name))
+        {
             format!("--base-domain-prefix or --name: {name:?} is not a domain name")
         } else {
             return Ok(());
@@ -76,12 +86,13 @@ impl Request {
     }
 
     /// The cluster's own domain, and the one for names inside the VPC.
-    pub(super) fn private_zones(&self) -> [String; 2] {
+    pub(super) fn private_zones(&self) -> Option<[String; 2]> {
         let own = match self.base_domain_prefix.as_deref().unwrap_or(&self.name) {
             "none" => self.base_domain.clone(),
             prefix => format!("{prefix}.{}", self.base_domain),
         };
-        [own, format!("{}.hypershift.local", self.name)]
+        self.private_zones
+            .then(|| [own, format!("{}.hypershift.local", self.name)])
     }
 
     /// In the order of the zones. Public ones fill the lower half of the VPC, private ones the upper.
@@ -147,7 +158,12 @@ impl Request {
                 (Kind::NatGateway, self.named(&format!("nat-{zone}"))),
             ]);
         }
-        parts.extend(self.private_zones().map(|name| (Kind::HostedZone, name)));
+        parts.extend(
+            self.private_zones()
+                .into_iter()
+                .flatten()
+                .map(|name| (Kind::HostedZone, name)),
+        );
         parts.sort_by_key(|(kind, _)| std::cmp::Reverse(*kind));
         parts
     }
@@ -194,6 +210,7 @@ mod tests {
             tags: Tags::new(),
             single_nat_gateway: false,
             public_only: false,
+            private_zones: true,
         }
     }
 

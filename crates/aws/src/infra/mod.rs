@@ -22,7 +22,6 @@ use routes::Gateway;
 /// A request that has passed every check that can be made without making anything.
 pub struct Plan {
     request: Request,
-    public_zone: String,
     /// With stand-ins for the IDs.
     pub description: Description,
     pub preview: Preview,
@@ -32,11 +31,7 @@ impl Request {
     pub fn plan<'a>(mut self, aws: &'a Aws, caller: &'a Caller) -> Task<'a, Plan> {
         Box::pin(async move {
             self.check()?;
-            let (zones, public_zone) = try_join!(
-                availability_zones(aws, &self.zones),
-                zones::public(aws, &self.base_domain)
-            )?;
-            self.zones = zones;
+            self.zones = availability_zones(aws, &self.zones).await?;
             let parts = self.parts();
             let mut kinds: Vec<_> = parts.iter().map(|(kind, _)| *kind).collect();
             kinds.dedup();
@@ -47,6 +42,11 @@ impl Request {
             let existing = try_join_all(lists).await?.concat();
             self.check_against(&existing)?;
             let mut description = self.outline(aws.region());
+            if !self.base_domain.is_empty() {
+                description.public_zone_id = zones::public(aws, &self.base_domain)
+                    .await?
+                    .unwrap_or_default();
+            }
             description.cluster_account_id.clone_from(&caller.account);
             description
                 .vpc_creator_account_id
@@ -54,7 +54,6 @@ impl Request {
             Ok(Plan {
                 preview: Preview::of(parts, &existing),
                 request: self,
-                public_zone,
                 description,
             })
         })
@@ -133,9 +132,12 @@ impl Plan {
             let site = &Site::new(aws, &request.infra_id, &request.tags, progress)
                 .with_tag("cluster-name", &request.name);
             let vpc = &site.vpc(&request.named("vpc"), request.cidr).await?;
-            let [own, local] = &request.private_zones();
+
             let dns = async {
                 site.enable_dns(vpc).await?;
+                let Some([own, local]) = &request.private_zones() else {
+                    return Ok(Default::default());
+                };
                 try_join(
                     zones::ensure_private(site, own, vpc),
                     zones::ensure_private(site, local, vpc),
@@ -157,7 +159,7 @@ impl Plan {
             Ok(Description {
                 vpc_id: vpc.clone(),
                 zones: zones.collect(),
-                public_zone_id: self.public_zone,
+
                 private_zone_id,
                 local_zone_id,
                 ..self.description

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use aws_sdk_ec2::types::InstanceStateName;
 use hostel_api::capi::Machine;
 use hostel_api::conditions::{self, AS_EXPECTED, Conditions};
 use hostel_api::hosted_cluster::{HostedCluster, PlatformStatus, controls};
@@ -19,7 +18,8 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::accounts::{self, Accounts};
-use super::{identity, instances, issuer, security_group};
+use super::leftovers::Step;
+use super::{identity, issuer, pools, security_group};
 use crate::error::{Class, Error, Result, call, unless};
 use crate::roles::Role;
 
@@ -148,6 +148,7 @@ impl Reconciler<'_> {
         };
         let group: Result<Result<String>> = group.await;
         let exposed = self.exposed_roles(cluster).await;
+        let subnet = self.subnet_for_cloud_controller(cluster).await;
         self.report(cluster, |conditions, platform| {
             match &published {
                 Ok(Some(_)) => conditions.set(VALID_OIDC, true, AS_EXPECTED, ""),
@@ -165,7 +166,9 @@ impl Reconciler<'_> {
             if let Ok(Some(ids)) = &published {
                 platform.get_or_insert_default().aws.get_or_insert_default().issuer_key_ids.clone_from(ids);
             }
-            match &group {
+            if let Ok(Some(id)) = &subnet {
+ platform.get_or_insert_default().aws.get_or_insert_default().cloud_controller_subnet_id = Some(id.clone()); }
+match &group {
                 Ok(_) => conditions.set(VALID_IDENTITY, true, AS_EXPECTED, ""),
                 Err(error) => conditions.set(VALID_IDENTITY, false, "InvalidIdentityProvider", error.to_string()),
             }
@@ -180,7 +183,35 @@ impl Reconciler<'_> {
         })
         .await?;
         let token = self.renew_token(cluster).await;
-        published.and(group).flatten().and(token)
+        published
+            .and(group)
+            .flatten()
+            .and(token)
+            .and(subnet.map(drop))
+    }
+
+    /// Without a subnet's ID, the cloud controller manager would ask the management cluster's metadata service for one.
+    async fn subnet_for_cloud_controller(&self, cluster: &HostedCluster) -> Result<Option<String>> {
+        let config = accounts::options(cluster).and_then(|it| it.cloud_provider_config.as_ref());
+        let Some(wanted) = config
+            .map(|it| it.subnet.clone().unwrap_or_default())
+            .filter(|it| it.id.is_none())
+        else {
+            return Ok(None);
+        };
+        let aws = self.accounts.acting_as(cluster, Role::NodePool).await?;
+        let first = pools::subnets(&aws, cluster, &wanted)
+            .await?
+            .into_iter()
+            .filter_map(|it| it.subnet_id)
+            .min();
+        let none = || {
+            Error::new(
+                Class::Gone,
+                "no subnet of the VPC matches spec.platform.aws.cloudProviderConfig.subnet",
+            )
+        };
+        first.map(Some).ok_or_else(none)
     }
 
     /// What the roles that trust a service account give away. `None` while STS does not say.
@@ -322,9 +353,8 @@ impl Reconciler<'_> {
             !matches!(error.class, Class::NotAllowed | Class::Invalid) && began.elapsed() < PATIENCE
         };
         let mut left = Vec::new();
-        // The documents go last, since the role cannot be assumed without them.
-        for step in [Step::Instances, Step::Group, Step::Documents] {
-            match self.remove(step, cluster).await {
+        for step in Step::ALL {
+            match step.take(self.accounts, cluster).await {
                 Ok(()) => {}
                 Err(error) if may_pass(&error) => {
                     self.report(cluster, |conditions, _| {
@@ -353,44 +383,4 @@ impl Reconciler<'_> {
         self.removing.lock().remove(&key);
         Ok(Next::Idle)
     }
-
-    async fn remove(&self, step: Step, cluster: &HostedCluster) -> Result<()> {
-        // A role that is not named has made nothing.
-        let acting_as =
-            async |role| unless(Class::Invalid, self.accounts.acting_as(cluster, role).await);
-        match step {
-            Step::Instances => {
-                let Some(aws) = acting_as(Role::NodePool).await? else {
-                    return Ok(());
-                };
-                let mut strays = instances::list(&aws, cluster).await?;
-                strays.retain(|it| it.is_held_by(cluster));
-                for stray in strays
-                    .iter()
-                    .filter(|it| !it.is(InstanceStateName::ShuttingDown))
-                {
-                    instances::terminate(&aws, &stray.id).await?;
-                }
-                strays.first().map_or(Ok(()), |stray| {
-                    Err(Error::new(
-                        Class::InUse,
-                        format!("instance {} is shutting down", stray.id),
-                    ))
-                })
-            }
-            Step::Group => match acting_as(Role::ControlPlaneOperator).await? {
-                Some(aws) => security_group::delete(&aws, cluster).await,
-                None => Ok(()),
-            },
-            Step::Documents => issuer::withdraw(self.accounts, cluster).await,
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
-enum Step {
-    /// Those whose Machines were removed by force.
-    Instances,
-    Group,
-    Documents,
 }

@@ -47,19 +47,26 @@ pub(super) async fn list(aws: &Aws, cluster: &HostedCluster) -> Result<Vec<Owned
     Ok(instances.filter_map(Owned::of).collect())
 }
 
-/// Whether the instance is there and not on its way out, whatever its tags.
-pub(super) async fn is_alive(aws: &Aws, id: &str) -> Result<bool> {
-    let request = (aws.ec2().describe_instances()).filters(tags::filter("instance-id", [id]));
-    let pages = request.into_paginator().items();
-    let reservations = call("DescribeInstances", pages.send().try_collect()).await?;
-    let mut states = (reservations.iter())
-        .flat_map(|it| it.instances())
-        .filter_map(|it| it.state()?.name());
-    Ok(states.any(|state| {
-        !matches!(
-            state,
-            InstanceStateName::ShuttingDown | InstanceStateName::Terminated
-        )
+/// The instance of `machine`, whatever its tags. Its client token cannot be changed.
+pub(super) async fn launched_for(aws: &Aws, machine: &MachineId) -> Result<Option<Owned>> {
+    let request = aws
+        .ec2()
+        .describe_instances()
+        .filters(tags::filter("client-token", [&machine.uid]));
+    let reservations = call(
+        "DescribeInstances",
+        request.into_paginator().items().send().try_collect(),
+    )
+    .await?;
+    let mut instances = reservations
+        .into_iter()
+        .flat_map(|it| it.instances.unwrap_or_default());
+    Ok(instances.find_map(|described| {
+        Some(Owned {
+            machine: machine.clone(),
+            id: described.instance_id.clone()?,
+            described,
+        })
     }))
 }
 

@@ -6,22 +6,26 @@ use base64::prelude::BASE64_STANDARD;
 use hostel_api::aws_machine::{AWSMachineSpec, Reference};
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::names;
+use hostel_api::node_pool::Arch;
 use hostel_machines::MachineRequest;
 
 use super::accounts::vpc;
 use crate::error::{Class, Error, Result, call, required};
+use crate::images;
 use crate::session::Aws;
 use crate::tags::{self, Tags};
 
 const MAX_USER_DATA_BYTES: usize = 16 << 10;
 
-/// A repeat for the same Machine gives the same instance.
+/// A repeat for the same Machine gives the same instance. `default_for` is the pool's architecture, if the pool
+/// names no image. Today's default image then stands in for one that has been withdrawn.
 pub(super) async fn launch(
     aws: &Aws,
     cluster: &HostedCluster,
     request: &MachineRequest,
     spec: &AWSMachineSpec,
     tags: &Tags,
+    default_for: Option<Arch>,
 ) -> Result<ec2::Instance> {
     if request.user_data.len() > MAX_USER_DATA_BYTES {
         return Err(Error::invalid(format!(
@@ -54,7 +58,7 @@ pub(super) async fn launch(
         provider_id: _,
     } = spec;
     let (image, subnet, groups) = tokio::try_join!(
-        image(aws, ami.as_ref()),
+        image(aws, ami.as_ref(), default_for),
         subnet(aws, cluster, wanted_subnet.as_ref(), &request.id.uid),
         groups(aws, cluster, additional_security_groups),
     )?;
@@ -122,19 +126,17 @@ fn no_match(what: &str, vpc: &str) -> Error {
     )
 }
 
-async fn image(aws: &Aws, reference: Option<&Reference>) -> Result<ec2::Image> {
+async fn image(
+    aws: &Aws,
+    reference: Option<&Reference>,
+    default_for: Option<Arch>,
+) -> Result<ec2::Image> {
     let id = reference.and_then(|it| it.id.as_ref());
     let id = id.ok_or_else(|| Error::invalid("the AWSMachine has no spec.ami.id"))?;
-    let request = aws.ec2().describe_images().image_ids(id);
-    let found = call("DescribeImages", request.send()).await?.images;
-    found.and_then(|mut images| images.pop()).ok_or_else(|| {
-        Error::new(
-            Class::Gone,
-            format!(
-                "image {id} has been withdrawn; set spec.platform.aws.ami of the pool to another"
-            ),
-        )
-    })
+    match (images::named(aws, id).await, default_for) {
+        (Err(error), Some(arch)) if error.class == Class::Gone => images::newest(aws, arch).await,
+        (found, _) => found,
+    }
 }
 
 /// Machines are spread over the subnets that match, and one Machine always gets the same.

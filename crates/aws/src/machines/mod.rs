@@ -9,6 +9,7 @@ mod identity;
 mod instances;
 mod issuer;
 mod launch;
+mod leftovers;
 mod pools;
 mod provider;
 mod retag;

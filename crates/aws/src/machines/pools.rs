@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
-use aws_sdk_ec2::types::{ArchitectureType, InstanceTypeInfo};
+use aws_sdk_ec2::types::{ArchitectureType, InstanceTypeInfo, Subnet};
 use hostel_api::aws_machine::{DEFAULT_AMI, NEWEST_AMI};
 use hostel_api::capacity_policy::{CapacityPolicy, DeclaredShape};
 use hostel_api::common::AwsResourceRef;
@@ -19,7 +19,8 @@ use parking_lot::Mutex;
 use serde_json::{Map, json};
 
 use super::accounts::{self, Accounts};
-use crate::error::{Class, Error, Result, call};
+use crate::error::{Class, Error, Result, call, required};
+use crate::images;
 use crate::roles::Role;
 use crate::session::Aws;
 use crate::tags::filter;
@@ -30,10 +31,6 @@ const WORKERS: usize = 64;
 const RECHECK: Duration = Duration::from_secs(600);
 /// How often a pool looks for a newer image, and for how long the pools of a region share an answer.
 const IMAGE_INTERVAL: Duration = Duration::from_hours(6);
-
-/// The account that publishes Flatcar Container Linux.
-const IMAGE_OWNER: &str = "075585003325";
-const IMAGE_NAMES: &str = "Flatcar-stable-*-hvm";
 
 type RegionAndArch = (String, &'static str);
 
@@ -152,7 +149,7 @@ impl Reconciler<'_> {
         if let Some((image, _)) = known.filter(|(_, at)| at.elapsed() < IMAGE_INTERVAL) {
             return Ok(image);
         }
-        let image = newest_image(aws, arch).await?;
+        let image = required(images::newest(aws, arch).await?.image_id, "image ID")?;
         (self.images.lock()).insert(key, (image.clone(), Instant::now()));
         Ok(image)
     }
@@ -223,12 +220,11 @@ impl Reconciler<'_> {
     }
 }
 
-/// The labels that say where the instances of `subnet` are. Filters may match subnets of several zones.
-async fn place(
+pub(super) async fn subnets(
     aws: &Aws,
     cluster: &HostedCluster,
     subnet: &AwsResourceRef,
-) -> Result<BTreeMap<String, String>> {
+) -> Result<Vec<Subnet>> {
     let filters = match &subnet.id {
         Some(id) => vec![filter("subnet-id", [id])],
         None => (subnet.filters.iter().map(|it| filter(&it.name, &it.values)))
@@ -236,11 +232,20 @@ async fn place(
             .collect(),
     };
     let request = aws.ec2().describe_subnets().set_filters(Some(filters));
-    let found = call(
+    call(
         "DescribeSubnets",
         request.into_paginator().items().send().try_collect(),
     )
-    .await?;
+    .await
+}
+
+/// The labels that say where the instances of `subnet` are. Filters may match subnets of several zones.
+async fn place(
+    aws: &Aws,
+    cluster: &HostedCluster,
+    subnet: &AwsResourceRef,
+) -> Result<BTreeMap<String, String>> {
+    let found = subnets(aws, cluster, subnet).await?;
     let mut zones = BTreeSet::from_iter(found.into_iter().filter_map(|it| it.availability_zone));
     let zone = zones.pop_first().filter(|_| zones.is_empty());
     let region = (REGION.to_owned(), aws.region().to_owned());
@@ -267,35 +272,4 @@ fn shape(info: &InstanceTypeInfo) -> Option<(String, DeclaredShape)> {
         arch: if is_arm { Arch::Arm64 } else { Arch::Amd64 },
     };
     Some((info.instance_type()?.as_str().to_owned(), shape))
-}
-
-async fn newest_image(aws: &Aws, arch: Arch) -> Result<String> {
-    let architecture = if arch == Arch::Amd64 {
-        "x86_64"
-    } else {
-        arch.as_str()
-    };
-    let request = (aws.ec2().describe_images())
-        .owners(IMAGE_OWNER)
-        .filters(filter("name", [IMAGE_NAMES]))
-        .filters(filter("architecture", [architecture]))
-        .filters(filter("state", ["available"]));
-    let images = call(
-        "DescribeImages",
-        request.into_paginator().items().send().try_collect(),
-    )
-    .await?;
-    let newest = images
-        .into_iter()
-        .map(|image| (image.creation_date, image.image_id))
-        .max();
-    newest.and_then(|(_, id)| id).ok_or_else(|| {
-        Error::new(
-            Class::Gone,
-            format!(
-                "region {} has no Flatcar image for {architecture}; set spec.platform.aws.ami",
-                aws.region()
-            ),
-        )
-    })
 }

@@ -8,10 +8,14 @@ use async_trait::async_trait;
 use aws_sdk_ec2::types::InstanceStateName::{Running, ShuttingDown, Terminated};
 use futures::future::join_all;
 use hostel_api::aws_machine::AWSMachineSpec;
+use hostel_api::capi::Machine;
 use hostel_api::hosted_cluster::HostedCluster;
+use hostel_api::keys;
+use hostel_api::node_pool::{Arch, NodePool};
 use hostel_machines::{
     Instance, InstanceState, MachineId, MachineRequest, Provider, ProviderError, Removal,
 };
+use hostel_reconcile::{Connection, ObjectKey};
 use kube::ResourceExt;
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
@@ -52,6 +56,7 @@ struct Fleet {
 
 /// One cluster, under its role for node pools.
 struct Tenant {
+    management: Connection,
     cluster: Arc<HostedCluster>,
     aws: Aws,
     fleet: Arc<Fleet>,
@@ -85,6 +90,7 @@ impl Ec2 {
             .or_default()
             .clone();
         Ok(Tenant {
+            management: self.accounts.management().clone(),
             cluster,
             aws,
             fleet,
@@ -189,26 +195,64 @@ impl Tenant {
         }
         if let Some(instance) = self.awaited(uid, known, request.provisioned) {
             // A failed Machine is replaced, and an instance that only lacks a tag would run on unseen.
-            let id = &instance.node_name;
-            if matches!(instance.state, InstanceState::Failed(_))
-                && instances::is_alive(&self.aws, id).await?
+            if request.provisioned
+                && let Some(untagged) = instances::launched_for(&self.aws, machine).await?
             {
-                let own = instances::own_tags(&self.cluster, machine)?;
-                let own = Vec::from_iter(own.iter().map(|(key, value)| format!("{key}={value}")));
-                return Err(Error::invalid(format!(
-                    "instance {id} has lost hostel's tags; put back {}",
-                    own.join(", ")
-                )));
+                if !untagged.is(Terminated) && !accounts::is_paused(&self.cluster) {
+                    let own = instances::own_tags(&self.cluster, machine)?;
+                    let own =
+                        Vec::from_iter(own.iter().map(|(key, value)| format!("{key}={value}")))
+                            .join(", ");
+                    let put_back = retag::update(
+                        &self.aws,
+                        vec![untagged.id.clone()],
+                        untagged.described.tags(),
+                        &tags,
+                    )
+                    .await;
+                    put_back.map_err(|error| {
+                        error.about(format_args!(
+                            "instance {} has lost hostel's tags; put back {own}",
+                            untagged.id
+                        ))
+                    })?;
+                }
+                return Ok(instances::report(&untagged.described));
             }
             return Ok(instance);
         }
-        let launched = launch::launch(&self.aws, &self.cluster, request, &spec, &tags).await?;
+        let default_for = self.default_image_for(machine).await?;
+        let launched =
+            launch::launch(&self.aws, &self.cluster, request, &spec, &tags, default_for).await?;
         let instance = instances::report(&launched);
         self.fleet
             .unlisted
             .lock()
             .insert(uid.clone(), (Instant::now(), instance.clone()));
         Ok(instance)
+    }
+
+    /// The architecture of the Machine's pool, if that leaves the image to hostel.
+    async fn default_image_for(&self, machine: &MachineId) -> Result<Option<Arch>> {
+        let found = self
+            .management
+            .get::<Machine>(&machine.namespace, &machine.name)
+            .await?;
+        let Some(key) = found.and_then(|it| ObjectKey::annotated(&it, keys::NODE_POOL)) else {
+            return Ok(None);
+        };
+        let pool = self
+            .management
+            .get::<NodePool>(&key.namespace, &key.name)
+            .await?;
+        let names_none = |pool: &NodePool| {
+            pool.spec
+                .platform
+                .aws
+                .as_ref()
+                .is_some_and(|it| it.ami.as_deref().is_none_or(str::is_empty))
+        };
+        Ok(pool.filter(names_none).map(|it| it.spec.arch))
     }
 
     /// A role of HyperShift's or of the first release may not do this, and its cluster has a condition that says so.
@@ -265,29 +309,37 @@ impl Tenant {
 
     async fn delete(&self, machine: &MachineId) -> Result<Removal> {
         let listing = self.listing(FRESH).await?;
-        let unlisted = self.fleet.unlisted.lock().get(&machine.uid).cloned();
-        if let Some((since, instance)) = unlisted {
-            // It is terminated once it shows.
-            if since.elapsed() < VISIBILITY {
-                return Ok(Removal::InProgress);
-            }
-            tracing::warn!(
-                "instance {} of Machine {machine} is gone, or has lost hostel's tags",
-                instance.node_name
-            );
-            self.fleet.unlisted.lock().remove(&machine.uid);
+        let listed = listing.get(&machine.uid);
+        let untagged = match listed {
+            Some(_) => None,
+            None => instances::launched_for(&self.aws, machine).await?,
+        };
+        let is_too_new = |(since, _): &(Instant, Instance)| since.elapsed() < VISIBILITY;
+        // It is terminated once it shows.
+        if untagged.is_none()
+            && self
+                .fleet
+                .unlisted
+                .lock()
+                .get(&machine.uid)
+                .is_some_and(is_too_new)
+        {
+            return Ok(Removal::InProgress);
         }
         let mut removal = Removal::Gone;
-        for instance in listing
-            .get(&machine.uid)
+        for instance in listed
             .into_iter()
             .flatten()
+            .chain(&untagged)
             .filter(|it| !it.is(Terminated))
         {
             if !instance.is(ShuttingDown) {
                 instances::terminate(&self.aws, &instance.id).await?;
             }
             removal = Removal::InProgress;
+        }
+        if removal == Removal::Gone {
+            self.fleet.unlisted.lock().remove(&machine.uid);
         }
         Ok(removal)
     }
@@ -316,6 +368,10 @@ impl Provider for Ec2 {
 
     async fn delete(&self, id: &MachineId) -> Result<Removal, ProviderError> {
         Ok(self.tenant_of(id).await?.delete(id).await?)
+    }
+
+    fn shows_user_data_to_pods(&self) -> bool {
+        true
     }
 
     /// Leaves out a paused cluster, whose Machines may be on their way from a backup, and one whose

@@ -13,7 +13,7 @@ use crate::tags::{self, filter};
 const EVERY_PROTOCOL: &str = "-1";
 
 fn name(cluster: &HostedCluster) -> Result<String> {
-    Ok(format!("{}-default-sg", infra_id(cluster)?))
+    infra_id(cluster).map(crate::roles::default_group)
 }
 
 async fn find(aws: &Aws, cluster: &HostedCluster) -> Result<Option<SecurityGroup>> {
@@ -37,7 +37,9 @@ pub(super) async fn ensure(aws: &Aws, cluster: &HostedCluster) -> Result<String>
         .map(|tag| (tag.key.clone(), tag.value.clone()))
         .collect();
     users.entry("Name".to_owned()).or_insert(name(cluster)?);
-    let wanted = retag::wanted(users, tags::owned(infra_id(cluster)?));
+    let mut own = tags::owned(infra_id(cluster)?);
+    own.insert(tags::INFRA_ID.to_owned(), infra_id(cluster)?.to_owned());
+    let wanted = retag::wanted(users, own);
 
     let (id, rules) = match find(aws, cluster).await? {
         Some(group) => {

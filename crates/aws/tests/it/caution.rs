@@ -34,17 +34,10 @@ async fn mistakes_fail_before_anything_is_made() {
     for (request, words) in [
         (
             infra::Request {
-                base_domain: "example.org".into(),
+                base_domain: String::new(),
                 ..new()
             },
-            "no public hosted zone example.org",
-        ),
-        (
-            infra::Request {
-                base_domain: "dev.example.com".into(),
-                ..new()
-            },
-            "no public hosted zone",
+            "--base-domain",
         ),
         (
             infra::Request {
@@ -85,6 +78,13 @@ async fn mistakes_fail_before_anything_is_made() {
         (
             identity("taken"),
             "role taken-node-pool exists and is not this cluster's",
+        ),
+        (
+            iam::Request {
+                vpc: Some("vpc-1".into()),
+                ..identity("new")
+            },
+            "vpc-1 has no subnet in us-east-1",
         ),
         (identity(&"a".repeat(35)), "room for 34"),
         (
@@ -260,4 +260,56 @@ async fn destroy_goes_past_failures_and_says_what_is_left() {
     fake.account().remove("instance", &lodger);
     assert_eq!(destroy(&aws, &destruction(ID)).await.left, []);
     assert!(fake.account().get("hosted-zone", &lookalike).is_some());
+}
+
+#[tokio::test]
+async fn a_rerun_finds_the_network_from_any_region_or_changes_nothing() {
+    let (fake, aws) = fake().await;
+    create(&aws, ID, "a").await;
+    let (vpc, _) = borrowed_vpc(&mut fake.account(), NEIGHBOUR);
+    create_iam(
+        &aws,
+        iam::Request {
+            vpc: Some(vpc),
+            ..identity(NEIGHBOUR)
+        },
+    )
+    .await
+    .unwrap();
+    fake.account().settle();
+    fake.take_calls();
+
+    let elsewhere = aws.in_region("eu-west-1");
+    create_iam(&elsewhere, identity(ID)).await.unwrap();
+    assert_eq!(
+        destruction(ID)
+            .other_region(&elsewhere)
+            .await
+            .unwrap()
+            .unwrap(),
+        "us-east-1"
+    );
+    let error = create_iam(&aws, identity(NEIGHBOUR))
+        .await
+        .unwrap_err()
+        .to_string();
+    assert!(error.contains("give --vpc-id"), "{error}");
+    assert_eq!(writes(&fake), [""; 0]);
+}
+
+#[tokio::test]
+async fn a_network_has_no_dns_zone_and_needs_none_unless_asked() {
+    let (fake, aws) = fake().await;
+    for domain in ["", "example.org"] {
+        let request = infra::Request {
+            private_zones: false,
+            base_domain: domain.into(),
+            ..network(ID, "a")
+        };
+        assert_eq!(
+            json!(create_infra(&aws, request).await.unwrap())["privateZoneID"],
+            ""
+        );
+    }
+    assert_eq!(fake.account().all("hosted-zone").count(), 1);
 }

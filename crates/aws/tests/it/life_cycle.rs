@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use hostel_aws::destroy::Destruction;
-use hostel_aws::{Class, Entry, infra};
-use hostel_testkit::aws::{Account, FakeAws, Resource, Tags};
+use hostel_aws::{Class, Entry, IssuerBucket, infra};
+use hostel_testkit::aws::{Account, FakeAws, REGION, Resource, Tags};
 use serde_json::{Value, json};
 
 use crate::world::*;
@@ -214,6 +214,22 @@ async fn a_rerun_mends_and_the_documented_policy_is_exactly_what_is_called() {
     let (fake, aws) = fake().await;
     let made = mend(&fake, &aws).await;
     made.verify(&aws).await.unwrap();
+    let bucket = IssuerBucket {
+        name: "issuers".to_owned(),
+        region: REGION.to_owned(),
+    };
+    bucket
+        .create(&aws, &aws.caller().await.unwrap())
+        .await
+        .unwrap();
+    let pool = json!({"metadata": {}, "spec": {"clusterName": "a", "release": {"image": "1.34.3"}, "management": {"upgradeType": "Replace"},
+    "platform": {"type": "AWS", "aws": {"instanceType": "m5.large", "subnet": {}}}}});
+    fake.account()
+        .add_image(Account::FLATCAR, "Flatcar-stable-1.0.0-hvm", "2030-01-01");
+    hostel_aws::check_pool(&aws, &serde_json::from_value(pool).unwrap())
+        .await
+        .unwrap();
+    destruction("absent").other_region(&aws).await.unwrap();
     age(&mut fake.account(), &made);
     assert_eq!(destroy(&aws, &destruction(ID)).await.left, []);
 
@@ -228,6 +244,11 @@ async fn a_rerun_mends_and_the_documented_policy_is_exactly_what_is_called() {
             "iam:TagRole",
         ]
         .map(String::from),
+    );
+    // IAM has another name for this call.
+    assert!(
+        needed.remove("s3:PutPublicAccessBlock")
+            && needed.insert("s3:PutBucketPublicAccessBlock".to_owned())
     );
     // Anyone may call it.
     needed.remove("sts:GetCallerIdentity");

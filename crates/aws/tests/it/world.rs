@@ -32,6 +32,7 @@ pub fn network(id: &str, zones: &str) -> infra::Request {
         tags: Tags::new(),
         single_nat_gateway: false,
         public_only: false,
+        private_zones: true,
     }
 }
 
@@ -43,6 +44,8 @@ pub fn identity(id: &str) -> iam::Request {
     iam::Request {
         infra_id: id.to_owned(),
         issuer,
+        vpc: None,
+        ecr_pull: None,
         tags: Tags::new(),
     }
 }
@@ -91,8 +94,8 @@ pub fn populate(account: &mut Account, id: &str, subnet: &str) {
         account.get("subnet", subnet).unwrap().text("vpcId"),
         tags::owned(id),
     );
-    let [nodes, balancer] = ["default-sg", "elb"].map(|name| {
-        let fields = json!({"vpcId": vpc, "groupName": format!("{id}-{name}"), "ipPermissions": [], "ipPermissionsEgress": []});
+    let [nodes, balancer] = [format!("{id}-default-sg"), format!("k8s-elb-{id}")].map(|name| {
+        let fields = json!({"vpcId": vpc, "groupName": name, "ipPermissions": [], "ipPermissionsEgress": []});
         account.make("security-group", fields, owned.clone()).id.clone()
     });
     for (group, field, peer) in [

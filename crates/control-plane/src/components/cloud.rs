@@ -1,6 +1,6 @@
 //! The AWS cloud controller manager, which gives a cluster's Services their load balancers.
 
-use hostel_api::{hosted_cluster::HostedClusterSpec, keys::CLOUD_CONTROLLER_TOKEN_SECRET};
+use hostel_api::{hosted_cluster::HostedCluster, keys::CLOUD_CONTROLLER_TOKEN_SECRET};
 
 use super::Builder;
 
@@ -14,8 +14,9 @@ pub(crate) struct Cloud {
 }
 
 impl Cloud {
-    /// `None` for a cluster that names no role or network for it.
-    pub fn of(spec: &HostedClusterSpec) -> Result<Option<Self>, String> {
+    /// `None` for a cluster that names no role or network for it, and until it has a subnet.
+    pub fn of(cluster: &HostedCluster) -> Result<Option<Self>, String> {
+        let spec = &cluster.spec;
         let Some(aws) = &spec.platform.aws else {
             return Ok(None);
         };
@@ -26,7 +27,22 @@ impl Cloud {
         ) else {
             return Ok(None);
         };
-        let subnet = network.subnet.as_ref().and_then(|it| it.id.as_ref());
+        let looked_up = || {
+            cluster
+                .status
+                .as_ref()?
+                .platform
+                .as_ref()?
+                .aws
+                .as_ref()?
+                .cloud_controller_subnet_id
+                .as_ref()
+        };
+        let subnet = network
+            .subnet
+            .as_ref()
+            .and_then(|it| it.id.as_ref())
+            .or_else(looked_up);
         let mut config = "[Global]\n".to_owned();
         for (key, field, value) in [
             ("Region", "platform.aws.region", Some(&aws.region)),
@@ -57,7 +73,7 @@ impl Cloud {
             }
             config += &format!("{key} = {value}\n");
         }
-        Ok(Some(Self {
+        Ok(subnet.map(|_| Self {
             infra_id: spec.infra_id.clone().unwrap_or_default(),
             region: aws.region.clone(),
             role_arn: role_arn.clone(),
@@ -105,7 +121,7 @@ mod tests {
                 "cloudProviderConfig": {"vpc": vpc, "subnet": {"id": "subnet-1"}},
             });
             let fields = json!({"infraID": "a-1", "platform": {"type": "AWS", "aws": aws}});
-            Cloud::of(&cluster(fields).spec).map(|cloud| cloud.unwrap().config)
+            Cloud::of(&cluster(fields)).map(|cloud| cloud.unwrap().config)
         };
         assert_eq!(
             cloud("vpc-1").unwrap(),

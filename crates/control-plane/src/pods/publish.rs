@@ -2,6 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
+use hostel_api::load_balancer::with_aws_defaults;
 use jiff::Timestamp;
 use k8s_openapi::{
     api::core::v1::{HostAlias, PodSpec, Service, ServicePort, ServiceSpec},
@@ -74,20 +75,31 @@ fn service(plane: &Plane, name: &str, (label, value): (&str, &str), spec: Servic
 }
 
 /// Each port leads to the pods that have a port of its name. `way` is `None` for internal use only.
-fn front(plane: &Plane, served: &[(Role, u16)], way: Option<&Way>) -> Service {
-    let mut annotations = Vec::new();
+fn front(
+    plane: &Plane,
+    served: &[(Role, u16)],
+    way: Option<&Way>,
+    live: Option<&Service>,
+) -> Service {
+    let chosen = served
+        .first()
+        .and_then(|(role, _)| plane.service_annotations.get(role));
+    let mut annotations = chosen.cloned().unwrap_or_default();
     let mut spec = ServiceSpec::default();
     let mut node_port = None;
     match way {
         Some(Way::LoadBalancer { hostname }) => {
             spec.type_ = Some("LoadBalancer".to_owned());
+            if plane.is_on_aws {
+                annotations = with_aws_defaults(annotations, live.map(ResourceExt::annotations));
+            }
             spec.load_balancer_source_ranges = Some(plane.allowed_ranges.clone());
             annotations.extend(hostname.clone().map(|name| (EXTERNAL_DNS.to_owned(), name)));
         }
         Some(Way::NodePort { address, port }) => {
             spec.type_ = Some("NodePort".to_owned());
             node_port = *port;
-            annotations.push((NODE_ADDRESS.to_owned(), address.clone()));
+            annotations.insert(NODE_ADDRESS.to_owned(), address.clone());
         }
         None => {}
     }
@@ -264,7 +276,7 @@ impl PodRuntime {
                 port: Some(earlier.into()),
             };
             match self
-                .apply(&self.services, front(plane, served, Some(&way)))
+                .apply(&self.services, front(plane, served, Some(&way), None))
                 .await
             {
                 // It is taken, or no node port at all.
@@ -273,10 +285,17 @@ impl PodRuntime {
             }
         }
         let api = self
-            .apply(&self.services, front(plane, served, Some(&api_way)))
+            .apply(
+                &self.services,
+                front(plane, served, Some(&api_way), live.as_deref()),
+            )
             .await?;
+        let live = self.services.get(&plane.name, &Role::Tunnel.to_string());
         let tunnel = self
-            .apply(&self.services, front(plane, &[TUNNEL], own_way.as_ref()))
+            .apply(
+                &self.services,
+                front(plane, &[TUNNEL], own_way.as_ref(), live.as_deref()),
+            )
             .await?;
         let (tunnel, tunnel_way) = own_way
             .as_ref()

@@ -218,7 +218,10 @@ fn program(plane: &Plane, component: &Component, options: &PodOptions) -> (Strin
     match role {
         Role::Tunnel => (options.hostel_image.clone(), None),
         Role::CloudControllerManager => (
-            format!("{registry}/provider-aws/{role}:v1.{}.0", version.minor),
+            format!(
+                "{registry}/provider-aws/{role}:{}",
+                cloud_controller_tag(version.minor)
+            ),
             None,
         ),
         Role::Etcd => (
@@ -229,6 +232,17 @@ fn program(plane: &Plane, component: &Component, options: &PodOptions) -> (Strin
             format!("{registry}/{role}:v{version}"),
             Some(role.to_string()),
         ),
+    }
+}
+
+/// The project publishes no image for some of its tags, and none for a new minor version for months.
+/// An older controller works with a newer API server.
+fn cloud_controller_tag(minor: u32) -> &'static str {
+    match minor {
+        ..=32 => "v1.32.8",
+        33 => "v1.33.4",
+        34 => "v1.34.3",
+        35.. => "v1.35.2",
     }
 }
 

@@ -5,6 +5,7 @@ mod plan;
 use std::{collections::HashMap, sync::Arc};
 
 use hostel_api::capi::{Machine, MachineDeployment, MachineHealthCheck, MachineSet};
+use hostel_api::{aws_machine::TERMINATING, reported::node_condition};
 use hostel_reconcile::{
     Cache, Controller, Event, Next, Object, ObjectKey, Plan, Queue, Result, Severity, Write, named,
 };
@@ -16,6 +17,7 @@ use self::plan::Candidate;
 use crate::deployment;
 use crate::machine::node::{belongs_to, expected_name};
 use crate::objects::{controller_name, controls, is_deleting, is_paused};
+use crate::set::plan::INTERRUPTED_ANNOTATION;
 use crate::world::{A_WORKER_EACH, World, tenancy};
 
 /// All of a check's namespace, and its cluster's Nodes.
@@ -123,6 +125,16 @@ pub fn plan(check: &Arc<MachineHealthCheck>, observed: &Observed, now: Timestamp
             stored.map(|it| it.resource_version.clone()) == judged
         });
         plan.ordered.push(is_as_judged.in_hosted_cluster());
+        let notice = nodes
+            .get(&name_of(machine))
+            .and_then(|it| node_condition(it, TERMINATING));
+        if notice.is_some_and(|it| it.status == "True") {
+            plan.ordered
+                .push(Write::edit(&Arc::new(machine.clone()), |it| {
+                    it.annotations_mut()
+                        .insert(INTERRUPTED_ANNOTATION.to_owned(), String::new());
+                }));
+        }
         let message = format!("replacing Machine {}: {why}", machine.name_any());
         let event = Event::new(
             &**check,

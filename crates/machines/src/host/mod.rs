@@ -12,6 +12,8 @@ use std::time::Duration;
 use hostel_api::capi::Machine;
 use hostel_api::infra::UserMachine;
 use hostel_api::keys;
+use hostel_api::token_secret::MachineBearer;
+use hostel_machine_config::UserData;
 use hostel_reconcile::{Controller, Next, ObjectKey, Queue, leader};
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
@@ -24,7 +26,8 @@ use crate::machine::deletion::Stage;
 use crate::machine::status::{HostReport, is_provisioned};
 use crate::objects::{is_deleting, is_paused};
 use crate::provider::{
-    InstanceState, MachineId, MachineRequest, ProviderError, Providers, Registered, Removal,
+    InstanceState, MachineId, MachineRequest, Provider, ProviderError, Providers, Registered,
+    Removal,
 };
 use crate::world::{A_WORKER_EACH, World, has_finalizer, tenancy};
 
@@ -208,7 +211,7 @@ impl<'a> Hosts<'a> {
         // Every host is polled for as long as it lives, and only a new one needs the Secret.
         let mut user_data = Vec::new();
         if !provisioned {
-            match self.user_data(machine).await? {
+            match self.user_data(machine, &*registered.provider).await? {
                 Ok(data) => user_data = data,
                 Err(why) if registered.managed => return Ok(HostReport::NoUserData(why)),
                 Err(_) => {}
@@ -227,17 +230,40 @@ impl<'a> Hosts<'a> {
     }
 
     /// The inner error says why there is none.
-    async fn user_data(&self, machine: &Machine) -> Result<Result<Vec<u8>, String>, Problem> {
+    async fn user_data(
+        &self,
+        machine: &Machine,
+        provider: &dyn Provider,
+    ) -> Result<Result<Vec<u8>, String>, Problem> {
         let Some(name) = &machine.spec.bootstrap.data_secret_name else {
             return Ok(Err("spec.bootstrap.dataSecretName is not set".to_owned()));
         };
         let namespace = machine.namespace().unwrap_or_default();
         let secret = self.world.management.get::<Secret>(&namespace, name).await;
         let secret = secret.map_err(|error| Problem::new("InternalError", error))?;
-        let data = secret.and_then(|secret| secret.data?.remove("value"));
-        Ok(data
-            .map(|data| data.0)
-            .ok_or_else(|| format!("waiting for Secret {name} with the key `value`")))
+        // Another's user data leads to a server that knows no such token.
+        let is_ours = secret
+            .as_ref()
+            .is_some_and(|it| it.labels().contains_key(keys::POOL_SECRET));
+        let mut data = secret
+            .and_then(|secret| secret.data?.remove("value"))
+            .map(|data| data.0);
+        if let Some(data) = data
+            .as_mut()
+            .filter(|_| is_ours && provider.shows_user_data_to_pods())
+        {
+            let mut own =
+                UserData::from_json(data).map_err(|error| Problem::new("InternalError", error))?;
+            let uid = machine.uid().unwrap_or_default();
+            own.token = MachineBearer {
+                namespace: &namespace,
+                name: &machine.name_any(),
+                uid: &uid,
+            }
+            .derive(&own.token);
+            *data = own.to_json();
+        }
+        Ok(data.ok_or_else(|| format!("waiting for Secret {name} with the key `value`")))
     }
 
     async fn remove(&self, machine: &Machine) -> Result<HostReport, Problem> {

@@ -48,6 +48,9 @@ pub struct Plan<'a> {
     pub status: MachineSetStatus,
 }
 
+/// Annotation on a Machine whose Spot instance has been given notice.
+pub const INTERRUPTED_ANNOTATION: &str = "hostel.dev/interrupted";
+
 /// `machines` are the set's own; `taken` knows the name of every Machine in the namespace.
 pub fn plan<'a>(
     set: &MachineSet,
@@ -69,9 +72,15 @@ pub fn plan<'a>(
     }
 
     // Machines that are being deleted still hold a host, so they keep their place until gone.
+    // One that EC2 is taking back does not. A hosted cluster can claim that of any, so a set at most doubles.
+    let is_interrupted =
+        |it: &&&Machine| is_deleting(**it) && it.annotations().contains_key(INTERRUPTED_ANNOTATION);
+    let interrupted = machines.iter().filter(is_interrupted).count().min(desired);
     let may_create = !set.annotations().contains_key(NO_CREATE_ANNOTATION);
     let missing = if may_create {
-        desired.saturating_sub(machines.len()).min(BATCH)
+        desired
+            .saturating_sub(machines.len() - interrupted)
+            .min(BATCH)
     } else {
         0
     };

@@ -1,5 +1,6 @@
 //! A pool's MachineHealthChecks.
 
+use hostel_api::aws_machine::TERMINATING;
 use hostel_api::capi::{MachineHealthCheck, UnhealthyNodeCondition};
 use hostel_api::node_pool::IntOrString;
 use hostel_reconcile::{Write, Writes, named};
@@ -16,12 +17,15 @@ struct Policy {
     unhealthy_after: i32,
     startup_timeout: i32,
     max_unhealthy: IntOrString,
+    /// A node that has been given notice is replaced at once.
+    follows_notices: bool,
 }
 
 const DEFAULT: Policy = Policy {
     unhealthy_after: 8 * 60,
     startup_timeout: 20 * 60,
     max_unhealthy: IntOrString::Int(2),
+    follows_notices: false,
 };
 
 /// The check that `autoRepair` asks for, if it exists.
@@ -39,6 +43,7 @@ pub(crate) fn write(scope: Scope, repair: bool, writes: &mut Writes) {
         // A whole pool can be reclaimed at once, and must still come back.
         let policy = Policy {
             max_unhealthy: IntOrString::String("100%".to_owned()),
+            follows_notices: true,
             ..DEFAULT
         };
         let mut selector = scope.selector();
@@ -69,6 +74,14 @@ pub(crate) fn write(scope: Scope, repair: bool, writes: &mut Writes) {
                         status: status.to_owned(),
                         timeout_seconds: policy.unhealthy_after,
                     }));
+                let notice = UnhealthyNodeCondition {
+                    type_: TERMINATING.to_owned(),
+                    status: "True".to_owned(),
+                    timeout_seconds: 0,
+                };
+                checks
+                    .unhealthy_node_conditions
+                    .extend(policy.follows_notices.then_some(notice));
                 let remediation = spec.remediation.get_or_insert_default();
                 let trigger = remediation.trigger_if.get_or_insert_default();
                 trigger.unhealthy_less_than_or_equal_to = Some(policy.max_unhealthy);
@@ -107,6 +120,7 @@ fn policy(scope: Scope) -> Policy {
         max_unhealthy: setting(scope, MAX_UNHEALTHY)
             .and_then(limit)
             .unwrap_or(DEFAULT.max_unhealthy),
+        ..DEFAULT
     }
 }
 

@@ -7,7 +7,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use hostel_api::{names, node_spec::Registration};
+use hostel_api::{names, node_spec::Registration, token_secret::MachineBearer};
 use hostel_machine_config::{ClusterFacts, Payload, Software};
 use hostel_reconcile::ObjectKey;
 use parking_lot::{Mutex, RwLock};
@@ -108,6 +108,20 @@ impl Catalog {
             .credentials()
             .find(|credential| credential.bearer.as_bytes() == bearer)?;
         Some((entry.clone(), credential.clone()))
+    }
+
+    /// The same for a `bearer` that was derived for `machine`.
+    pub fn open_for(&self, machine: MachineBearer, bearer: &[u8]) -> Option<(Entry, Credential)> {
+        let presented = digest(bearer);
+        let mut entries = self
+            .keys_in(machine.namespace, |_| true)
+            .into_iter()
+            .filter_map(|key| self.get(&key));
+        entries.find_map(|entry| {
+            let fits =
+                |it: &&Credential| digest(machine.derive(&it.bearer).as_bytes()) == presented;
+            Some((entry.clone(), entry.token.credentials().find(fits)?.clone()))
+        })
     }
 
     /// The token Secrets of one control plane namespace that are `wanted`.

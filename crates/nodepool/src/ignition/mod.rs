@@ -1,7 +1,7 @@
 //! The Ignition server: gives a machine that presents a pool's token that revision's payload.
 //!
 //! Requests are answered from memory. They cause no request to the API server, except to mark a
-//! token as reached, once, and for events, which are rate-limited.
+//! token as reached, once, for events, which are rate-limited, and to read the Machine of a valid token that names one.
 
 mod body;
 mod builder;
@@ -18,7 +18,9 @@ mod protocol;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use hostel_api::{hosted_cluster::HostedCluster, node_pool::NodePool};
+use hostel_api::{
+    capi::Machine, hosted_cluster::HostedCluster, node_pool::NodePool, token_secret::MachineBearer,
+};
 use hostel_machine_config::PROGRAMS_URL_PATH;
 use hostel_packages::Toolchain;
 use hostel_reconcile::{
@@ -167,8 +169,7 @@ impl Server {
             }
             return protocol::respond(outcome);
         }
-        let opened = protocol::bearer(request.uri.path(), &request.headers)
-            .and_then(|bearer| self.catalog.open(&bearer).ok_or(Refusal::UnknownToken));
+        let opened = self.open(&request).await;
         let (entry, outcome) = match opened {
             Ok((entry, credential)) => {
                 let outcome = self.payload(&entry, &credential).await.map(Body::Memory);
@@ -179,6 +180,32 @@ impl Server {
         };
         self.note(entry.as_ref(), outcome.as_ref().err().copied());
         protocol::respond(outcome)
+    }
+
+    async fn open(&self, request: &Parts) -> Result<(Entry, Credential), Refusal> {
+        let bearer = protocol::bearer(request.uri.path(), &request.headers)?;
+        let Some(claim) = MachineBearer::claimed_by(&bearer) else {
+            return self.catalog.open(&bearer).ok_or(Refusal::UnknownToken);
+        };
+        let opened = self
+            .catalog
+            .open_for(claim, &bearer)
+            .ok_or(Refusal::UnknownToken)?;
+        // A cache might not know yet that the Machine has a Node, and so pods.
+        let machine = self
+            .management
+            .get::<Machine>(claim.namespace, claim.name)
+            .await
+            .map_err(|_| Refusal::NotReady)?;
+        let is_booting = |it: Machine| {
+            it.metadata.uid.as_deref() == Some(claim.uid)
+                && it.node_name().is_none()
+                && it.metadata.deletion_timestamp.is_none()
+        };
+        machine
+            .is_some_and(is_booting)
+            .then_some(opened)
+            .ok_or(Refusal::Spent)
     }
 
     /// Any pool's token opens every program: they are no secret, only large.

@@ -15,6 +15,8 @@ pub(super) enum Refusal {
     NoToken,
     #[error("the token is unknown or has expired")]
     UnknownToken,
+    #[error("the token is for the first boot of a machine that has joined or is gone")]
+    Spent,
     #[error("the payload is not ready; see the NodePool's condition ValidGeneratedPayload")]
     NotReady,
 }
@@ -23,7 +25,7 @@ impl Refusal {
     pub fn status(self) -> StatusCode {
         match self {
             Self::NoSuchPath => StatusCode::NOT_FOUND,
-            Self::NoToken => StatusCode::UNAUTHORIZED,
+            Self::NoToken | Self::Spent => StatusCode::UNAUTHORIZED,
             // A token may be newer than our cache, and Ignition retries only after a 5xx.
             Self::UnknownToken | Self::NotReady => StatusCode::NETWORK_AUTHENTICATION_REQUIRED,
         }

@@ -86,7 +86,13 @@ impl Default for Account {
             account.add("availability-zone", &zone, fields, Tags::new());
         }
         account.add_zone("example.com.", "by hand", None);
-        account.add("bucket", "hostel-oidc", json!({}), Tags::new());
+        let open = json!({"Effect": "Allow", "Principal": "*", "Action": "s3:GetObject", "Resource": "arn:aws:s3:::hostel-oidc/*"});
+        account.add(
+            "bucket",
+            "hostel-oidc",
+            json!({"Policy": {"Statement": [open]}}),
+            Tags::new(),
+        );
         account.lag = 1;
         account
     }

@@ -16,6 +16,8 @@ const TYPES: [(&str, u32, u32, u32); 4] = [
     ("g6.xlarge", 4, 16, 1),
 ];
 const ROOT_DEVICE: &str = "/dev/xvda";
+/// As Flatcar's.
+const IMAGE_GIB: u32 = 16;
 
 impl Account {
     /// The account that publishes Flatcar's images.
@@ -26,6 +28,7 @@ impl Account {
         let fields = json!({
             "name": name, "imageOwnerId": owner, "creationDate": format!("{date}T00:00:00.000Z"),
             "architecture": "x86_64", "imageState": "available", "rootDeviceName": ROOT_DEVICE,
+            "blockDeviceMapping": [{"deviceName": ROOT_DEVICE, "ebs": {"volumeSize": IMAGE_GIB}}],
         });
         let id = self.make("image", fields, Tags::new()).id.clone();
         self.settle();
@@ -159,6 +162,11 @@ fn run(account: &mut Account, call: &Call) -> Answer {
         "InvalidBlockDeviceMapping",
         "only a root volume is imitated",
     )?;
+    ensure(
+        disk("Ebs.VolumeSize").is_none_or(|it| it.parse().is_ok_and(|it: u32| it >= IMAGE_GIB)),
+        "InvalidBlockDeviceMapping",
+        "the volume is smaller than the snapshot",
+    )?;
     let is_encrypted = disk("Ebs.Encrypted") == Some("true");
     ensure(
         is_encrypted || disk("Ebs.KmsKeyId").is_none(),
@@ -182,6 +190,7 @@ fn run(account: &mut Account, call: &Call) -> Answer {
         "privateIpAddress": address.to_string(), "dnsName": "",
         "privateDnsName": format!("ip-{}.ec2.internal", address.to_string().replace('.', "-")),
         "metadataOptions": {"httpTokens": call.get("MetadataOptions.HttpTokens").unwrap_or("optional"), "httpPutResponseHopLimit": call.get("MetadataOptions.HttpPutResponseHopLimit").unwrap_or("1")},
+        "iamInstanceProfile": {"arn": call.get("IamInstanceProfile.Name").and_then(|it| account.get("instance-profile", it)).map(|it| it.text("Arn"))},
         "launch": call.params,
     });
     let id = account.make("instance", fields, own_tags).id.clone();

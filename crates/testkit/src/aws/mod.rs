@@ -11,6 +11,7 @@ mod instances;
 mod kinds;
 mod moto;
 mod network;
+mod policy;
 mod route53;
 mod s3;
 mod sts;
@@ -21,11 +22,15 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 pub use account::{ACCOUNT_ID, Account, REGION, Resource, Tags};
+use base64::{Engine, prelude::BASE64_STANDARD};
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Bytes, Incoming};
 use hyper_util::rt::TokioIo;
 pub use moto::Moto;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+pub use policy::Need;
+use serde_json::json;
+pub use sts::ROLE_KEY;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::{JoinHandle, JoinSet};
@@ -33,6 +38,10 @@ pub use wire::{Answer, Call, Fault, ensure, values_at};
 
 /// The key that may do everything.
 pub const ACCESS_KEY: &str = "testing";
+
+pub const ECR_PASSWORD: &str = "for twelve hours";
+/// It is enabled, and holds nothing.
+const EMPTY_REGION: &str = "eu-west-1";
 
 pub struct FakeAws {
     address: SocketAddr,
@@ -233,7 +242,10 @@ impl State {
         let account = &mut self.account;
         sts::authorize(account, call)?;
         let answer = match call.service.as_str() {
-            "ec2" if call.region != REGION => {
+            "ec2" if call.action == "DescribeRegions" => Ok(json!({"regionInfo": [{"regionName": REGION}, {"regionName": EMPTY_REGION}]})),
+"ec2" if call.region == EMPTY_REGION && call.action.starts_with("Describe") => Ok(json!({})),
+"ecr" => Ok(json!(json!({"authorizationData": [{"authorizationToken": BASE64_STANDARD.encode(format!("AWS:{ECR_PASSWORD}"))}]}).to_string())),
+"ec2" if call.region != REGION => {
                 Err(Fault::new("AuthFailure", "the region is not enabled"))
             }
             "ec2" => instances::handle(account, call).unwrap_or_else(|| ec2::handle(account, call)),

@@ -1,27 +1,19 @@
 //! Who a caller is, and what it may do.
 
-use std::collections::BTreeMap;
-
 use aws_lc_rs::signature::{ECDSA_P256_SHA256_FIXED, UnparsedPublicKey};
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use serde_json::{Value, json};
 
 use super::ACCESS_KEY;
-use super::account::{ACCOUNT_ID, Account, REGION, Tags};
-use super::ec2::{matches, tags_for};
+use super::account::{ACCOUNT_ID, Account, REGION, Resource};
+use super::ec2::tags_for;
+use super::policy::Need;
 use super::wire::{Answer, Call, Fault, ensure, values_at};
 
 /// A role's access key is this, followed by its name.
-const ROLE_KEY: &str = "ASIA";
+pub const ROLE_KEY: &str = "ASIA";
 const EXCHANGE: &str = "AssumeRoleWithWebIdentity";
-
-/// One question to a policy.
-struct Need {
-    action: String,
-    resource: String,
-    context: BTreeMap<String, String>,
-}
 
 /// Runs before every call.
 pub(super) fn authorize(account: &Account, call: &Call) -> Result<(), Fault> {
@@ -30,6 +22,13 @@ pub(super) fn authorize(account: &Account, call: &Call) -> Result<(), Fault> {
             call.key.is_empty(),
             "InvalidClientTokenId",
             "this call is not to be signed",
+        );
+    }
+    if call.service == "s3" && call.key.is_empty() {
+        return ensure(
+            call.action == "GetObject" && account.is_public(&call.path[1..]),
+            "AccessDenied",
+            "Access Denied",
         );
     }
     let role = call
@@ -52,7 +51,7 @@ pub(super) fn authorize(account: &Account, call: &Call) -> Result<(), Fault> {
             role.id, need.action, need.resource
         );
         ensure(
-            account.grants(&role.id, &need),
+            account.permits(&role.id, &need),
             "UnauthorizedOperation",
             message,
         )?;
@@ -60,140 +59,84 @@ pub(super) fn authorize(account: &Account, call: &Call) -> Result<(), Fault> {
     Ok(())
 }
 
-impl Account {
-    fn grants(&self, role: &str, need: &Need) -> bool {
-        let mut policies = self
-            .all("role-policy")
-            .filter(|policy| policy.has("RoleName", role));
-        policies.any(|policy| {
-            allows(
-                &serde_json::from_str(&policy.text("Document")).unwrap(),
-                "Resource",
-                need,
-            )
-        })
-    }
-
-    /// Whether `role` may do `action` to a resource of EC2, in a call with these condition keys.
-    pub fn permits(
-        &self,
-        role: &str,
-        action: &str,
-        kind: &str,
-        context: BTreeMap<String, String>,
-    ) -> bool {
-        let resource = format!("arn:aws:ec2:{REGION}:{ACCOUNT_ID}:{kind}/any");
-        self.grants(
-            role,
-            &Need {
-                action: action.to_owned(),
-                resource,
-                context,
-            },
-        )
-    }
-}
-
 fn needs(account: &Account, call: &Call) -> Vec<Need> {
     let action = format!("{}:{}", call.service, call.action);
-    let need = |action: &str, resource: String, source: &str, tags: &Tags| Need {
-        action: action.to_owned(),
-        resource,
-        context: tags
-            .iter()
-            .map(|(key, value)| (format!("aws:{source}/{key}"), value.clone()))
-            .collect(),
-    };
     let arn = |kind: &str, id: &str| format!("arn:aws:ec2:{REGION}:{ACCOUNT_ID}:{kind}/{id}");
+    let given = |names: &[&str]| Vec::from_iter(names.iter().filter_map(|name| call.get(name)));
     let (made, named): (&[&str], Vec<&str>) = match call.action.as_str() {
-        "RunInstances" => {
-            let named = [
-                "ImageId",
-                "NetworkInterface.1.SubnetId",
-                "NetworkInterface.1.SecurityGroupId.1",
-            ];
-            (
-                &["instance", "volume", "network-interface"],
-                named.iter().filter_map(|name| call.get(name)).collect(),
-            )
-        }
-        "CreateSecurityGroup" => (&["security-group"], Vec::from_iter(call.get("VpcId"))),
+        "RunInstances" => (
+            &["instance", "volume", "network-interface"],
+            [
+                given(&["ImageId", "NetworkInterface.1.SubnetId"]),
+                call.list("NetworkInterface.1.SecurityGroupId"),
+            ]
+            .concat(),
+        ),
+        "CreateSecurityGroup" => (&["security-group"], given(&["VpcId"])),
         describing if describing.starts_with("Describe") => (&[], Vec::new()),
         _ => (
             &[],
             [
                 call.list("ResourceId"),
                 call.list("InstanceId"),
-                Vec::from_iter(call.get("GroupId")),
-                Vec::from_iter(call.get("InstanceId")),
+                given(&[
+                    "GroupId",
+                    "InstanceId",
+                    "LoadBalancerName",
+                    "LoadBalancerArn",
+                    "TargetGroupArn",
+                ]),
             ]
             .concat(),
         ),
     };
+    // What does not exist is refused by the call itself.
+    let resources = Vec::from_iter(
+        named
+            .iter()
+            .filter_map(|id| account.get(account.kind_of(id)?, id)),
+    );
+    if resources.len() < named.len() {
+        return Vec::new();
+    }
+    let vpc_of = |it: &Resource| arn("vpc", &it.text("vpcId"));
+
     let mut needs = Vec::new();
     for kind in made {
         let tags = tags_for(call, kind).unwrap_or_default();
-        needs.push(need(&action, arn(kind, "*"), "RequestTag", &tags));
-        let mut tagging = need("ec2:CreateTags", arn(kind, "*"), "RequestTag", &tags);
-        tagging
-            .context
-            .insert("ec2:CreateAction".to_owned(), call.action.clone());
-        needs.extend((!tags.is_empty()).then_some(tagging));
+        let mut making = Need::new(&action, arn(kind, "*")).requesting(&tags);
+        if let Some(subnet) = resources
+            .iter()
+            .find(|it| it.kind == "subnet" && *kind == "network-interface")
+        {
+            making = making.with("ec2:Vpc", vpc_of(subnet));
+        }
+        let tagging = Need::new("ec2:CreateTags", arn(kind, "*"))
+            .requesting(&tags)
+            .with("ec2:CreateAction", &call.action);
+        needs.extend(
+            [making]
+                .into_iter()
+                .chain((!tags.is_empty()).then_some(tagging)),
+        );
     }
-    // What does not exist is refused by the call itself.
-    for resource in named
-        .iter()
-        .filter_map(|id| account.get(account.kind_of(id)?, id))
-    {
-        needs.push(need(
-            &action,
-            arn(resource.kind, &resource.id),
-            "ResourceTag",
-            &resource.tags,
+    for resource in resources {
+        let need = Need::new(&action, arn(resource.kind, &resource.id))
+            .on_resource_with(&resource.tags)
+            .requesting(&call.tags("Tag").unwrap_or_default());
+        needs.push(need.with("ec2:Vpc", vpc_of(resource)).with(
+            "ec2:InstanceProfile",
+            resource.text("iamInstanceProfile.arn"),
         ));
     }
     let profile = call
         .get("IamInstanceProfile.Name")
         .and_then(|name| account.get("instance-profile", name));
-    needs.extend(
-        profile.map(|profile| need("iam:PassRole", profile.text("Roles.Arn"), "", &Tags::new())),
-    );
-    if made.is_empty() && named.is_empty() {
-        needs.push(need(&action, "*".to_owned(), "", &Tags::new()));
+    needs.extend(profile.map(|profile| Need::new("iam:PassRole", profile.text("Roles.Arn"))));
+    if needs.is_empty() {
+        needs.push(Need::new(&action, "*"));
     }
     needs
-}
-
-/// `subject` is the path in a statement that must match the need's resource.
-fn allows(policy: &Value, subject: &str, need: &Need) -> bool {
-    let any = |patterns: &Value, path: &str, text: &str| {
-        values_at(patterns, path)
-            .iter()
-            .any(|pattern| matches(pattern, text))
-    };
-    let holds = |(operator, tests): (&String, &Value)| {
-        let passes = |(key, patterns): (&String, &Value)| {
-            need.context
-                .get(key)
-                .is_some_and(|value| any(patterns, "", value))
-        };
-        ["StringEquals", "StringLike"].contains(&operator.as_str())
-            && tests.as_object().unwrap().iter().all(passes)
-    };
-    policy["Statement"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .any(|statement| {
-            statement["Effect"] == "Allow"
-                && any(statement, "Action", &need.action)
-                && any(statement, subject, &need.resource)
-                && statement["Condition"]
-                    .as_object()
-                    .into_iter()
-                    .flatten()
-                    .all(holds)
-        })
 }
 
 pub(super) fn handle(account: &mut Account, call: &Call) -> Answer {
@@ -246,7 +189,10 @@ fn exchange(account: &Account, call: &Call) -> Answer {
     )?;
     let fetch = |url: &str| {
         let (host, key) = url.strip_prefix("https://")?.split_once('/')?;
-        let object = account.get("object", &format!("{}/{key}", host.split_once(".s3.")?.0))?;
+        let id = format!("{}/{key}", host.split_once(".s3.")?.0);
+        let object = account
+            .get("object", &id)
+            .filter(|_| account.is_public(&id))?;
         serde_json::from_str::<Value>(&object.text("Body")).ok()
     };
     let discovery = fetch(&format!("{issuer}/.well-known/openid-configuration"))
@@ -291,10 +237,9 @@ fn exchange(account: &Account, call: &Call) -> Answer {
             let (trust, _) = url::form_urlencoded::parse(encoded.as_bytes())
                 .next()
                 .unwrap();
-            allows(
-                &serde_json::from_str(&trust).unwrap(),
+            need.is_allowed_by(
+                &[serde_json::from_str(&trust).unwrap()],
                 "Principal.Federated",
-                &need,
             )
         });
     let role = role.ok_or_else(|| {

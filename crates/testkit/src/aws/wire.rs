@@ -41,7 +41,10 @@ impl Fault {
             "InternalError" | "InsufficientInstanceCapacity" => 500,
             "AuthFailure" => 401,
             "UnauthorizedOperation" | "AccessDenied" | "InvalidClientTokenId" => 403,
-            "EntityAlreadyExists" | "DeleteConflict" | "HostedZoneAlreadyExists" => 409,
+            "BucketAlreadyOwnedByYou"
+            | "EntityAlreadyExists"
+            | "DeleteConflict"
+            | "HostedZoneAlreadyExists" => 409,
             code if code.starts_with("NoSuch") => 404,
             _ => 400,
         }
@@ -64,8 +67,13 @@ impl Call {
             .get("authorization")
             .and_then(|value| value.to_str().ok());
         let credential = authorization.and_then(|text| text.split_once("Credential="));
+        let unsigned = if head.method == "GET" {
+            "///s3"
+        } else {
+            "///sts"
+        };
         let scope: Vec<&str> = credential
-            .map_or("///sts", |(_, rest)| rest)
+            .map_or(unsigned, |(_, rest)| rest)
             .split('/')
             .collect();
         let query = head.uri.query().unwrap_or_default().as_bytes();
@@ -80,7 +88,14 @@ impl Call {
         };
         call.action = match call.service.as_str() {
             "route53" => super::route53::action(head.method.as_str(), &call.path).to_owned(),
-            "s3" => super::s3::action(head.method.as_str(), &call.path).to_owned(),
+            "s3" => super::s3::action(head.method.as_str(), &call).to_owned(),
+            "ecr" => head.headers["x-amz-target"]
+                .to_str()
+                .unwrap()
+                .rsplit('.')
+                .next()
+                .unwrap()
+                .to_owned(),
             _ => {
                 call.params
                     .extend(url::form_urlencoded::parse(body).into_owned());

@@ -1,10 +1,11 @@
 //! Launching, tagging and removing instances.
 
-use hostel_api::capi::AddressType;
+use hostel_api::capi::{AddressType, Machine};
+use hostel_api::node_pool::NodePool;
 use hostel_machines::{InstanceState, MachineRequest, Provider, Removal};
 use serde_json::json;
 
-use super::rig::Rig;
+use super::rig::{PLANE, Rig};
 
 pub async fn failures_are_classed(rig: &Rig) {
     let refusal = async |request: MachineRequest| {
@@ -28,7 +29,7 @@ pub async fn failures_are_classed(rig: &Rig) {
     for (changes, expected) in [
         (
             json!({"ami": {"id": "ami-0"}}),
-            "ResourceGone, gone: DescribeImages: InvalidAMIID.NotFound",
+            "ResourceGone, gone: image ami-0 is not available",
         ),
         (
             json!({"subnet": {"id": "subnet-0"}}),
@@ -37,6 +38,10 @@ pub async fn failures_are_classed(rig: &Rig) {
         (
             json!({"subnet": {"filters": [{"name": "tag:tier", "values": ["x"]}]}}),
             "ResourceGone, gone: no subnet of vpc-",
+        ),
+        (
+            json!({"subnet": {"id": rig.subnet_of("vpc-other")}}),
+            "NotAllowed, not allowed",
         ),
         (
             json!({"additionalSecurityGroups": [{}]}),
@@ -165,38 +170,81 @@ pub async fn options_reach_ec2_and_tags_change_in_place(rig: &Rig) {
     rig.remove(&request.id).await;
 }
 
-pub async fn an_instance_without_its_tags_has_not_failed(rig: &Rig) {
+pub async fn an_instance_without_its_tags_is_still_known(rig: &Rig) {
     let mut request = rig.request("untagged", json!({}));
     request.spec["providerID"] = json!(rig.running(&request).await.provider_id);
     request.provisioned = true;
     let live = rig.live("instance").remove(0);
-    let retag = |tags| {
-        let mut account = rig.fake.account();
-        account
+    let untag = || {
+        rig.fake
+            .account()
             .all_mut("instance")
-            .find(|it| it.id == live.id)
-            .unwrap()
-            .tags = tags;
-        account.settle();
+            .filter(|it| it.id == live.id)
+            .for_each(|it| it.tags.clear())
     };
-    retag(Default::default());
 
-    let provider = rig.provider();
-    let unlisted = provider.ensure(&request).await.unwrap().state;
-    assert!(matches!(unlisted, InstanceState::Starting(_)));
-    // Longer than EC2 may take to list an instance.
-    tokio::time::pause();
-    tokio::time::advance(std::time::Duration::from_secs(181)).await;
-    tokio::time::resume();
-    let problem = provider.ensure(&request).await.unwrap_err().to_string();
+    untag();
+    rig.fake.fail("CreateTags", "UnauthorizedOperation", 1);
+    let problem = rig
+        .provider()
+        .ensure(&request)
+        .await
+        .unwrap_err()
+        .to_string();
     assert!(
         problem.contains("put back hostel.dev/launched-by="),
         "{problem}"
     );
-
-    retag(live.tags.clone());
     rig.running(&request).await;
+    assert_eq!(rig.live("instance")[0].tags, live.tags);
+
+    untag();
     rig.remove(&request.id).await;
+    assert!(rig.live("instance").is_empty());
+}
+
+pub async fn only_a_withdrawn_default_image_gives_way_to_the_newest(rig: &Rig) {
+    rig.apply(json!({
+        "apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "Machine",
+        "metadata": {"namespace": PLANE, "name": "late", "annotations": {hostel_api::keys::NODE_POOL: "default/aged"}},
+        "spec": {"clusterName": "demo", "bootstrap": {"dataSecretName": "a"},
+            "infrastructureRef": {"apiGroup": "infrastructure.cluster.x-k8s.io", "kind": "AWSMachine", "name": "late"}},
+    })).await;
+    rig.apply(json!({
+        "apiVersion": "hypershift.openshift.io/v1beta1", "kind": "NodePool", "metadata": {"name": "aged"},
+        "spec": {"clusterName": "demo", "release": {"image": "1.34.3"}, "management": {"upgradeType": "Replace"},
+            "platform": {"type": "AWS", "aws": {"instanceType": "m5.large", "ami": "ami-0ld", "subnet": {"id": "subnet-1"}}}},
+    })).await;
+    let request = rig.request("late", json!({"ami": {"id": "ami-0ld"}}));
+    assert_eq!(
+        rig.provider().ensure(&request).await.unwrap_err().reason(),
+        "ResourceGone"
+    );
+
+    let pool = rig
+        .api
+        .get::<NodePool>("default", "aged")
+        .await
+        .unwrap()
+        .unwrap();
+    rig.api
+        .patch(&pool, json!({"spec": {"platform": {"aws": {"ami": null}}}}))
+        .await
+        .unwrap();
+    rig.running(&request).await;
+    assert_eq!(rig.live("instance")[0].text("imageId"), rig.image);
+    rig.remove(&request.id).await;
+    rig.api.delete(&pool).await.unwrap();
+    rig.api
+        .delete(
+            &rig.api
+                .get::<Machine>(PLANE, "late")
+                .await
+                .unwrap()
+                .unwrap(),
+        )
+        .await
+        .unwrap();
 }
 
 pub async fn a_running_instance_hides_its_metadata_from_pods(rig: &Rig) {

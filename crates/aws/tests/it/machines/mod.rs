@@ -10,7 +10,7 @@ use hostel_api::{conditions, keys, shapes};
 use hostel_aws::machines;
 use hostel_testkit::aws::REGION;
 use hostel_testkit::eventually;
-use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::api::core::v1::{Event, Secret};
 use kube::ResourceExt;
 use serde_json::json;
 
@@ -36,12 +36,16 @@ async fn a_cluster_gets_instances_under_its_own_roles_and_leaves_nothing() {
         &rig,
     ))
     .await;
-    Box::pin(instances::an_instance_without_its_tags_has_not_failed(&rig)).await;
+    Box::pin(instances::an_instance_without_its_tags_is_still_known(&rig)).await;
+    Box::pin(instances::only_a_withdrawn_default_image_gives_way_to_the_newest(&rig)).await;
+    isolation::the_cloud_controller_may_make_its_calls_in_the_cluster_alone(&rig);
+    isolation::no_role_can_disown_or_borrow(&rig);
     Box::pin(pools_learn_their_image_and_shapes(&rig)).await;
     Box::pin(copies_follow_the_tags_of_their_template(&rig)).await;
 
     // This one has no Machine that would remove it.
     rig.running(&rig.request("stray", json!({}))).await;
+    let volume = leave_what_workloads_make(&rig);
     rig.api
         .delete(&rig.cluster("demo").await.unwrap())
         .await
@@ -50,7 +54,42 @@ async fn a_cluster_gets_instances_under_its_own_roles_and_leaves_nothing() {
         rig.cluster("demo").await.is_none().then_some(())
     })
     .await;
+    eventually("the volume to be named", || async {
+        let events = rig.api.list::<Event>(Default::default()).await.unwrap();
+        events
+            .iter()
+            .any(|it| {
+                it.reason.as_deref() == Some("VolumesLeft")
+                    && it.message.as_ref().unwrap().ends_with(&volume)
+            })
+            .then_some(())
+    })
+    .await;
+    assert_eq!(rig.live("volume").len(), 1);
+    rig.fake.account().remove("volume", &volume);
     assert_eq!(rig.fake.snapshot(), before);
+}
+
+/// Load balancers with a group that the nodes admit, and a volume, whose ID it returns.
+fn leave_what_workloads_make(rig: &Rig) -> String {
+    let (subnet, owned) = (rig.subnet_of(&rig.vpc), hostel_aws::tags::owned("demo"));
+    let mut account = rig.fake.account();
+    let group = json!({"vpcId": rig.vpc, "groupName": "k8s-elb-web", "ipPermissions": [], "ipPermissionsEgress": []});
+    let group = account
+        .make("security-group", group, owned.clone())
+        .id
+        .clone();
+    let nodes = account
+        .all_mut("security-group")
+        .find(|it| it.id != group)
+        .unwrap();
+    nodes
+        .items("ipPermissions")
+        .push(json!({"ipProtocol": "-1", "groups": [{"groupId": group}]}));
+    account.add_balancers("web", &subnet, &group, &owned);
+    let volume = account.make("volume", json!({}), owned).id.clone();
+    account.settle();
+    volume
 }
 
 async fn the_roles_open_once_the_issuer_is_published(rig: &Rig) {
@@ -89,13 +128,11 @@ async fn the_roles_open_once_the_issuer_is_published(rig: &Rig) {
         .unwrap()
         .platform
         .unwrap();
+    let found = platform.aws.unwrap();
+    assert_eq!(found.default_worker_security_group_id.unwrap(), group.id);
     assert_eq!(
-        platform
-            .aws
-            .unwrap()
-            .default_worker_security_group_id
-            .unwrap(),
-        group.id
+        found.cloud_controller_subnet_id.unwrap(),
+        rig.subnet_of(&rig.vpc)
     );
     assert!(
         group.has("ipPermissions.groups.groupId", &group.id)

@@ -19,7 +19,7 @@ pub struct Rig {
     pub api: Connection,
     pub accounts: Accounts,
     iam: Description,
-    vpc: String,
+    pub vpc: String,
     pub image: String,
 }
 
@@ -31,19 +31,6 @@ impl Rig {
             name: "hostel-oidc".to_owned(),
             region: REGION.to_owned(),
         };
-        let request = Request {
-            infra_id: "demo".to_owned(),
-            issuer,
-            tags: Tags::new(),
-        };
-        let caller = own.caller().await.unwrap();
-        let iam = request
-            .plan(&own, &caller)
-            .await
-            .unwrap()
-            .create(&own, &|_| {})
-            .await
-            .unwrap();
         let (vpc, image) = {
             let mut account = fake.account();
             let vpc = account.make("vpc", json!({}), Tags::new()).id.clone();
@@ -64,6 +51,21 @@ impl Rig {
                 account.add_image(Account::FLATCAR, "Flatcar-stable-2.0.0-hvm", "2030-01-01"),
             )
         };
+        let request = Request {
+            infra_id: "demo".to_owned(),
+            issuer,
+            vpc: Some(vpc.clone()),
+            ecr_pull: None,
+            tags: Tags::new(),
+        };
+        let caller = own.caller().await.unwrap();
+        let iam = request
+            .plan(&own, &caller)
+            .await
+            .unwrap()
+            .create(&own, &|_| {})
+            .await
+            .unwrap();
         let server = ApiServer::start(Options {
             crds: hostel_api::crds::management(),
             api_server_args: vec![format!("--service-account-issuer={}", iam.issuer_url)],
@@ -159,6 +161,15 @@ impl Rig {
             .filter(|it| it.is_live())
             .cloned()
             .collect()
+    }
+
+    /// The ID of the subnet in `vpc`.
+    pub fn subnet_of(&self, vpc: &str) -> String {
+        self.live("subnet")
+            .into_iter()
+            .find(|it| it.has("vpcId", vpc))
+            .unwrap()
+            .id
     }
 
     pub async fn running(&self, request: &MachineRequest) -> Instance {

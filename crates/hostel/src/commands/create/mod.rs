@@ -30,7 +30,7 @@ enum What {
   hostel create cluster local --name dev --node-pool-replicas 2 --wait
   hostel create cluster local --name old --release-image 1.33.4 --simulated --node-pool-replicas 20
   hostel create cluster none --name edge --render > edge.yaml
-  hostel create cluster aws --name prod --base-domain example.com --node-pool-replicas 2")]
+  hostel create cluster aws --name prod --node-pool-replicas 2")]
     Cluster {
         #[command(subcommand)]
         on: Box<On<cluster::Flags, aws::ClusterFlags>>,
@@ -53,6 +53,11 @@ enum What {
     Iam {
         #[command(subcommand)]
         on: Box<OnAws<aws::IamFlags>>,
+    },
+    /// Create the S3 bucket in which the operator publishes the clusters' token issuers
+    Bucket {
+        #[command(subcommand)]
+        on: Box<OnAws<aws::BucketFlags>>,
     },
     Kubeconfig(kubeconfig::Args),
 }
@@ -149,6 +154,7 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
         }
         What::Infra { on } => aws::create_infra(on.flags(), context).await,
         What::Iam { on } => aws::create_iam(on.flags(), context).await,
+        What::Bucket { on } => aws::create_bucket(on.flags(), context).await,
         What::Kubeconfig(args) => kubeconfig::run(args, context).await,
     }?;
     Ok(ExitCode::SUCCESS)

@@ -56,6 +56,8 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
         return render::run(*args);
     }
     let credentials = args.settings.read_credentials()?;
+    #[cfg(feature = "aws")]
+    check_bucket(&args.settings).await?;
     let installation = find(context, args.namespace).await?;
     let wait = (!args.no_wait).then_some(args.timeout);
     let installed = installation
@@ -70,4 +72,19 @@ pub async fn find(context: &Context, namespace: Option<String>) -> Result<Instal
     let (cluster, name) = context.connect().await?;
     output::note(format_args!("Using {name}"));
     Installation::find(cluster, namespace, output::note).await
+}
+
+#[cfg(feature = "aws")]
+async fn check_bucket(settings: &Settings) -> Result<()> {
+    let Some((name, region)) = settings
+        .oidc_bucket
+        .clone()
+        .zip(settings.oidc_region.clone())
+    else {
+        return Ok(());
+    };
+    let aws =
+        hostel_aws::Aws::from_environment(&region, settings.oidc_credentials.as_deref()).await;
+    let outcome = hostel_aws::IssuerBucket { name, region }.check(&aws).await;
+    super::create::aws::checks::unless_unknown("The bucket", outcome)
 }

@@ -135,7 +135,7 @@ fn elsewhere() -> Vec<Step> {
             "hostel/tests/e2e/scaling/mod.rs: simulated_gpus_serve_the_walk_through_and_instascales_examples",
         )),
         on("docs/guides/rotation.md", "hostel rotate").not_run(DoneBy("hostel/tests/e2e/team/rotation.rs: every_credential_is_rotated_while_the_operator_crashes")),
-on("docs/guides/aws.md", "hostel create cluster aws").not_run(AWS_CLUSTER),
+on("docs/guides/aws.md", "hostel create bucket aws").not_run(AWS_CLUSTER),
         on("docs/guides/aws.md", "\"Statement\"").not_run(DoneBy("aws/tests/it: the_documented_policy_is_exactly_what_is_called")),
         on("docs/guides/bring-your-own-nodes.md", "hostel node join").not_run(DoneBy(
             "hostel/tests/e2e/own_machine.rs: an_invited_machine_joins_runs_pods_and_goes_with_its_pool",

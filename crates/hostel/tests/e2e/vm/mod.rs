@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use crate::harness::{Cluster, Host, block_on};
 
 /// An emulated machine takes minutes for each boot.
-async fn slowly<T, F: Future<Output = Option<T>>>(what: &str, probe: impl FnMut() -> F) -> T {
+pub async fn slowly<T, F: Future<Output = Option<T>>>(what: &str, probe: impl FnMut() -> F) -> T {
     let began = std::time::Instant::now();
     let answer = within(Duration::from_mins(30), what, probe).await;
     eprintln!("waited {} s for {what}", began.elapsed().as_secs());
@@ -23,7 +23,7 @@ async fn slowly<T, F: Future<Output = Option<T>>>(what: &str, probe: impl FnMut(
 }
 
 /// The image is assembled first, since the test itself cannot reach Debian.
-fn with_vms(test: impl AsyncFnOnce(&Host) + Send) {
+pub fn with_vms(test: impl AsyncFnOnce(&Host) + Send) {
     if hostel_testkit::require_root() {
         let toolchain = Toolchain::from_env().unwrap();
         toolchain.vm_programs().unwrap();

@@ -11,8 +11,8 @@ use hostel_reconcile::{Connection, Filter, ObjectKey};
 use k8s_openapi::api::core::v1::Namespace;
 use serde::Serialize;
 
-use super::ClusterFlags;
 use super::resources::{Foreseen, HOW_TO_GO_ON, show_progress};
+use super::{ClusterFlags, checks};
 use crate::commands::create::cluster::Flags;
 use crate::commands::create::submit::Created;
 use crate::context::Context;
@@ -112,6 +112,8 @@ pub async fn create_cluster(shared: Flags, flags: ClusterFlags, context: &Contex
             let request = iam::Request {
                 infra_id: infra_id.clone(),
                 issuer,
+                vpc: None,
+                ecr_pull: flags.workers.ecr_pull,
                 tags,
             };
             request.check()?;
@@ -155,20 +157,25 @@ pub async fn create_cluster(shared: Flags, flags: ClusterFlags, context: &Contex
             .await
             .map(|plan| (plan.description.clone(), Some(plan)))?,
     };
-    let (identity, identity_plan) = match identity {
+    let (identity, roles) = match identity {
         Source::UserProvided(description) => (description, None),
-        Source::New(request) => request
-            .plan(aws, caller)
-            .await
-            .map(|plan| (plan.description.clone(), Some(plan)))?,
+        Source::New(mut request) => {
+            request.vpc = network_plan.is_none().then(|| network.vpc_id.clone());
+            let plan = request.clone().plan(aws, caller).await?;
+            preview.extend(plan.preview);
+            (plan.description, Some(request))
+        }
     };
     network_plan
         .iter()
         .for_each(|plan| preview.extend(plan.preview.clone()));
-    identity_plan
-        .iter()
-        .for_each(|plan| preview.extend(plan.preview.clone()));
+
     let draft = manifests(&network, &identity)?;
+    if network_plan.is_some() {
+        checks::of_control_plane(&management, context, &network, flags.private_control_plane)
+            .await?;
+    }
+    checks::of_account(aws, &draft).await?;
     submit.admit(&draft, &management, context).await?;
     if submit.dry_run {
         return submit.output.print(&DryRun {
@@ -177,21 +184,30 @@ pub async fn create_cluster(shared: Flags, flags: ClusterFlags, context: &Contex
         });
     }
 
-    let make_network = async {
-        match network_plan {
-            Some(plan) => plan.create(aws, &show_progress).await,
-            None => Ok(network),
+    let make = async {
+        let network = match network_plan {
+            Some(plan) => plan.create(aws, &show_progress).await?,
+            None => network,
+        };
+        // The roles come second, since they name the VPC and its subnets.
+        match roles {
+            Some(request) => {
+                let request = iam::Request {
+                    vpc: Some(network.vpc_id.clone()),
+                    ..request
+                };
+                request
+                    .plan(aws, caller)
+                    .await?
+                    .create(aws, &show_progress)
+                    .await?;
+            }
+            None => identity.adopt_network(aws, caller, &network.vpc_id).await?,
         }
-    };
-    let make_identity = async {
-        match identity_plan {
-            Some(plan) => plan.create(aws, &show_progress).await,
-            None => Ok(identity),
-        }
+        Ok::<_, hostel_aws::Error>(network)
     };
     output::note(format_args!("The infra ID is {infra_id}"));
-    let (network, identity) =
-        tokio::try_join!(make_network, make_identity).context(HOW_TO_GO_ON)?;
+    let network = make.await.context(HOW_TO_GO_ON)?;
     submit
         .send(&manifests(&network, &identity)?, &management)
         .await

@@ -2,6 +2,8 @@
 #![cfg_attr(not(feature = "aws"), allow(dead_code))]
 
 #[cfg(feature = "aws")]
+pub mod checks;
+#[cfg(feature = "aws")]
 mod cluster;
 pub mod nodes;
 #[cfg(feature = "aws")]
@@ -15,9 +17,11 @@ use std::path::PathBuf;
 pub use cluster::{create_cluster, default_infra_id, refuse_other_users};
 use ipnet::Ipv4Net;
 #[cfg(feature = "aws")]
-pub use resources::{create_iam, create_infra, show_progress};
+pub use resources::{create_bucket, create_iam, create_infra, show_progress};
 #[cfg(not(feature = "aws"))]
-pub use without_sdk::{create_cluster, refuse, refuse as create_iam, refuse as create_infra};
+pub use without_sdk::{
+    create_cluster, refuse, refuse as create_bucket, refuse as create_iam, refuse as create_infra,
+};
 
 use super::cluster::key_value;
 use super::dns_label;
@@ -41,12 +45,15 @@ pub struct Account {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Network")]
 pub struct Network {
-    /// A domain that has a public zone in Route 53
+    /// The domain that the cluster's names would lie below
     #[arg(long, value_parser = domain, value_name = "DOMAIN")]
     base_domain: Option<String>,
     /// What stands before the base domain in the private zone, or `none` [default: the cluster's name]
     #[arg(long, value_parser = domain, value_name = "PREFIX")]
     base_domain_prefix: Option<String>,
+    /// Also make HyperShift's two private DNS zones. Until you fill them, they hide the public names below them
+    #[arg(long, requires = "base_domain")]
+    private_zones: bool,
     /// Availability zones, separated by commas [default: the region's first]
     #[arg(long, value_delimiter = ',', value_parser = dns_label)]
     zones: Vec<String>,
@@ -76,6 +83,24 @@ pub struct Issuer {
 }
 
 #[derive(clap::Args)]
+pub struct Workers {
+    /// Let nodes pull images from ECR; --ecr-pull=false takes that away
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    ecr_pull: Option<bool>,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  hostel create bucket aws --name example-issuers --region eu-west-1")]
+pub struct BucketFlags {
+    /// The bucket's name, which no other AWS account may have taken
+    #[arg(long, value_parser = dns_label)]
+    name: String,
+    #[command(flatten)]
+    account: Account,
+}
+
+#[derive(clap::Args)]
 pub struct ExtraTags {
     /// Tags for every resource, separated by commas
     #[arg(long, value_delimiter = ',', value_parser = key_value, value_name = "KEY=VALUE")]
@@ -101,12 +126,9 @@ pub struct Described {
 }
 
 #[derive(clap::Args)]
-#[command(
-    mut_arg("base_domain", |arg| arg.required(true)),
-    after_help = "Examples:
-  hostel create infra aws --infra-id dev-1 --name dev --base-domain example.com --output-file infra.json
-  hostel create infra aws --infra-id dev-1 --base-domain example.com --region eu-west-1 --zones eu-west-1a,eu-west-1b --dry-run"
-)]
+#[command(after_help = "Examples:
+  hostel create infra aws --infra-id dev-1 --output-file infra.json
+  hostel create infra aws --infra-id dev-1 --region eu-west-1 --zones eu-west-1a,eu-west-1b --dry-run")]
 pub struct InfraFlags {
     /// The cluster's name, for its private DNS zones
     #[arg(long, default_value = "example", value_parser = dns_label)]
@@ -126,6 +148,11 @@ pub struct InfraFlags {
 pub struct IamFlags {
     #[command(flatten)]
     described: Described,
+    /// The VPC that the roles are held to [default: the one that has the infra ID's tag, or its nodes]
+    #[arg(long, value_parser = nodes::id("vpc-"), value_name = "ID")]
+    vpc_id: Option<String>,
+    #[command(flatten)]
+    workers: Workers,
     // HyperShift requires these three, for roles that only OpenShift has.
     #[arg(long = "public-zone-id", hide = true)]
     _public_zone: Option<String>,
@@ -141,18 +168,23 @@ pub struct IamFlags {
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  hostel create cluster aws --name prod --base-domain example.com --zones us-east-1a,us-east-1b --node-pool-replicas 2
+  hostel create cluster aws --name prod --zones us-east-1a,us-east-1b --node-pool-replicas 2
   hostel create cluster aws --name prod --infra-json infra.json --iam-json iam.json --render")]
 pub struct ClusterFlags {
     // HyperShift's other values would be a promise that the endpoints are private.
     #[arg(long = "endpoint-access", hide = true, value_parser = ["Public"])]
     _endpoint_access: Option<String>,
     /// Use the network that this description names, and create none
-    #[arg(long, conflicts_with_all = ["zones", "vpc_cidr", "single_nat_gateway", "public_only"], required_unless_present = "base_domain", value_name = "FILE")]
+    #[arg(long, conflicts_with_all = ["zones", "vpc_cidr", "single_nat_gateway", "public_only", "private_zones"], value_name = "FILE")]
     infra_json: Option<PathBuf>,
     /// Use the roles that this description names, and create none
-    #[arg(long, conflicts_with_all = ["bucket", "bucket_region", "oidc_issuer_url"], value_name = "FILE")]
+    #[arg(long, conflicts_with_all = ["bucket", "bucket_region", "oidc_issuer_url", "ecr_pull"], value_name = "FILE")]
     iam_json: Option<PathBuf>,
+    /// Go on although the control plane has a private address, because you will connect the new VPC to it
+    #[arg(long)]
+    private_control_plane: bool,
+    #[command(flatten)]
+    workers: Workers,
     /// The PEM private key of an issuer that you publish yourself
     #[arg(long, value_name = "FILE")]
     sa_token_issuer_private_key_path: Option<PathBuf>,

@@ -49,7 +49,9 @@ pub struct PoolFlags {
     securitygroup_id: Vec<String>,
 }
 
-fn id(prefix: &'static str) -> impl Fn(&str) -> Result<String, String> + Clone + Send + Sync {
+pub(super) fn id(
+    prefix: &'static str,
+) -> impl Fn(&str) -> Result<String, String> + Clone + Send + Sync {
     move |text| {
         let checked = super::dns_label(text)
             .ok()

@@ -1,4 +1,4 @@
-//! `create infra aws` and `create iam aws`.
+//! `create bucket aws`, `create infra aws` and `create iam aws`.
 
 use std::fmt;
 use std::io::Write;
@@ -8,13 +8,13 @@ use anyhow::{Context as _, Result, bail, ensure};
 use hostel_aws::iam::IssuerSource;
 use hostel_aws::roles::BUCKET_CONFIG_MAP;
 use hostel_aws::tags::Tags;
-use hostel_aws::{Aws, Caller, Preview, iam, infra};
+use hostel_aws::{Aws, Caller, IssuerBucket, Preview, iam, infra};
 use hostel_reconcile::Connection;
 use hostel_reconcile::one_line;
 use k8s_openapi::api::core::v1::ConfigMap;
 use serde::Serialize;
 
-use super::{Account, Described, ExtraTags, IamFlags, InfraFlags, Issuer, Network};
+use super::{Account, BucketFlags, Described, ExtraTags, IamFlags, InfraFlags, Issuer, Network};
 use crate::context::{Context, Intent};
 use crate::output;
 
@@ -90,6 +90,7 @@ impl Network {
             tags,
             single_nat_gateway: self.single_nat_gateway,
             public_only: self.public_only,
+            private_zones: self.private_zones,
         };
         request.check()?;
         Ok(request)
@@ -131,6 +132,20 @@ impl Issuer {
     }
 }
 
+pub async fn create_bucket(BucketFlags { name, account }: BucketFlags, _: &Context) -> Result<()> {
+    let bucket = IssuerBucket {
+        name,
+        region: account.region(None)?,
+    };
+    let (aws, caller) = account.connect(&bucket.region).await?;
+    bucket.create(&aws, &caller).await?;
+    let flag = "--oidc-storage-provider-s3";
+    output::print(format_args!(
+        "The bucket is ready. Give `hostel install` {flag}-bucket-name {} {flag}-region {}",
+        bucket.name, bucket.region
+    ))
+}
+
 pub async fn create_infra(flags: InfraFlags, _: &Context) -> Result<()> {
     let described = &flags.described;
     let request = flags
@@ -160,11 +175,18 @@ pub async fn create_iam(flags: IamFlags, context: &Context) -> Result<()> {
     let request = iam::Request {
         infra_id: described.infra_id.clone(),
         issuer,
+        vpc: flags.vpc_id.clone(),
+        ecr_pull: flags.workers.ecr_pull,
         tags: described.tags.get()?,
     };
     request.check()?;
     let (aws, caller) = flags.account.connect(&flags.account.region(None)?).await?;
     let plan = request.plan(&aws, &caller).await?;
+    if !plan.has_network() {
+        output::note(
+            "This infra ID has no VPC yet, so the roles can launch nothing until `create cluster aws` or a rerun with --vpc-id gives them one.",
+        );
+    }
     described
         .carry_out(plan.preview.clone(), plan.create(&aws, &show_progress))
         .await

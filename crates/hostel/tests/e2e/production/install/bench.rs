@@ -23,6 +23,8 @@ pub fn hostel() -> Command {
     let mut command = Command::new(program_under_test());
     command.env_clear().kill_on_drop(true);
     command.env("AWS_EC2_METADATA_DISABLED", "true");
+    // Nothing listens there, so `install` finds that it cannot check its bucket.
+    command.env("AWS_ENDPOINT_URL", "http://127.0.0.1:1");
     command
 }
 
