@@ -36,7 +36,7 @@ FROM ${BASE}
 # The Ignition server hands these to EC2 machines.
 ARG NODE_PACKAGES="busybox-static nftables"
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates ${NODE_PACKAGES} \
+    && apt-get install --yes --no-install-recommends ca-certificates tzdata ${NODE_PACKAGES} \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=containerd /programs/ /usr/local/bin/
 COPY LICENSE /usr/share/doc/hostel/LICENSE

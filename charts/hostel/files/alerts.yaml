@@ -41,3 +41,20 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Pool {{ $labels.namespace }}/{{ $labels.name }} has been deleting for over an hour.
+      - alert: HostelBackupFailing
+        expr: hostel_backup_failing == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Backups of cluster {{ $labels.namespace }}/{{ $labels.name }} fail. `hostel status` says why.
+      - alert: HostelBackupOverdue
+        expr: time() - hostel_backup_due_timestamp_seconds > 3600
+        labels: {severity: critical}
+        annotations:
+          summary: The backup of cluster {{ $labels.namespace }}/{{ $labels.name }} has been due for over an hour.
+      - alert: HostelUpgradeHalted
+        expr: hostel_upgrade_failed == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The upgrade of cluster {{ $labels.namespace }}/{{ $labels.name }} has failed, and halts the waves after it.

@@ -20,6 +20,7 @@ operator:
         resourceNames:
           - hostedclusters.hypershift.openshift.io
           - nodepools.hypershift.openshift.io
+          - clusterpolicies.hostel.dev
           - machinedeployments.cluster.x-k8s.io
           - machinehealthchecks.cluster.x-k8s.io
           - machines.cluster.x-k8s.io
@@ -38,6 +39,10 @@ operator:
         resourceNames: [capacitypolicies.hostel.dev]
         verbs: [create, patch]
 
+  - controllers: [control-plane, nodepool]
+    rules:
+      - {apiGroups: [hostel.dev], resources: [clusterpolicies], verbs: [list, watch]}
+
   - controllers: [control-plane]
     rules:
       - {apiGroups: [hypershift.openshift.io], resources: [hostedclusters, hostedclusters/status, nodepools/status], verbs: [patch]}
@@ -55,6 +60,11 @@ operator:
       # A deleted cluster takes along the machines of pools that were forced out.
       - {apiGroups: [cluster.x-k8s.io], resources: [machinedeployments, machinesets], verbs: [list, patch, delete]}
       - {apiGroups: [cluster.x-k8s.io], resources: [machines], verbs: [list, watch, delete]}
+      # A sleeping cluster's Service leads to the operator.
+      - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch, create, patch, delete]}
+      # Backups read etcd, and every kind of machine.
+      - {apiGroups: [""], resources: [pods/portforward], verbs: [get, create]}
+      - {apiGroups: [infrastructure.hostel.dev], resources: [localmachines, localmachinetemplates, usermachines], verbs: [list]}
       # On AWS: the shapes of instance types, and tags.
       - {apiGroups: [hostel.dev], resources: [capacitypolicies], verbs: [list, watch]}
       - {apiGroups: [infrastructure.cluster.x-k8s.io], resources: [awsmachines], verbs: [list, watch, patch]}

@@ -11,7 +11,7 @@ use crate::{
     common::conditions,
     node_model::Declared,
     node_pool::{Arch, TaintEffect},
-    schema::{DNS_LABEL, LABEL_VALUE, Rules, rules},
+    schema::{DNS_LABEL, LABEL_VALUE, duration_of_at_least, rules},
     shapes::Shape,
 };
 
@@ -64,11 +64,11 @@ pub struct CapacityPolicySpec {
     pub max_nodes: i32,
     /// How long a workload's nodes may take to be ready before all are released.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(transform = duration("15m", "1s"))]
+    #[schemars(transform = duration_of_at_least("1s").default_to("15m"))]
     pub provision_timeout: Option<String>,
     /// How long released nodes stay, for their pods' logs and for the next workload.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(transform = duration("2m", "0s"))]
+    #[schemars(transform = duration_of_at_least("0s").default_to("2m"))]
     pub keep_warm: Option<String>,
     /// How nodes are kept for their workload: NoSchedule or PreferNoSchedule.
     #[serde(default)]
@@ -86,13 +86,6 @@ pub struct OfferedZone {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(transform = rules().max_length(255).pattern("^subnet-"))]
     pub subnet: Option<String>,
-}
-
-fn duration(default: &str, least: &str) -> Rules {
-    rules().default_to(default).max_length(40).rule(
-        &format!("self.matches('^(0|([0-9]{{1,6}}([.][0-9]+)?(ms|s|m|h))+)$') && duration(self) >= duration('{least}') && duration(self) <= duration('720h')"),
-        &format!("must be a duration such as 90s, 10m or 1h30m, from {least} to 720h"),
-    )
 }
 
 /// An instance type's hardware.

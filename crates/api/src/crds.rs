@@ -7,11 +7,16 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::{
 use kube::CustomResourceExt;
 
 use crate::{aws_machine, capi, hosted_cluster::HostedCluster, infra, node_pool::NodePool};
-use crate::{capacity_policy::CapacityPolicy, numa, tuned};
+use crate::{capacity_policy::CapacityPolicy, cluster_policy::ClusterPolicy, numa, tuned};
 
 /// The definitions that a management cluster needs.
 pub fn management() -> Vec<CustomResourceDefinition> {
-    let mut crds = vec![hosted_cluster(), node_pool(), capacity_policy()];
+    let mut crds = vec![
+        hosted_cluster(),
+        node_pool(),
+        capacity_policy(),
+        cluster_policy(),
+    ];
     crds.extend(capi::crds());
     let providers = infra::crds()
         .into_iter()
@@ -68,6 +73,15 @@ pub fn capacity_policy() -> CustomResourceDefinition {
         "metadata.name must have at most 63 characters, because it becomes a label of pools",
     );
     generate::<CapacityPolicy>(columns, Some(name))
+}
+
+pub fn cluster_policy() -> CustomResourceDefinition {
+    let columns = vec![
+        column("Backup", "string", ".spec.backup.schedule"),
+        column("Wave", "integer", ".spec.upgrade.maxConcurrent"),
+        column("Sleep", "string", ".spec.sleep.afterIdle"),
+    ];
+    generate::<ClusterPolicy>(columns, None)
 }
 
 pub fn hosted_cluster() -> CustomResourceDefinition {

@@ -20,6 +20,7 @@ pub mod version;
 pub mod aws_machine;
 pub mod capacity_policy;
 pub mod capi;
+pub mod cluster_policy;
 pub mod common;
 pub mod crds;
 pub mod hosted_cluster;

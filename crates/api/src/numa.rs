@@ -380,6 +380,23 @@ pub struct Cost {
     pub value: i64,
 }
 
+impl ZoneResource {
+    /// Its capacity, what is allocatable and what is available, as counts or bytes.
+    pub fn units(&self) -> [u64; 3] {
+        [&self.capacity, &self.allocatable, &self.available].map(|amount| match amount {
+            IntOrString::Int(number) => u64::try_from(*number).unwrap_or_default(),
+            IntOrString::String(text) => text
+                .parse()
+                .map(crate::quantity::Quantity::units)
+                .unwrap_or_default(),
+        })
+    }
+
+    pub fn is_in_bytes(name: &str) -> bool {
+        name == "memory" || name.starts_with("hugepages-")
+    }
+}
+
 /// The quantities of one resource in a zone.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ZoneResource {

@@ -15,6 +15,13 @@ pub(crate) fn rules() -> Rules {
     Rules::default()
 }
 
+pub(crate) fn duration_of_at_least(least: &str) -> Rules {
+    rules().max_length(40).rule(
+        &format!("self.matches('^(0|([0-9]{{1,6}}([.][0-9]+)?(ms|s|m|h))+)$') && duration(self) >= duration('{least}') && duration(self) <= duration('720h')"),
+        &format!("must be a duration such as 90s, 10m or 1h30m, from {least} to 720h"),
+    )
+}
+
 /// Keywords and CEL rules to add to a schema.
 #[derive(Default)]
 pub(crate) struct Rules {

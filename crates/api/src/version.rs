@@ -29,15 +29,18 @@ impl KubeVersion {
         }
     }
 
-    /// Whether the Kubernetes project had stopped patching this minor version by `today`.
-    pub fn has_ended(self, today: Date) -> bool {
+    /// The last day on which the Kubernetes project patches this minor version, for those still to end.
+    pub fn end_of_life(self) -> Option<Date> {
         match self.minor {
-            ..=34 => true,
-            35 => today > date(2027, 2, 28),
-            36 => today > date(2027, 6, 28),
-            37 => today > date(2027, 10, 28),
-            _ => false,
+            35 => Some(date(2027, 2, 28)),
+            36 => Some(date(2027, 6, 28)),
+            37 => Some(date(2027, 10, 28)),
+            _ => None,
         }
+    }
+
+    pub fn has_ended(self, today: Date) -> bool {
+        self.minor <= 34 || self.end_of_life().is_some_and(|end| today > end)
     }
 }
 

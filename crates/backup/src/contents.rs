@@ -7,6 +7,7 @@ use anyhow::{Context as _, Result, ensure};
 use hostel_api::{
     capacity_policy::CapacityPolicy,
     capi::{Machine, MachineDeployment, MachineSet},
+    cluster_policy::ClusterPolicy,
     common::referenced_name,
     hosted_cluster::HostedCluster,
     keys,
@@ -50,10 +51,11 @@ pub fn kind<K: Object>() -> ApiResource {
 }
 
 /// The kinds beside the HostedCluster. Pools come after their inputs.
-fn users_kinds() -> [ApiResource; 4] {
+fn users_kinds() -> [ApiResource; 5] {
     [
         kind::<Secret>(),
         kind::<ConfigMap>(),
+        kind::<ClusterPolicy>(),
         kind::<CapacityPolicy>(),
         kind::<NodePool>(),
     ]
@@ -98,8 +100,19 @@ pub async fn list(
 
 pub async fn collect(management: &Connection, cluster: &HostedCluster) -> Result<Vec<Value>> {
     let key = ObjectKey::of(cluster);
-    let mut items = list(management, kind::<HostedCluster>(), &key.namespace).await?;
-    items.retain(|item| item.object.name_any() == key.name);
+    let own = api(management, &kind::<HostedCluster>(), &key.namespace)
+        .get(&key.name)
+        .await;
+    let mut items = vec![Item::new(
+        &kind::<HostedCluster>(),
+        own.with_context(|| format!("cannot read cluster {key}"))?,
+    )];
+    let mut policies = list(management, kind::<ClusterPolicy>(), &key.namespace).await?;
+    policies.retain(|it| {
+        it.parse()
+            .is_ok_and(|it: ClusterPolicy| it.spec.selector.matches(cluster.labels()))
+    });
+    items.extend(policies);
     for kind in [kind::<CapacityPolicy>(), kind::<NodePool>()] {
         let mut found = list(management, kind, &key.namespace).await?;
         found.retain(|item| item.object.data["spec"]["clusterName"] == key.name);

@@ -1,21 +1,31 @@
 //! Backup and restore of a hosted cluster: its etcd, its keys, and its objects in the management cluster.
 
+mod catalog;
 mod contents;
+mod controller;
+mod encryption;
+mod file;
 #[doc(hidden)]
 pub mod fuzzing;
 mod plane;
 mod restore;
 mod save;
+mod schedule;
+mod store;
 
-use std::{fmt, path::Path};
+use std::fmt;
 
 use hostel_control_plane::store::archive::{Backup, Manifest};
 use hostel_reconcile::one_line;
 use serde::Serialize;
 
 pub use self::{
-    restore::{Options, Restored, Verified},
-    save::{Target, back_up},
+    catalog::TIME_FORMAT,
+    controller::run,
+    encryption::{Identities, recipient},
+    restore::{Options, Restored, Stored, Verified},
+    save::{Request, Target},
+    store::Store,
 };
 
 /// What `backup` and `restore` say about a file.
@@ -31,9 +41,9 @@ pub struct Summary {
 }
 
 impl Summary {
-    pub(crate) fn new(file: &Path, backup: &Backup) -> Self {
+    pub(crate) fn new(file: String, backup: &Backup) -> Self {
         Self {
-            file: file.display().to_string(),
+            file,
             manifest: backup.manifest.clone(),
             etcd_keys: backup.records,
             management_objects: backup.objects.len(),

@@ -60,7 +60,8 @@ impl<'a> Plane<'a> {
         );
         let deleted = live.and_then(|it| it.metadata.deletion_timestamp);
         ensure!(
-            deleted.is_none() && cluster.metadata.deletion_timestamp.is_none(),
+            deleted.is_none()
+                && (cluster.metadata.deletion_timestamp.is_none() || cluster.awaits_final_backup()),
             "cluster {key} is being deleted"
         );
         Ok(Self {

@@ -144,7 +144,7 @@ impl Keys {
     }
 
     /// Each certificate's name, and its end in seconds since the epoch.
-    pub(crate) fn expiries(&self) -> impl Iterator<Item = (&str, i64)> {
+    pub fn expiries(&self) -> impl Iterator<Item = (&str, i64)> {
         let names = self.entries.keys().filter_map(|it| it.strip_suffix(".crt"));
         names.filter_map(|name| Some((name, self.credential(name).expiry()?)))
     }

@@ -27,7 +27,9 @@ mod released;
 mod restarts;
 mod runtime;
 mod settings;
+mod sleep;
 pub mod store;
+pub mod waves;
 
 pub use advice::advise;
 pub use api_server::{becomes_ready, install_crds};
@@ -47,5 +49,6 @@ pub use runtime::{
     RuntimeError, Site, StoredData, Verdict, refusal_in,
 };
 pub use settings::{PodNetwork, Settings};
+pub use sleep::WAKER_SOURCE;
 
 const CONTROLLER: &str = "control-plane";

@@ -29,8 +29,11 @@ pub trait Environment {
     ) -> Result<ComponentState, RuntimeError>;
     async fn try_out(&self, plane: &Plane, component: &Component) -> Result<Verdict, RuntimeError>;
     async fn renew(&self, plane: &Plane, keys: &Keys) -> Result<(), RuntimeError>;
-    /// Returns whether they have all ended.
-    async fn stop_clients(&self, plane: &str) -> Result<bool, RuntimeError>;
+    /// Stops `first` and the roles after it. Returns whether they have all ended.
+    async fn stop_from(&self, plane: &str, first: Role) -> Result<bool, RuntimeError>;
+    async fn hold_requests(&self, desired: &Desired) -> Result<(), RuntimeError>;
+    /// Once the API server `takes_over`, connections go to it directly again.
+    async fn release_requests(&self, plane: &Plane, takes_over: bool) -> Result<(), RuntimeError>;
     async fn has_data(&self, plane: &str) -> Result<bool, RuntimeError>;
     async fn remove(&self, plane: &str) -> Result<(), RuntimeError>;
     fn maintain_etcd(&self, desired: &Desired);
@@ -128,6 +131,18 @@ impl<S: Server, E: Environment> Reconcile<'_, S, E> {
                 return Ok(Ended::Waits(HEALTH_INTERVAL));
             }
         }
+        if let Some(write) = planner::sleep::transition(self.observed, self.environment.now()) {
+            return self.write(write).await;
+        }
+        if self.observed.cluster.has_moved() {
+            let plane = objects::plane_name(&self.observed.cluster);
+            return Ok(Ended::Waits(
+                match self.environment.stop_from(&plane, Role::Etcd).await {
+                    Ok(true) => planner::RESTING_INTERVAL,
+                    _ => HEALTH_INTERVAL,
+                },
+            ));
+        }
         match self.bring_up().await {
             Ok(Some(ended)) => return Ok(ended),
             Ok(None) => {}
@@ -180,8 +195,15 @@ impl<S: Server, E: Environment> Reconcile<'_, S, E> {
         loop {
             let progress = &mut self.progress;
             match desired.next_step(progress) {
-                Step::StopClients => {
-                    progress.clients_have_ended = environment.stop_clients(&plane.name).await?
+                Step::StopFrom(role) => {
+                    progress.have_ended = environment.stop_from(&plane.name, role).await?
+                }
+                Step::HoldRequests => environment.hold_requests(desired).await?,
+                Step::ReleaseRequests => {
+                    let takes_over = progress
+                        .components
+                        .contains(&(Role::ApiServer, ComponentState::Running));
+                    environment.release_requests(plane, takes_over).await?;
                 }
                 Step::Run(role) => {
                     for component in &desired.components {

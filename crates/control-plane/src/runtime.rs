@@ -10,6 +10,7 @@ use std::{
 use async_trait::async_trait;
 use hostel_api::version::KubeVersion;
 use ipnet::Ipv4Net;
+use tokio::net::TcpListener;
 
 use crate::{Files, Keys, Plane, keys::ETCD_CA};
 
@@ -387,6 +388,15 @@ pub trait Runtime: Send + Sync {
 
     /// Stops every copy and keeps its data. Returns whether they have all ended.
     async fn stop(&self, plane: &str, role: Role) -> Result<bool, RuntimeError>;
+
+    /// A socket for the connections to the plane's API server, for while that does not run.
+    async fn listen_in_place(&self, plane: &Plane) -> Result<TcpListener, RuntimeError>;
+
+    /// Leads those connections to that socket's `port` too, or with `None` no longer.
+    async fn divert(&self, plane: &Plane, port: Option<u16>) -> Result<(), RuntimeError>;
+
+    /// Where each copy of the API server listens, ready or not.
+    fn api_servers(&self, plane: &str) -> Vec<SocketAddr>;
 
     /// Stops all components and deletes their data.
     async fn remove(&self, plane: &str) -> Result<(), RuntimeError>;

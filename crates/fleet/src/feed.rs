@@ -1,6 +1,6 @@
 //! An overview that follows the management cluster.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Result, bail};
 use hostel_api::{capi::Machine, hosted_cluster::HostedCluster, node_pool::NodePool};
@@ -43,6 +43,24 @@ impl Feed {
         let mut unreadable = self.clusters.all_malformed().into_iter();
         !self.clusters.of_plane(plane).is_empty()
             || unreadable.any(|it| plane_of(&ObjectKey::from_meta(&it.metadata)) == plane)
+    }
+
+    pub fn cluster(&self, key: &ObjectKey) -> Option<Arc<HostedCluster>> {
+        self.clusters.find(key)
+    }
+
+    pub fn pool(&self, key: &ObjectKey) -> Option<Arc<NodePool>> {
+        self.pools.find(key)
+    }
+
+    /// Calls `notify` whenever the overview may have changed.
+    pub fn on_change(&self, notify: impl Fn() + Clone + Send + Sync + 'static) {
+        let (for_pools, for_machines) = (notify.clone(), notify.clone());
+        self.clusters.on_touch(move |_| notify());
+        self.pools.on_touch(move |_| for_pools());
+        if let Some(machines) = &self.machines {
+            machines.on_touch(move |_| for_machines());
+        }
     }
 
     pub fn is_live(&self) -> bool {

@@ -1,14 +1,21 @@
 //! What the management cluster's objects say about themselves, boiled down to a state and what each waits for.
 
+mod dump;
 mod feed;
 pub mod logs;
+mod plane_logs;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use hostel_api::capi::{self, AddressType, Machine};
 use hostel_api::conditions::{self, Condition};
-use hostel_api::hosted_cluster::{HostedCluster, recovery};
+use hostel_api::hosted_cluster::{
+    HostedCluster,
+    policies::{BackupStatus, FINAL_BACKUP, UpgradeState, UpgradeStatus, WAITING_FOR_WAVE},
+    recovery,
+    sleep::{ASLEEP, SleepState, SleepStatus},
+};
 use hostel_api::keys;
 use hostel_api::node_pool::{AutoScaling, NodePool, PlatformType};
 use hostel_api::version::Release;
@@ -18,7 +25,11 @@ use jiff::{Timestamp, tz::TimeZone};
 use kube::api::ObjectMeta;
 use serde::Serialize;
 
-pub use self::feed::{Feed, Look, watch};
+pub use self::{
+    dump::{Dump, connect},
+    feed::{Feed, Look, watch},
+    plane_logs::{AUDIT, PlaneLogs},
+};
 
 const NOT_SEEN: &str = "waiting for the operator";
 /// When one of these is False, only the user can help.
@@ -51,6 +62,9 @@ const WARNINGS: &[(&str, &str)] = &[
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub enum State {
     Ready,
+    Asleep,
+    /// For its wave.
+    Waiting,
     Pending,
     Updating,
     Degraded,
@@ -82,6 +96,9 @@ pub struct ClusterView {
     pub platform: PlatformType,
     pub version: Option<String>,
     pub endpoint: Option<String>,
+    pub sleep: Option<SleepStatus>,
+    pub backup: Option<BackupStatus>,
+    pub upgrade: Option<UpgradeStatus>,
     pub pools: Vec<PoolView>,
 }
 
@@ -92,6 +109,8 @@ pub struct PoolView {
     pub standing: Standing,
     pub version: Option<String>,
     pub simulated: bool,
+    #[serde(skip)]
+    pub makes_machines: bool,
     pub replicas: Option<i32>,
     pub auto_scaling: Option<AutoScaling>,
     pub ready_replicas: i32,
@@ -115,6 +134,8 @@ pub struct MachineView {
     pub standing: Standing,
     pub node: Option<String>,
     pub address: Option<String>,
+    /// The revision that it booted from.
+    pub revision: Option<String>,
     pub version: Option<String>,
 }
 
@@ -224,10 +245,20 @@ impl Overview {
                     .push(machine_view(machine));
             }
         }
+        let asleep = clusters
+            .iter()
+            .filter(|it| it.sleep_state() == SleepState::Asleep);
+        let asleep = BTreeSet::from_iter(asleep.map(|it| ObjectKey::of(&**it)));
         let mut pools_of: BTreeMap<ObjectKey, Vec<PoolView>> = BTreeMap::new();
         for pool in pools {
             let key = ObjectKey::of(&**pool);
-            let view = pool_view(pool, machines_of.remove(&key).unwrap_or_default());
+            let mut view = pool_view(pool, machines_of.remove(&key).unwrap_or_default());
+            if asleep.contains(&ObjectKey::new(&key.namespace, &pool.spec.cluster_name))
+                && view.machines.is_empty()
+                && matches!(view.standing.state, State::Ready | State::Pending)
+            {
+                (view.standing.state, view.standing.waiting_for) = (State::Asleep, None);
+            }
             pools_of
                 .entry(ObjectKey::new(key.namespace, &pool.spec.cluster_name))
                 .or_default()
@@ -307,9 +338,10 @@ fn cluster_view(cluster: &HostedCluster, pools: Vec<PoolView>) -> ClusterView {
             .map(|why| (State::Degraded, why));
         degraded.or_else(|| Some((State::Updating, reported.when("Progressing", "True")?)))
     });
-    if cluster.data_loss().is_some() && standing.state == State::Pending {
+    if (cluster.data_loss().is_some() || cluster.has_moved()) && standing.state == State::Pending {
         standing.state = State::Blocked;
     }
+    add_policies(&mut standing, cluster);
     // A local cluster runs the pinned packages, for which there is nothing later.
     if let Ok(Release { version, .. }) = cluster.spec.release.image.parse()
         && version.has_ended(TimeZone::UTC.to_datetime(Timestamp::now()).date())
@@ -322,6 +354,9 @@ fn cluster_view(cluster: &HostedCluster, pools: Vec<PoolView>) -> ClusterView {
     ClusterView {
         standing,
         platform: cluster.spec.platform.type_,
+        sleep: status.sleep,
+        backup: status.backup,
+        upgrade: status.upgrade,
         version: status
             .version
             .as_ref()
@@ -331,6 +366,66 @@ fn cluster_view(cluster: &HostedCluster, pools: Vec<PoolView>) -> ClusterView {
             .map(|at| format!("https://{}:{}", at.host, at.port)),
         pools,
     }
+}
+
+/// What sleep, waves and backups make of a cluster's standing.
+fn add_policies(standing: &mut Standing, cluster: &HostedCluster) {
+    let available = cluster
+        .status
+        .as_ref()
+        .and_then(|it| conditions::find(&it.conditions, "Available"));
+    let sleep = match (cluster.sleep_state(), standing.state) {
+        (SleepState::Asleep, State::Pending) if available.is_some_and(|it| it.reason == ASLEEP) => {
+            Some((State::Asleep, "a request or `hostel wake` wakes it"))
+        }
+        (SleepState::Asleep, State::Ready) => Some((
+            State::Updating,
+            "its control plane runs for an upgrade or a rotation",
+        )),
+        (SleepState::Draining, State::Ready) => {
+            Some((State::Updating, "its nodes are being removed for sleep"))
+        }
+        (SleepState::Waking, State::Ready | State::Pending)
+            if available.is_some_and(|it| it.reason == ASLEEP || it.status == "True") =>
+        {
+            Some((State::Pending, "it is waking"))
+        }
+        _ => None,
+    };
+    if let Some((state, why)) = sleep {
+        (standing.state, standing.waiting_for) = (state, Some(why.to_owned()));
+    }
+    if let Some(upgrade) = cluster.upgrade() {
+        let words = format!("upgrade in wave {}: {}", upgrade.wave, upgrade.message);
+        match (upgrade.state, standing.state) {
+            (UpgradeState::Waiting, State::Ready) => {
+                (standing.state, standing.waiting_for) = (State::Waiting, Some(words))
+            }
+            (UpgradeState::Failed, State::Ready) => {
+                (standing.state, standing.waiting_for) = (State::Degraded, Some(words))
+            }
+            (_, State::Ready) => {
+                (standing.state, standing.waiting_for) = (State::Updating, Some(words))
+            }
+            (UpgradeState::Failed, _) => standing
+                .warnings
+                .push("its upgrade has failed, and halts the later waves".to_owned()),
+            _ => {}
+        }
+    }
+    if standing.state == State::Deleting && cluster.awaits_final_backup() {
+        standing.waiting_for = Some(format!(
+            "waiting for its final backup; the annotation {FINAL_BACKUP}=false gives that up"
+        ));
+    }
+    let failure = cluster.backup().and_then(|it| it.failure.as_ref());
+    let refusal = cluster.sleep().and_then(|it| it.refusal.as_ref());
+    standing
+        .warnings
+        .extend(failure.map(|why| format!("the last backup failed: {why}")));
+    standing
+        .warnings
+        .extend(refusal.map(|why| format!("it was not put to sleep: {why}")));
 }
 
 /// Stands for a pool that was forced out without its machines.
@@ -353,6 +448,7 @@ fn abandoned_view(pool: ObjectKey, machines: Vec<MachineView>) -> PoolView {
         },
         version: None,
         simulated: false,
+        makes_machines: true,
         replicas: i32::try_from(machines.len()).ok(),
         auto_scaling: None,
         ready_replicas: i32::try_from(ready.count()).unwrap_or(i32::MAX),
@@ -368,7 +464,7 @@ fn pool_view(pool: &NodePool, machines: Vec<MachineView>) -> PoolView {
         meta: &pool.metadata,
         conditions: &status.conditions,
     };
-    let standing = reported.standing("Ready", || {
+    let mut standing = reported.standing("Ready", || {
         let updates = [
             "UpdatingVersion",
             "UpdatingConfig",
@@ -389,6 +485,12 @@ fn pool_view(pool: &NodePool, machines: Vec<MachineView>) -> PoolView {
             )
         }))
     });
+    let hold = conditions::find(&status.conditions, "RolloutBlocked")
+        .filter(|it| it.reason == WAITING_FOR_WAVE);
+    if let Some(hold) = hold.filter(|_| standing.state == State::Ready) {
+        standing.warnings.retain(|it| *it != hold.message);
+        (standing.state, standing.waiting_for) = (State::Waiting, Some(hold.message.clone()));
+    }
     let (workload, warm_since) = match Claim::from_labels(&pool.spec.node_labels) {
         Some(Claim::Held(holder)) => {
             let workload = WorkloadView {
@@ -405,6 +507,7 @@ fn pool_view(pool: &NodePool, machines: Vec<MachineView>) -> PoolView {
         standing,
         workload,
         warm_since,
+        makes_machines: pool.platform().makes_machines(),
         version: status.version,
         simulated: pool
             .spec
@@ -432,6 +535,19 @@ fn machine_view(machine: &Machine) -> MachineView {
     MachineView {
         standing: reported.standing(capi::condition::READY, || None),
         node: machine.node_name().map(str::to_owned),
+        revision: machine
+            .spec
+            .bootstrap
+            .data_secret_name
+            .as_ref()
+            .and_then(|it| {
+                Some(
+                    it.strip_prefix("user-data-")?
+                        .rsplit_once('-')?
+                        .1
+                        .to_owned(),
+                )
+            }),
         address: internal.map(|address| address.address.clone()),
         version: status.and_then(|status| Some(status.node_info.as_ref()?.kubelet_version.clone())),
     }

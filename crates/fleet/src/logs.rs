@@ -84,6 +84,24 @@ impl Source {
         Self::Files(files)
     }
 
+    /// The last `lines` lines.
+    pub async fn tail(&self, lines: usize) -> Result<String> {
+        let text = std::cell::RefCell::new(String::new());
+        let add = |line: &str| {
+            text.borrow_mut().extend([line, "\n"]);
+            Ok(())
+        };
+        self.read(
+            Extent {
+                tail: Some(lines),
+                follows: false,
+            },
+            &add,
+        )
+        .await?;
+        Ok(text.into_inner())
+    }
+
     pub async fn read(&self, extent: Extent, print: &dyn Fn(&str) -> io::Result<()>) -> Result<()> {
         let mut output = Output {
             held: VecDeque::new(),

@@ -46,7 +46,7 @@ pub struct Options {
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Controller {
-    /// HostedClusters: their keys, components and add-ons
+    /// HostedClusters: their keys, components and add-ons; sleep, backups and waves
     ControlPlane,
     /// NodePools: their revisions, tokens and Cluster API objects
     Nodepool,

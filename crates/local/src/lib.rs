@@ -12,6 +12,7 @@ mod provider;
 #[cfg(test)]
 mod released;
 pub mod sandbox;
+mod shared_port;
 pub mod simulated;
 pub mod supervisor;
 mod trial;

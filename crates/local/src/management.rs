@@ -115,7 +115,11 @@ pub fn check_ports_are_free(home: &Home) -> Result<(), Error> {
         .map(|ignition_listener| (OPERATOR.to_owned(), ignition_listener.ignition));
     let running = crate::supervisor::running_units(home);
     for (owner, address) in runtime::listeners(home)?.into_iter().chain(ignition) {
+        // An operator that runs has the ports of the clusters that sleep.
+        let may_be_held =
+            owner.starts_with("kube-apiserver.") && running.iter().any(|it| it == OPERATOR);
         if !running.contains(&owner)
+            && !may_be_held
             && TcpListener::bind(address)
                 .is_err_and(|error| error.kind() == std::io::ErrorKind::AddrInUse)
         {

@@ -238,13 +238,21 @@ impl ProcessRuntime {
             // If only the file was lost, the cluster's own API server still holds the port.
             self.stop(&plane.name, Role::ApiServer).await?;
         }
-        let free = |address| {
-            let port = home::free_port(address).map_err(failed)?;
-            Ok::<_, RuntimeError>(SocketAddr::new(address, port))
+        // Nothing listens on the ports of a sleeping cluster, and they are still its own.
+        let taken = listeners(&self.home).unwrap_or_default();
+        let is_unclaimed =
+            |address: &SocketAddr| taken.iter().all(|it| it.1.port() != address.port());
+        let free = |address| loop {
+            let found = SocketAddr::new(address, home::free_port(address).map_err(failed)?);
+            if is_unclaimed(&found) {
+                return Ok::<_, RuntimeError>(found);
+            }
         };
         let earlier = (plane.earlier_port).map(|port| SocketAddr::new(self.address, port));
         let addresses = Addresses {
-            api_server: match earlier.filter(|address| TcpListener::bind(address).is_ok()) {
+            api_server: match earlier
+                .filter(|address| is_unclaimed(address) && TcpListener::bind(address).is_ok())
+            {
                 Some(address) => address,
                 None => free(self.address)?,
             },
@@ -396,6 +404,31 @@ impl Runtime for ProcessRuntime {
         let supervisor = self.supervisor().await?;
         (supervisor.remove(&unit_name(plane, role)).await).map_err(failed)?;
         Ok(true)
+    }
+
+    async fn listen_in_place(
+        &self,
+        plane: &Plane,
+    ) -> Result<tokio::net::TcpListener, RuntimeError> {
+        let address = self.addresses(plane).await?.api_server;
+        crate::shared_port::listen(address).map_err(|error| {
+            failed(format!(
+                "cannot listen on {address} in place of the API server: {error}"
+            ))
+        })
+    }
+
+    /// The waker has the API server's own port.
+    async fn divert(&self, _: &Plane, _: Option<u16>) -> Result<(), RuntimeError> {
+        Ok(())
+    }
+
+    fn api_servers(&self, plane: &str) -> Vec<SocketAddr> {
+        let addresses = home::read_state(
+            &self.directory(plane).join(ADDRESSES_FILE),
+            ADDRESSES_VERSION,
+        );
+        Vec::from_iter(addresses.ok().flatten().map(|it: Addresses| it.api_server))
     }
 
     async fn remove(&self, plane: &str) -> Result<(), RuntimeError> {

@@ -240,14 +240,18 @@ pub(crate) struct Pause {
 }
 
 impl Pause {
-    /// A cluster that is paused, or is being restored, pauses its pools.
+    /// A cluster that is paused, is being restored or has moved pauses its pools.
     pub fn of(cluster: &HostedCluster, pool: &NodePool, now: Timestamp) -> Self {
-        if cluster.is_restoring() {
-            let (kind, message) = (condition::RECONCILIATION_ACTIVE, recovery::WHILE_RESTORING);
+        let stop = match (cluster.is_restoring(), cluster.has_moved()) {
+            (_, true) => Some(("Moved", recovery::AFTER_MOVING)),
+            (true, _) => Some(("Restoring", recovery::WHILE_RESTORING)),
+            _ => None,
+        };
+        if let Some((reason, message)) = stop {
             return Self {
                 active: true,
                 ends: None,
-                finding: Finding::new(kind, false, "Restoring", message),
+                finding: Finding::new(condition::RECONCILIATION_ACTIVE, false, reason, message),
             };
         }
         let own = pause::Pause::of(pool.spec.paused_until.as_deref(), now);

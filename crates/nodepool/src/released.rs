@@ -77,6 +77,7 @@ fn observe_with(pool: NodePool, more: Vec<Arc<ConfigMap>>) -> Observed {
     Observed {
         ignition_ca: Some(String::from_utf8(ca).unwrap()),
         programs: Default::default(),
+        awaits_wave: false,
         inputs: Arc::new(Inputs::read(&cluster, &pool, &sources)),
         owned: Owned {
             secrets: owned_by(&pool),

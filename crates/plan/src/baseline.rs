@@ -6,6 +6,7 @@ use std::{
 };
 
 use hostel_api::{
+    cluster_policy::ClusterPolicy,
     hosted_cluster::HostedCluster,
     manifest::{self, Document},
     node_pool::NodePool,
@@ -46,6 +47,7 @@ pub(crate) trait Kind: DeserializeOwned + Clone {
 }
 
 impl Kind for NodePool {}
+impl Kind for ClusterPolicy {}
 
 impl Kind for HostedCluster {}
 
@@ -86,6 +88,7 @@ pub(crate) struct Objects {
     pub clusters: Store<HostedCluster>,
     pub config_maps: Store<ConfigMap>,
     pub secrets: Store<Secret>,
+    pub policies: Store<ClusterPolicy>,
 }
 
 /// How things are before the input is applied.
@@ -96,6 +99,8 @@ pub struct Baseline {
     pub(crate) running: BTreeMap<ObjectKey, Running>,
     /// Live, an object that is not here does not exist. Offline, it may just not be in the files.
     pub(crate) is_live: bool,
+    /// Why the ClusterPolicies are not known.
+    pub(crate) unread_policies: Option<String>,
     /// Why the operator could not get the programs of a version.
     pub(crate) unavailable: BTreeMap<KubeVersion, String>,
 }
@@ -108,6 +113,7 @@ impl Baseline {
             clusters: store(from.clusters, Some(Admission::hosted_clusters()))?,
             config_maps: store(from.config_maps, None)?,
             secrets: store(from.secrets, None)?,
+            policies: store(from.policies, Some(Admission::cluster_policies()))?,
         };
         Ok(Self {
             objects,

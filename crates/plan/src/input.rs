@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use hostel_api::{
+    cluster_policy::ClusterPolicy,
     hosted_cluster::HostedCluster,
     manifest::{self, Document},
     node_pool::NodePool,
@@ -22,6 +23,7 @@ pub struct Input {
     pub(crate) clusters: Documents,
     pub(crate) config_maps: Documents,
     pub(crate) secrets: Documents,
+    pub(crate) policies: Documents,
     pub(crate) skipped: Vec<String>,
     pub(crate) prunes: bool,
 }
@@ -36,6 +38,10 @@ impl Input {
                 "HostedCluster" => (&mut input.clusters, HostedCluster::api_version(&())),
                 "ConfigMap" => (&mut input.config_maps, ConfigMap::api_version(&())),
                 "Secret" => (&mut input.secrets, Secret::api_version(&())),
+                // Other projects have a kind of this name too.
+                "ClusterPolicy" if document.api_version().starts_with("hostel.dev/") => {
+                    (&mut input.policies, ClusterPolicy::api_version(&()))
+                }
                 kind if is_misspelt(kind)
                     || document.api_version() == NodePool::api_version(&()) =>
                 {
@@ -74,6 +80,7 @@ impl Input {
             &self.clusters,
             &self.config_maps,
             &self.secrets,
+            &self.policies,
         ]
         .into_iter()
         .flat_map(BTreeMap::keys)

@@ -17,13 +17,14 @@ mod running;
 mod side;
 mod size;
 mod text;
+mod waves;
 
 use jiff::Timestamp;
 
 pub use self::{
     baseline::Baseline,
     input::Input,
-    report::{Action, ClusterPlan, Plan, PoolPlan, Reason, Restart},
+    report::{Action, ClusterPlan, Plan, PoolPlan, Reason, Restart, Wave},
     running::PlaneObjects,
 };
 use self::{pool::Planner, proposal::Proposal};
@@ -54,6 +55,11 @@ pub fn plan(input: &Input, baseline: &Baseline, now: Timestamp) -> Result<Plan, 
     Ok(Plan {
         pools: pools.map(|key| planner.plan(key)).collect(),
         clusters: (clusters.map(|key| cluster::plan(key, baseline, &proposal))).collect(),
+        waves: waves::plan(baseline, &proposal, now),
+        waves_unknown: baseline
+            .unread_policies
+            .clone()
+            .filter(|_| !waves::upgraded(baseline, &proposal).is_empty()),
         skipped: input.skipped.clone(),
         unlisted,
         pruned,

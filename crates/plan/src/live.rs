@@ -36,6 +36,11 @@ impl Baseline {
                 try_join(list(server, namespace), list(server, namespace)).await?;
             baseline.objects.pools.extend(pools);
             baseline.objects.clusters.extend(clusters);
+            match list(server, namespace).await {
+                Ok(policies) => baseline.objects.policies.extend(policies),
+                // They change when a rollout begins and not what it does, so a plan can do without.
+                Err(error) => baseline.unread_policies = Some(error.to_string()),
+            }
         }
 
         // Which ConfigMaps and Secrets matter depends on the pools both before and after.
@@ -86,7 +91,7 @@ impl Baseline {
                 .iter()
                 .map(|it| stored(&**it))
                 .collect::<Result<_, _>>()?,
-            secrets: Store::new(),
+            ..Objects::default()
         };
         let running = plane.by_pool(&cluster.namespace().unwrap_or_default());
         Ok(Self {

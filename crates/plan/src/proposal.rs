@@ -122,6 +122,29 @@ impl Proposal {
             None,
         )?;
         server.apply("Secret", &input.secrets, &mut objects.secrets, None)?;
+        server.apply(
+            "ClusterPolicy",
+            &input.policies,
+            &mut objects.policies,
+            Some(Admission::cluster_policies()),
+        )?;
+        for (key, document) in &input.policies {
+            let windows = objects.policies.get(key).and_then(|it| {
+                it.object
+                    .spec
+                    .upgrade
+                    .as_ref()?
+                    .next_opening(jiff::Timestamp::UNIX_EPOCH)
+                    .err()
+            });
+            let refusal = server
+                .refusals
+                .get(&("ClusterPolicy", key.clone()))
+                .map(|it| it.join("; "));
+            if let Some(problem) = refusal.or(windows) {
+                return Err(document.error(problem));
+            }
+        }
         let refusals = server.refusals;
         Ok(Self {
             objects,

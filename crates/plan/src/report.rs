@@ -93,6 +93,18 @@ pub struct ClusterPlan {
     pub notes: Vec<String>,
 }
 
+/// Clusters that upgrade together.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Wave {
+    pub namespace: String,
+    pub policy: String,
+    pub number: u32,
+    pub clusters: Vec<String>,
+    /// `None` if it begins at once.
+    pub waits_for: Option<String>,
+}
+
 /// A component of a control plane that would restart.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Restart {
@@ -107,6 +119,12 @@ pub struct Plan {
     pub pools: Vec<PoolPlan>,
     /// The control planes that the input names, or whose keys it does.
     pub clusters: Vec<ClusterPlan>,
+    /// The upgrades that ClusterPolicies admit in turn, those under way included.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub waves: Vec<Wave>,
+    /// Why the ClusterPolicies could not be read, if there is an upgrade.
+    #[serde(rename = "wavesUnknown", skip_serializing_if = "Option::is_none")]
+    pub waves_unknown: Option<String>,
     /// Objects of the input whose kinds have no bearing on pools.
     pub skipped: Vec<String>,
     /// Offline and without pruning, the objects that only the old files have.

@@ -241,6 +241,8 @@ impl Planners {
             cluster: cluster.clone(),
             ignition_ca: Some(String::new()),
             programs: programs.clone(),
+            // A wave changes when a rollout begins, and not what it does.
+            awaits_wave: false,
             inputs: inputs.clone(),
             owned: owned.clone(),
             taken_names: Default::default(),

@@ -47,6 +47,36 @@ impl fmt::Display for Plan {
                 pool.notes.iter().map(|note| ("note", note.clone())),
             )?;
         }
+        for waves in self
+            .waves
+            .chunk_by(|a, b| (&a.namespace, &a.policy) == (&b.namespace, &b.policy))
+        {
+            let Some(first) = waves.first() else { continue };
+            let title = Style::new().bold().apply_to(printable(&format!(
+                "ClusterPolicy {}/{}",
+                first.namespace, first.policy
+            )));
+            writeln!(
+                f,
+                "{title}: upgrades in {}",
+                count(waves.len() as u64, "wave")
+            )?;
+            for wave in waves {
+                writeln!(
+                    f,
+                    "  {:<8}  {}",
+                    format!("wave {}", wave.number),
+                    printable(&wave.clusters.join(", "))
+                )?;
+            }
+            if let Some(why) = &first.waits_for {
+                writeln!(f, "  note      {}", printable(why))?;
+            }
+            writeln!(f)?;
+        }
+        if let Some(why) = &self.waves_unknown {
+            writeln!(f, "The waves are not shown: {}", printable(why))?;
+        }
         for object in &self.skipped {
             writeln!(
                 f,

@@ -1,4 +1,4 @@
-//! A connection to every hosted cluster of this shard that has published a kubeconfig.
+//! A connection to every hosted cluster of this shard that has published a kubeconfig, and does not sleep.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -8,7 +8,10 @@ use std::{
 };
 
 use futures::{FutureExt, future::OptionFuture};
-use hostel_api::{hosted_cluster::HostedCluster, keys, names};
+use hostel_api::{
+    hosted_cluster::{HostedCluster, sleep::SleepState},
+    keys, names,
+};
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 use tokio::{
@@ -42,6 +45,8 @@ pub struct Guest {
     /// See [`HostedCluster::is_recovering`]. The connection is made anew when this changes, so
     /// that no cache or timer outlasts a restore.
     pub recovering: bool,
+    /// Its nodes are being removed for sleep, so none may be bought or updated.
+    is_draining: bool,
     /// Tells this connection from the one that replaces it.
     digest: String,
     allowance: Arc<Allowance>,
@@ -61,6 +66,7 @@ impl Guest {
             key,
             connection,
             recovering: false,
+            is_draining: false,
             digest,
             allowance: Arc::new(Allowance {
                 cpu: Arc::new(RateLimiter::new(CPU_MICROSECONDS.0, CPU_MICROSECONDS.1)),
@@ -162,13 +168,14 @@ impl Guests {
     }
 
     /// [`Self::for_each`], for controllers that add, remove or disturb nodes. It leaves out a cluster
-    /// while its data is lost or being restored.
+    /// while its data is lost or being restored, and while it falls asleep.
     pub async fn for_each_intact<Task>(&self, serve: impl Fn(Guest) -> Task)
     where
         Task: Future<Output = ()> + Send + 'static,
     {
-        let if_intact =
-            |guest: Guest| OptionFuture::from((!guest.recovering).then(|| serve(guest)));
+        let if_intact = |guest: Guest| {
+            OptionFuture::from((!guest.recovering && !guest.is_draining).then(|| serve(guest)))
+        };
         self.for_each(|guest| if_intact(guest).map(drop)).await;
     }
 
@@ -239,16 +246,25 @@ impl Tracker {
     }
 
     async fn connect(&self, key: ObjectKey) -> Result<Next> {
-        let cluster = self.clusters.find(&key);
+        let cluster = self
+            .clusters
+            .find(&key)
+            .filter(|it| !it.is_down_on_purpose());
         let kubeconfig = match &cluster {
             Some(cluster) => Guests::kubeconfig(&self.secrets, cluster).await?,
             None => None,
         };
         let recovering = cluster.as_ref().is_some_and(|it| it.is_recovering());
-        let limit = cluster.and_then(|it| it.annotations().get(WATCH_LIMIT).cloned());
-        let digest = kubeconfig
+        let is_draining = cluster
             .as_ref()
-            .map(|kubeconfig| format!("{} {limit:?} {recovering}", names::digest(kubeconfig, 32)));
+            .is_some_and(|it| it.sleep_state() == SleepState::Draining);
+        let limit = cluster.and_then(|it| it.annotations().get(WATCH_LIMIT).cloned());
+        let digest = kubeconfig.as_ref().map(|kubeconfig| {
+            format!(
+                "{} {limit:?} {recovering} {is_draining}",
+                names::digest(kubeconfig, 32)
+            )
+        });
         if self
             .connected
             .borrow()
@@ -266,6 +282,7 @@ impl Tracker {
                     let connection = connection.untrusted().bounded(bytes);
                     guest = Some(Guest {
                         recovering,
+                        is_draining,
                         ..Guest::new(key.clone(), connection, digest)
                     });
                 }

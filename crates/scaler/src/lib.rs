@@ -4,6 +4,7 @@
 //! that out on a [`backend`]. [`autoscaler`] resizes existing pools for pods that are pending.
 
 mod admission;
+mod applicants;
 pub mod autoscaler;
 pub mod backend;
 pub mod claim;
@@ -25,6 +26,7 @@ pub mod simulation;
 mod surroundings;
 mod terms;
 
+pub use applicants::{Applicant, applicants};
 pub use claim::{Claim, Holder};
 pub use controller::serve;
 use hostel_reconcile::{Connection, Guests};

@@ -6,7 +6,9 @@ mod etcd;
 mod networking;
 mod other;
 mod platform;
+pub mod policies;
 pub mod recovery;
+pub mod sleep;
 mod status;
 
 use kube::CustomResource;

@@ -17,7 +17,17 @@ pub const DATA_LOST: &str = "DataLost";
 pub const WHILE_RESTORING: &str = "a restore is unfinished, so scaling, rollouts and repair wait; \
     if `hostel restore` was interrupted, run it again";
 
+/// Annotation on a cluster that another management cluster has taken over, with that one's ID.
+pub const MOVED_TO: &str = "hostel.dev/moved-to";
+/// What the cluster and its pools say while [`MOVED_TO`] is set.
+pub const AFTER_MOVING: &str = "another management cluster has taken this cluster over, so it is stopped here; \
+    its data and hosts are left alone";
+
 impl HostedCluster {
+    pub fn has_moved(&self) -> bool {
+        self.annotations().contains_key(MOVED_TO)
+    }
+
     pub fn is_restoring(&self) -> bool {
         self.annotations().contains_key(RESTORING)
     }
@@ -31,6 +41,6 @@ impl HostedCluster {
     /// Whether an object that is missing from the hosted cluster may be missing by accident, so
     /// that nothing may be scaled, updated or repaired because of it.
     pub fn is_recovering(&self) -> bool {
-        self.is_restoring() || self.data_loss().is_some()
+        self.is_restoring() || self.has_moved() || self.data_loss().is_some()
     }
 }

@@ -6,6 +6,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::{
+    policies::{BackupStatus, UpgradeStatus},
+    sleep::SleepStatus,
+};
 use crate::{
     common::{LocalRef, conditions},
     schema::rules,
@@ -42,6 +46,15 @@ pub struct HostedClusterStatus {
     /// For each credential, the value of its rotation annotation that was last carried out.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub rotated: BTreeMap<String, String>,
+    /// Whether it sleeps. Absent if it was never asked to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sleep: Option<SleepStatus>,
+    /// The backups that a ClusterPolicy asks for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backup: Option<BackupStatus>,
+    /// Its place in the waves of a ClusterPolicy, while it has an upgrade.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub upgrade: Option<UpgradeStatus>,
     /// What is in order, and what the cluster waits for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(transform = conditions())]

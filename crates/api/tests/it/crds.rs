@@ -35,6 +35,7 @@ fn definitions_are_as_promised() {
         crds::hosted_cluster(),
         crds::node_pool(),
         crds::capacity_policy(),
+        crds::cluster_policy(),
     ];
     for crd in ours.into_iter().chain(numa::crds()) {
         let yaml = serde_saphyr::to_string(&serde_json::to_value(&crd).unwrap()).unwrap();

@@ -1,12 +1,9 @@
 //! Fills the empty etcd that the controller starts for a restore.
 
-use std::{
-    fs::File,
-    io::{self, Seek},
-};
+use std::{fs::File, io};
 
 use anyhow::{Result, anyhow, ensure};
-use hostel_control_plane::{Keys, store::archive};
+use hostel_control_plane::Keys;
 use hostel_reconcile::{Filter, ObjectKey};
 use k8s_openapi::api::core::v1::Pod;
 use tokio::sync::mpsc;
@@ -14,12 +11,7 @@ use tokio::sync::mpsc;
 use super::Restore;
 
 impl Restore<'_> {
-    pub(super) async fn load(
-        &self,
-        keys: &Keys,
-        first_revision: i64,
-        mut file: File,
-    ) -> Result<()> {
+    pub(super) async fn load(&self, keys: &Keys, first_revision: i64, file: File) -> Result<()> {
         // So that a later Available=True is known to be about the restored data.
         self.await_availability(false).await?;
         let etcd = self
@@ -39,9 +31,9 @@ impl Restore<'_> {
         self.mark_later_machines().await?;
         (self.say)(format!("  loading {} keys", self.backup.records));
         let (pages, mut arrivals) = mpsc::channel(1);
+        let identities = self.identities.clone();
         let reader = tokio::task::spawn_blocking(move || {
-            file.rewind()?;
-            archive::read(file, |page| {
+            identities.read_archive(&file, |page| {
                 (pages.blocking_send(page)).map_err(|_| io::ErrorKind::BrokenPipe.into())
             })
         });

@@ -4,18 +4,17 @@ mod data;
 mod machines;
 pub(crate) mod objects;
 mod steps;
+mod stored;
 
 use std::{fmt, fs::File, path::Path, time::Duration};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use hostel_api::{
+    cluster_policy::ClusterPolicy,
     conditions,
     hosted_cluster::{HostedCluster, recovery::RESTORING},
 };
-use hostel_control_plane::{
-    Keys,
-    store::archive::{self, Backup},
-};
+use hostel_control_plane::{Keys, store::archive::Backup};
 use hostel_local::home::Home;
 use hostel_reconcile::{Connection, ObjectKey, describe, one_line};
 use jiff::Timestamp;
@@ -24,8 +23,9 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use self::steps::{Remains, Steps};
+pub use self::stored::Stored;
 use crate::{
-    Summary,
+    Identities, Summary,
     contents::Contents,
     plane::{Plane, api_address},
 };
@@ -36,11 +36,14 @@ const POLL: Duration = Duration::from_millis(250);
 pub struct Verified {
     pub summary: Summary,
     file: File,
+    identities: Identities,
     backup: Backup,
     contents: Contents,
 }
 
-pub struct Options {
+pub struct Options<'a> {
+    /// Set if the cluster is to be served here from now on, and by no other management cluster.
+    pub takes_over: Option<&'a Stored<'a>>,
     /// Set where the management cluster runs its control planes as processes of this machine.
     pub home: Option<Home>,
     /// Whether data that the cluster has is discarded.
@@ -66,35 +69,54 @@ pub struct Restored {
 }
 
 impl Verified {
-    pub fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: &Path, identities: &Identities) -> Result<Self> {
         ensure!(
             path.metadata()?.is_file(),
             "a backup is read twice, so it must be a plain file"
         );
-        let file = File::open(path)?;
-        let backup = archive::read(&file, |_| Ok(()))?;
+        Self::read(File::open(path)?, path.display().to_string(), identities)
+    }
+
+    fn read(file: File, place: String, identities: &Identities) -> Result<Self> {
+        let backup = identities.read_archive(&file, |_| Ok(()))?;
         Ok(Self {
-            summary: Summary::new(path, &backup),
+            summary: Summary::new(place, &backup),
             contents: Contents::of(&backup)?,
+            identities: identities.clone(),
             file,
             backup,
         })
+    }
+
+    /// Whether the cluster is there, and no restore of it is unfinished.
+    pub async fn is_served_by(&self, management: &Connection) -> Result<bool> {
+        let key = ObjectKey::of(&self.contents.cluster.object);
+        let live: Option<HostedCluster> = management.get(&key.namespace, &key.name).await?;
+        Ok(live.is_some_and(|it| {
+            !it.is_recovering() && it.status.is_some_and(|it| it.kubeconfig.is_some())
+        }))
     }
 
     /// `confirm` is asked before data is discarded.
     pub async fn restore(
         self,
         management: &Connection,
-        options: Options,
+        options: Options<'_>,
         confirm: impl FnOnce(String) -> Result<()>,
     ) -> Result<Restored> {
         let Self {
             summary,
             file,
+            identities,
             backup,
-            contents,
+            mut contents,
         } = self;
+        // A copy would write to the original's store, and push its backups out.
+        contents
+            .others
+            .retain(|it| options.takes_over.is_some() || !it.is::<ClusterPolicy>());
         let Options {
+            takes_over,
             home,
             replace,
             limit,
@@ -102,7 +124,17 @@ impl Verified {
         } = options;
         let key = ObjectKey::of(&contents.cluster.object);
         let live: Option<HostedCluster> = management.get(&key.namespace, &key.name).await?;
-        let cluster = live.clone().map_or_else(|| contents.cluster.parse(), Ok)?;
+        let mut cluster = live.clone().map_or_else(|| contents.cluster.parse(), Ok)?;
+        ensure!(
+            cluster.metadata.deletion_timestamp.is_none() || live.is_none(),
+            "cluster {key} is being deleted"
+        );
+        ensure!(
+            live.as_ref().is_none_or(|it| !it.has_moved()),
+            "cluster {key} has moved to another management cluster, and what is left of it here is out of date"
+        );
+        // A final backup has the mark of its deletion.
+        cluster.metadata.deletion_timestamp = None;
         let plane = Plane::new(management, home, &cluster).await?;
         let remains = Remains {
             keys: plane.keys().await?.unwrap_or_default(),
@@ -121,8 +153,12 @@ impl Verified {
             ))?;
         }
 
+        if let Some(stored) = takes_over {
+            stored.claim(management).await?;
+        }
         let restore = Restore {
             plane,
+            identities,
             backup: &backup,
             contents: &contents,
             limit,
@@ -146,6 +182,7 @@ impl Verified {
 
 struct Restore<'a> {
     plane: Plane<'a>,
+    identities: Identities,
     backup: &'a Backup,
     contents: &'a Contents,
     limit: Duration,

@@ -8,7 +8,11 @@ use std::collections::HashMap;
 use anyhow::{Context as _, Result, ensure};
 use hostel_api::{
     capi::{Machine, MachineDeployment, MachineSet, PAUSED_ANNOTATION},
-    hosted_cluster::{HostedCluster, recovery::RESTORING},
+    hosted_cluster::{
+        HostedCluster,
+        recovery::RESTORING,
+        sleep::{ETCD_NEEDED_UNTIL, SLEEP},
+    },
     keys,
     node_pool::NodePool,
 };
@@ -191,6 +195,10 @@ pub fn renewed(item: &Item, new_uids: &HashMap<String, String>) -> Option<Dynami
 }
 
 pub fn make_runnable(object: &mut DynamicObject, old: &HostedCluster, warnings: &mut Vec<String>) {
+    // Without the status that says it was carried out, a request to sleep would remove the nodes again.
+    object
+        .annotations_mut()
+        .retain(|key, _| ![SLEEP, ETCD_NEEDED_UNTIL].contains(&key.as_str()));
     let spec = &mut object.data["spec"];
     if let Some(until) = spec.as_object_mut().and_then(|it| it.remove("pausedUntil")) {
         warnings.push(format!(

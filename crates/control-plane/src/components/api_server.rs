@@ -94,6 +94,8 @@ impl Builder<'_> {
             // It would withdraw its endpoint at each restart, and kube-proxy takes up to 30 s to see it again.
             self.flag("endpoint-reconciler-type", "none");
             self.flag("anonymous-auth", false);
+            // The operator listens on the same port while the cluster falls asleep and wakes.
+            self.flag("permit-port-sharing", self.settings.pods.is_some());
             return;
         }
         // Nodes cannot reach a pod's address, so the controller publishes the endpoints.

@@ -53,12 +53,31 @@ impl Environment for OneCluster<'_> {
         self.reconciler.runtime.renew(plane, keys).await
     }
 
-    async fn stop_clients(&self, plane: &str) -> Result<bool, RuntimeError> {
+    async fn stop_from(&self, plane: &str, first: Role) -> Result<bool, RuntimeError> {
+        self.reconciler.guests.lock().remove(self.key);
+        self.reconciler.upkeep.forget(self.key);
         let mut ended = true;
-        for role in Role::ALL.into_iter().rev().filter(|it| *it != Role::Etcd) {
+        for role in Role::ALL.into_iter().rev().filter(|it| *it >= first) {
             ended &= self.reconciler.runtime.stop(plane, role).await?;
         }
         Ok(ended)
+    }
+
+    async fn hold_requests(&self, desired: &Desired) -> Result<(), RuntimeError> {
+        self.reconciler.wakers.hold(self.key, desired).await
+    }
+
+    async fn release_requests(&self, plane: &Plane, takes_over: bool) -> Result<(), RuntimeError> {
+        if self
+            .reconciler
+            .wakers
+            .release(self.key, plane, takes_over)
+            .await?
+        {
+            // Its connection leads through the waker.
+            self.reconciler.guests.lock().remove(self.key);
+        }
+        Ok(())
     }
 
     async fn has_data(&self, plane: &str) -> Result<bool, RuntimeError> {

@@ -2,15 +2,23 @@
 
 mod environment;
 mod expiry;
+mod gauges;
 mod guest;
 mod rotation;
 
 use std::{collections::HashMap, sync::Arc};
 
-use hostel_api::{hosted_cluster::HostedCluster, keys, node_pool::NodePool, version::Release};
+use hostel_api::{
+    capi::{Machine, MachineDeployment, MachineSet},
+    cluster_policy::ClusterPolicy,
+    hosted_cluster::{HostedCluster, sleep::SleepState},
+    keys,
+    node_pool::NodePool,
+    version::Release,
+};
 use hostel_reconcile::{
-    Cache, Connection, Controller, Filter, Next, Object, ObjectKey, OfCluster, Referenced, Result,
-    plane_of,
+    Cache, Connection, Controller, Filter, Next, Object, ObjectKey, OfCluster, Queue, Referenced,
+    Result, plane_of,
 };
 use jiff::SignedDuration;
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Secret};
@@ -19,9 +27,15 @@ use parking_lot::Mutex;
 use self::environment::OneCluster;
 use crate::{
     CONTROLLER, IgnitionEndpoint, Runtime, objects,
-    planner::{self, Observed, status, teardown},
+    planner::{
+        self, Observed,
+        sleep::{idle_limit, is_asked, is_tired},
+        status, teardown,
+    },
     reconcile::{self, Environment, Error},
-    settings, store,
+    settings,
+    sleep::{self, IdleTimers, Wakers},
+    store, waves,
 };
 
 /// Most of a reconcile is spent waiting for one cluster, which must not hold up the others.
@@ -35,6 +49,9 @@ struct Reconciler {
     upkeep: store::Upkeep,
     clusters: Cache<HostedCluster>,
     pools: Cache<NodePool>,
+    policies: Cache<ClusterPolicy>,
+    wakers: Wakers,
+    idle_timers: IdleTimers,
     namespaces: Cache<Namespace>,
     secrets: Cache<Secret>,
     config_maps: Cache<ConfigMap>,
@@ -51,13 +68,17 @@ pub async fn run(
     certificate_lifetime: Option<SignedDuration>,
 ) {
     let ours = || Filter::labels(format!("{}={CONTROLLER}", keys::MANAGED_BY));
+    let queue = Queue::new(CONTROLLER);
     let reconciler = Reconciler {
+        wakers: Wakers::new(runtime.clone(), queue.clone()),
+        idle_timers: IdleTimers::default(),
         runtime,
         ignition,
         certificate_lifetime,
         upkeep: store::Upkeep::default(),
         clusters: management.cache(),
         pools: management.cache(),
+        policies: management.cache(),
         namespaces: management.cache_where(ours()),
         secrets: management.cache_where(ours()),
         config_maps: management.cache_where(ours()),
@@ -66,12 +87,22 @@ pub async fn run(
         guests: Mutex::default(),
         management,
     };
-    let shard = reconciler.management.shard();
+    let (shard, clusters) = (reconciler.management.shard(), reconciler.clusters.clone());
+    let _gauges = gauges::publish(clusters.clone(), shard.clone());
     let _expiry = expiry::publish(reconciler.secrets.clone(), shard.clone());
-    Controller::new(CONTROLLER)
+    let planes = Controller::on(queue)
         .reconciles(&reconciler.clusters)
         .watches_changes(&reconciler.pools, |old, new| {
-            old.xor(new).map(NodePool::cluster)
+            // A pool that grows wakes its cluster.
+            let size =
+                |it: Option<&NodePool>| it.map(|it| (it.spec.replicas, it.spec.auto_scaling));
+            old.or(new)
+                .filter(|_| size(old) != size(new))
+                .map(NodePool::cluster)
+        })
+        .watches(&reconciler.policies, move |policy| {
+            let selected = clusters.in_namespace(&ObjectKey::of(policy).namespace);
+            Vec::from_iter(selected.iter().map(|it| ObjectKey::of(&**it)))
         })
         .owns(&reconciler.namespaces, keys::CLUSTER)
         .owns(&reconciler.secrets, keys::CLUSTER)
@@ -81,14 +112,16 @@ pub async fn run(
         .rate_limited()
         .retrying_within(planner::HEALTH_INTERVAL)
         .workers(WORKERS)
-        .run(|key| reconciler.reconcile(key))
-        .await;
+        .run(|key| reconciler.reconcile(key));
+    tokio::join!(planes, waves::run(&reconciler.management));
 }
 
 impl Reconciler {
     fn forget(&self, cluster: &ObjectKey) {
         self.guests.lock().remove(cluster);
         self.upkeep.forget(cluster);
+        self.wakers.forget(cluster);
+        self.idle_timers.forget(cluster);
     }
 
     async fn reconcile(&self, key: ObjectKey) -> Result<Next, Error> {
@@ -101,7 +134,13 @@ impl Reconciler {
             reconciler: self,
             key: &key,
         };
-        if observed.cluster.metadata.deletion_timestamp.is_some() {
+        let cluster = &observed.cluster;
+        if cluster.has_moved() {
+            self.wakers.forget(&key);
+        }
+        // The final backup needs the control plane as it is.
+        if cluster.metadata.deletion_timestamp.is_some() && !cluster.awaits_final_backup() {
+            self.wakers.forget(&key);
             // The cache may still have a namespace that is gone, or lack one that is not.
             observed.namespace = self.management.get("", &plane).await?.map(Arc::new);
             let remains = self.remains(&observed, &key).await?;
@@ -128,7 +167,40 @@ impl Reconciler {
                 .user_config_maps
                 .extend(self.user_config_maps.get(&key.namespace, &name).await?);
         }
+        self.read_signs(&mut observed, &key).await?;
         reconcile::reconcile(&observed, &self.management, &environment).await
+    }
+
+    async fn read_signs(&self, observed: &mut Observed, key: &ObjectKey) -> Result<()> {
+        observed.signs.is_called = self.wakers.is_called(key);
+        let guest = self.guests.lock().get(key).map(|it| it.connection.clone());
+        match (idle_limit(observed), &guest, &observed.keys) {
+            (Some(limit), Some(guest), Some(keys)) => {
+                observed.signs.is_idle = self
+                    .idle_timers
+                    .has_run_out(key, limit, &*self.runtime, guest, keys)
+                    .await;
+            }
+            _ => self.idle_timers.forget(key),
+        }
+        if let Some(guest) = guest.filter(|_| is_tired(observed)) {
+            observed.signs.obstacles = Some(sleep::obstacles(&guest, is_asked(observed)).await);
+        }
+        if observed.signs.obstacles.is_some()
+            || observed.cluster.sleep_state() == SleepState::Draining
+        {
+            let (deployments, sets) = (
+                self.list::<MachineDeployment>(key).await?,
+                self.list::<MachineSet>(key).await?,
+            );
+            let mut sizes = deployments
+                .iter()
+                .map(|it| it.spec.replicas)
+                .chain(sets.iter().map(|it| it.spec.replicas));
+            observed.signs.has_machines =
+                sizes.any(|it| it > Some(0)) || !self.list::<Machine>(key).await?.is_empty();
+        }
+        Ok(())
     }
 
     /// All that a deletion needs too.
@@ -144,6 +216,7 @@ impl Reconciler {
         };
         Ok(Observed {
             pools: self.pools.of_cluster(&key),
+            policies: self.policies.in_namespace(&key.namespace),
             namespace: self.cached_or_stored(&self.namespaces, "", &plane).await?,
             kubeconfig: self
                 .secrets

@@ -8,6 +8,7 @@
 mod keys;
 mod progress;
 mod rotation;
+pub mod sleep;
 pub(crate) mod status;
 mod steps;
 pub mod teardown;
@@ -16,8 +17,14 @@ mod trial;
 use std::sync::Arc;
 
 use hostel_api::{
-    conditions, hosted_cluster::HostedCluster, keys::FINALIZER, names, node_pool::NodePool,
-    pause::Pause, version::Release,
+    cluster_policy::ClusterPolicy,
+    conditions,
+    hosted_cluster::{HostedCluster, sleep::SleepState},
+    keys::FINALIZER,
+    names,
+    node_pool::NodePool,
+    pause::Pause,
+    version::Release,
 };
 use hostel_reconcile::{Plan, Write, named};
 use ipnet::Ipv4Net;
@@ -29,7 +36,7 @@ pub use self::{
     keys::{Renewal, may_have_left_data, renewal},
     progress::{Progress, Stop},
     rotation::Need,
-    steps::{Desired, HEALTH_INTERVAL, Step, interval_after},
+    steps::{Desired, HEALTH_INTERVAL, RESTING_INTERVAL, Rest, Step, interval_after},
 };
 use crate::{
     Keys, Plane, Role, RuntimeError, Settings, Site, checks, components, objects,
@@ -52,6 +59,9 @@ pub struct IgnitionEndpoint {
 pub struct Observed {
     pub cluster: Arc<HostedCluster>,
     pub pools: Vec<Arc<NodePool>>,
+    /// Those of its namespace.
+    pub policies: Vec<Arc<ClusterPolicy>>,
+    pub signs: sleep::Signs,
     /// The Secrets and ConfigMaps beside the cluster that its spec names.
     pub user_secrets: Vec<Arc<Secret>>,
     pub user_config_maps: Vec<Arc<ConfigMap>>,
@@ -97,6 +107,15 @@ impl Observed {
         (refusal.or_else(|| release::skew_problem(&self.cluster, &pools))).map_or(Ok(release), Err)
     }
 
+    /// Whether the spec asks for another version, which a ClusterPolicy has not admitted yet.
+    fn awaits_wave(&self) -> bool {
+        let versions = release::wanted(&self.cluster)
+            .ok()
+            .zip(release::installed(&self.cluster));
+        versions.is_some_and(|(wanted, installed)| wanted.version != installed.version)
+            && self.cluster.awaits_wave(&self.policies)
+    }
+
     /// Why the [`secret_names`] and [`config_map_names`] cannot be used, if they cannot.
     pub fn secret_problem(&self) -> Option<String> {
         settings(self, &release::wanted(&self.cluster).ok()?).err()
@@ -134,6 +153,7 @@ pub fn check(observed: &Observed) -> Progress {
             .err()
             .map(|problem| format!("spec.release.image: {problem}")),
         configuration_problem: configuration.err(),
+        awaits_wave: observed.awaits_wave(),
         orchestrated,
         ..Progress::default()
     }
@@ -199,8 +219,12 @@ pub fn prepare(
 ) -> Result<Option<Stage<Prepared>>, Stop> {
     let cluster = &*observed.cluster;
     let is_paused = Pause::of(cluster.spec.paused_until.as_deref(), now).is_active();
-    // A refused change of release leaves a running cluster on the one it has.
-    let release = (observed.accepted_release().ok()).or_else(|| release::installed(cluster));
+    // A change of release that is refused, or waits for its wave, leaves a running cluster on the one it has.
+    let release = observed
+        .accepted_release()
+        .ok()
+        .filter(|_| !progress.awaits_wave)
+        .or_else(|| release::installed(cluster));
     let Some(release) = release.filter(|_| !is_paused && progress.configuration_problem.is_none())
     else {
         return Ok(None);
@@ -333,9 +357,20 @@ pub fn provision(
     if keys != stored {
         return Ok(Stage::Write(keys::store(observed, &keys)));
     }
+    let is_upgrade = release::is_upgrade(cluster, &release);
+    // An upgrade or a rotation needs the control plane for a while, and no nodes.
+    let rests = cluster.sleep_state() == SleepState::Asleep && !is_upgrade && !keys.is_rotating();
+    let is_available = cluster
+        .status
+        .iter()
+        .any(|it| conditions::is_true(&it.conditions, "Available"));
     Ok(Stage::Done(Desired {
         components,
-        is_upgrade: release::is_upgrade(cluster, &release),
+        is_upgrade,
+        rest: rests.then(|| Rest {
+            keeps_etcd: cluster.lends_etcd(now),
+        }),
+        holds_requests: cluster.is_down_on_purpose() && !is_available,
         is_published: status::is_published(cluster),
         plane,
         settings,

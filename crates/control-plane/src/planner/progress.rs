@@ -29,6 +29,7 @@ pub enum Stop {
 pub struct Progress {
     pub release_problem: Option<String>,
     pub configuration_problem: Option<String>,
+    pub awaits_wave: bool,
     /// A step that failed and will be tried again.
     pub failure: Option<String>,
     /// What is expected to come by itself.
@@ -57,8 +58,10 @@ pub struct Progress {
     pub rotated: BTreeMap<String, String>,
     /// The steps that have been taken.
     pub(super) done: Vec<Step>,
-    /// While a restore loads etcd, whether all other components have ended.
-    pub clients_have_ended: bool,
+    /// Whether the components that the last step stopped have all ended.
+    pub have_ended: bool,
+    /// Set for a cluster that sleeps, to whether its API server has ended.
+    pub is_asleep: Option<bool>,
 }
 
 impl Progress {

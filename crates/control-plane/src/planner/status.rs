@@ -6,7 +6,7 @@ use hostel_api::{
     conditions::{self, AS_EXPECTED, Conditions},
     hosted_cluster::{
         ApiEndpoint, HostedCluster, HostedClusterStatus, LocalRef, ResolvedRelease, UpdateHistory,
-        UpdateState, VersionStatus, controls, recovery,
+        UpdateState, VersionStatus, controls, recovery, sleep::ASLEEP,
     },
     pause::Pause,
     version::KubeVersion,
@@ -15,7 +15,7 @@ use hostel_reconcile::{Event, Severity, Write};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 
-use super::Progress;
+use super::{Progress, sleep::FALLING_ASLEEP};
 use crate::{Role, checks};
 
 const MAX_HISTORY: usize = 50;
@@ -94,7 +94,7 @@ pub(crate) fn status(
         record_version(
             status.version.get_or_insert_default(),
             cluster,
-            seen.release_problem.is_none(),
+            seen.release_problem.is_none() && !seen.awaits_wave,
             version,
             complete,
             now,
@@ -175,7 +175,11 @@ pub(crate) fn status(
         .release_problem
         .clone()
         .filter(|_| seen.version.is_none());
-    let blocked = lost
+    let moved = cluster
+        .has_moved()
+        .then(|| recovery::AFTER_MOVING.to_owned());
+    let blocked = moved
+        .or(lost)
         .or(refused_release)
         .or_else(|| seen.configuration_problem.clone())
         .or(paused)
@@ -188,6 +192,18 @@ pub(crate) fn status(
     match (&blocked, trouble.as_ref().or(seen.waiting.as_ref())) {
         _ if available => list.set("Available", true, AS_EXPECTED, serving),
         (Some(why), _) => list.set("Available", false, "Blocked", why),
+        (None, None) if seen.is_asleep == Some(true) => list.set(
+            "Available",
+            false,
+            ASLEEP,
+            "it sleeps; a request or `hostel wake` wakes it",
+        ),
+        (None, None) if seen.is_asleep.is_some() => list.set(
+            "Available",
+            false,
+            FALLING_ASLEEP,
+            "its components are ending",
+        ),
         (None, Some(why)) => list.set("Available", false, "WaitingForAvailable", why),
         _ if seen.components.is_empty() => list.set(
             "Available",

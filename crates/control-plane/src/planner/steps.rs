@@ -14,6 +14,8 @@ const START_GRACE: Duration = Duration::from_secs(1);
 const STARTING_INTERVAL: Duration = Duration::from_millis(20);
 const CHANGING_INTERVAL: Duration = Duration::from_secs(1);
 pub const HEALTH_INTERVAL: Duration = Duration::from_secs(5);
+/// Nothing but a certificate that ages needs a look at a sleeping cluster.
+pub const RESTING_INTERVAL: Duration = Duration::from_secs(600);
 /// The entry of the keys that says which data of an unmanaged etcd they belong to.
 const DATA_UID: &str = "kube-system-uid";
 
@@ -27,12 +29,26 @@ pub struct Desired {
     /// Some components may still run another version.
     pub(super) is_upgrade: bool,
     pub is_published: bool,
+    /// Set if it is to run nothing.
+    pub rest: Option<Rest>,
+    /// It is starting after sleep, so requests are held for it.
+    pub(super) holds_requests: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Rest {
+    /// A backup needs it.
+    pub keeps_etcd: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
-    /// Ends every component but etcd.
-    StopClients,
+    /// Ends this component, and those that come after it.
+    StopFrom(Role),
+    /// Takes the API server's connections, and holds the requests of users.
+    HoldRequests,
+    /// Lets those through to an API server that is ready.
+    ReleaseRequests,
     Run(Role),
     /// Takes the place of `Run` while the component has settings that it has not taken before.
     Try(Role),
@@ -54,9 +70,13 @@ pub enum Step {
 impl Desired {
     /// Notes the step in `progress`, so that none is given twice.
     pub fn next_step(&self, progress: &mut Progress) -> Step {
-        let step = match self.keys.restore().loading {
-            true => self.while_loading(progress),
-            false => match self.while_serving(progress) {
+        let step = match self.rest {
+            _ if self.holds_requests && progress.done.is_empty() && self.rest.is_none() => {
+                Step::HoldRequests
+            }
+            _ if self.keys.restore().loading => self.while_loading(progress),
+            Some(rest) => self.while_resting(rest, progress),
+            None => match self.while_serving(progress) {
                 Step::Run(role) if self.needs_trial(role) => Step::Try(role),
                 step => step,
             },
@@ -68,17 +88,47 @@ impl Desired {
     fn while_loading(&self, progress: &mut Progress) -> Step {
         progress.data = Some(Ok(()));
         progress.waiting = Some(store::LOADING.to_owned());
-        match progress.done[..] {
-            [] => Step::StopClients,
-            [Step::StopClients] if progress.clients_have_ended => Step::Run(Role::Etcd),
+        match progress.done.last() {
+            None | Some(Step::HoldRequests) => Step::StopFrom(Role::ApiServer),
+            Some(Step::StopFrom(_)) if progress.have_ended => Step::Run(Role::Etcd),
             _ => Step::Wait(CHANGING_INTERVAL),
+        }
+    }
+
+    /// The API server's own clients end first, or their requests would wake it again. Users' requests
+    /// are taken before it ends, so that none is refused.
+    fn while_resting(&self, rest: Rest, progress: &mut Progress) -> Step {
+        progress.is_asleep.get_or_insert(false);
+        progress.rotating = Some(Default::default());
+        progress.rotated = self.keys.finished_rotations();
+        match progress.done.last() {
+            None => Step::StopFrom(Role::Tunnel),
+            Some(Step::StopFrom(_)) if !progress.have_ended => Step::Wait(CHANGING_INTERVAL),
+            Some(Step::StopFrom(Role::Tunnel)) => Step::HoldRequests,
+            Some(Step::HoldRequests) => Step::PublishAccess,
+            Some(Step::PublishAccess) => Step::StopFrom(Role::ApiServer),
+            Some(Step::StopFrom(Role::ApiServer)) if rest.keeps_etcd => Step::Run(Role::Etcd),
+            Some(Step::StopFrom(Role::ApiServer)) => Step::StopFrom(Role::Etcd),
+            Some(_) => {
+                progress.is_asleep = Some(true);
+                let lifetime = self
+                    .settings
+                    .certificate_lifetime
+                    .map(|it| it.unsigned_abs() / 6);
+                let idle = lifetime.unwrap_or(RESTING_INTERVAL).min(RESTING_INTERVAL);
+                Step::Wait(if rest.keeps_etcd {
+                    CHANGING_INTERVAL
+                } else {
+                    idle
+                })
+            }
         }
     }
 
     fn while_serving(&self, progress: &mut Progress) -> Step {
         let all_run = progress.all_run(|_| true);
         let is_managed = self.settings.external_etcd.is_none();
-        let Some(last) = progress.done.last() else {
+        let Some(last) = progress.done.last().filter(|it| **it != Step::HoldRequests) else {
             progress.replicated = self.site.orchestrated && self.plane.highly_available;
             let restarting = |it| {
                 (
@@ -111,11 +161,12 @@ impl Desired {
             } else {
                 CHANGING_INTERVAL
             }),
-            Step::Probe(_) if !is_managed => Step::IdentifyData,
+            Step::Probe(_) => Step::ReleaseRequests,
+            Step::ReleaseRequests if !is_managed => Step::IdentifyData,
             Step::IdentifyData if matches!(progress.data, Some(Err(_))) => {
                 Step::Wait(HEALTH_INTERVAL)
             }
-            Step::Probe(_) | Step::IdentifyData => Step::InstallAddOns,
+            Step::ReleaseRequests | Step::IdentifyData => Step::InstallAddOns,
             Step::InstallAddOns => Step::Run(Role::Tunnel),
             Step::Run(role) => {
                 // No client may be newer than the oldest API server.
@@ -146,7 +197,9 @@ impl Desired {
                     HEALTH_INTERVAL
                 })
             }
-            Step::StopClients | Step::Try(_) | Step::Wait(_) => Step::Wait(HEALTH_INTERVAL),
+            Step::StopFrom(_) | Step::HoldRequests | Step::Try(_) | Step::Wait(_) => {
+                Step::Wait(HEALTH_INTERVAL)
+            }
         }
     }
 

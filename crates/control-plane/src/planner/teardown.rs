@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use hostel_api::{
     capi::{Machine, MachineDeployment, MachineSet},
     deletion::{PROTECTED, is_protected, leaves_orphans},
+    hosted_cluster::recovery::MOVED_TO,
     keys,
 };
 use hostel_reconcile::{Object, Plan, Write};
@@ -51,8 +52,12 @@ pub fn plan(observed: &Observed, remains: &Remains, now: Timestamp) -> Option<Pl
         !objects::belongs_to(namespace, cluster)
     });
 
-    // Admission refuses this deletion, unless the pool was protected a moment too late for that.
-    let left = if let Some(pool) = observed.pools.iter().find(|pool| is_protected(&***pool)) {
+    let left = if cluster.has_moved() {
+        vec![format!(
+            "the annotation {MOVED_TO} to go, since its hosts are another management cluster's; until then nothing is removed"
+        )]
+    } else if let Some(pool) = observed.pools.iter().find(|pool| is_protected(&***pool)) {
+        // Admission refuses this deletion, unless the pool was protected a moment too late for that.
         let name = pool.name_any();
         vec![format!(
             "protected NodePool {name} to lose its annotation {PROTECTED}; until then nothing is removed"

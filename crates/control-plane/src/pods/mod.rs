@@ -1,5 +1,6 @@
 //! Control planes as pods of the management cluster, each in its own namespace.
 
+mod divert;
 mod egress;
 mod etcd;
 mod etcd_version;
@@ -19,13 +20,15 @@ use jiff::Timestamp;
 use k8s_openapi::api::{
     apps::v1::{Deployment, StatefulSet},
     core::v1::{ConfigMap, Node, PersistentVolumeClaim, Pod, Secret, Service},
+    discovery::v1::EndpointSlice,
     networking::v1::NetworkPolicy,
     policy::v1::PodDisruptionBudget,
     storage::v1::StorageClass,
 };
 use kube::{Resource, ResourceExt, api::ObjectMeta};
 use serde_json::json;
-use std::sync::Arc;
+use std::{net::SocketAddr, sync::Arc};
+use tokio::net::TcpListener;
 
 pub use self::etcd::data_in_claims;
 pub(crate) use self::publish::site;
@@ -69,6 +72,7 @@ pub struct PodRuntime {
     pods: Cache<Pod>,
     claims: Cache<PersistentVolumeClaim>,
     services: Cache<Service>,
+    slices: Cache<EndpointSlice>,
     secrets: Cache<Secret>,
     config_maps: Cache<ConfigMap>,
     budgets: Cache<PodDisruptionBudget>,
@@ -100,6 +104,7 @@ impl PodRuntime {
             pods: management.cache_where(ours()),
             claims: management.cache_where(ours()),
             services: management.cache_where(ours()),
+            slices: management.cache_where(ours()),
             secrets: management.cache_where(ours()),
             config_maps: management.cache_where(ours()),
             budgets: management.cache_where(ours()),
@@ -117,6 +122,7 @@ impl PodRuntime {
             self.pods.ready(),
             self.claims.ready(),
             self.services.ready(),
+            self.slices.ready(),
             self.secrets.ready(),
             self.config_maps.ready(),
             self.budgets.ready(),
@@ -283,6 +289,18 @@ impl Runtime for PodRuntime {
             Some(why) => Err(RuntimeError::Waiting(why)),
             None => Ok(none_left && pods.is_empty()),
         }
+    }
+
+    async fn listen_in_place(&self, plane: &Plane) -> Result<TcpListener> {
+        self.listen(plane).await
+    }
+
+    async fn divert(&self, plane: &Plane, port: Option<u16>) -> Result<()> {
+        self.lead_to(plane, port).await
+    }
+
+    fn api_servers(&self, plane: &str) -> Vec<SocketAddr> {
+        self.api_server_pods(plane)
     }
 
     /// The rest goes with the namespace.

@@ -1,8 +1,12 @@
 //! What a fleet costs. Arguments name the parts to run; docs/internals/performance.md has the method.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+#[allow(dead_code, reason = "the end-to-end tests use the rest")]
+#[path = "../../tests/e2e/dashboard/browser.rs"]
+mod browser;
 #[path = "../../tests/e2e/misbehaving/clusters.rs"]
 mod clusters;
+mod dashboard;
 mod empty;
 #[allow(dead_code, reason = "the end-to-end tests use the rest")]
 #[path = "../../tests/e2e/misbehaving/fake.rs"]
@@ -27,9 +31,10 @@ mod replay;
 #[path = "../report/mod.rs"]
 mod report;
 mod server;
+mod sleep;
 mod unrelated;
 
-const PARTS: [&str; 9] = [
+const PARTS: [&str; 11] = [
     "pools",
     "large",
     "together",
@@ -39,6 +44,8 @@ const PARTS: [&str; 9] = [
     "shrink",
     "ignition",
     "plan",
+    "sleep",
+    "dashboard",
 ];
 
 fn main() {
@@ -64,6 +71,8 @@ fn main() {
             "shrink" => planes::shrink(),
             "ignition" => ignition::run(),
             "plan" => plan::run(),
+            "sleep" => sleep::run(),
+            "dashboard" => runtime().block_on(dashboard::run()),
             _ => panic!("there is no part {part}; choose from {PARTS:?}"),
         }
     }

@@ -5,22 +5,15 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::{Context as _, Result, bail, ensure};
-use hostel_api::{capi::Machine, hosted_cluster::HostedCluster};
-use hostel_control_plane::Role;
-use hostel_fleet::logs::{Extent, Source};
-use hostel_local::{home::Home, runtime, supervisor};
-use hostel_reconcile::{Connection, Filter, Guests, ObjectKey, one_line, plane_of};
-use k8s_openapi::api::core::v1::Pod;
-use kube::{Api, ResourceExt};
+use anyhow::{Result, ensure};
+use hostel_fleet::{AUDIT, PlaneLogs, logs::Extent};
+use hostel_reconcile::one_line;
 
 use super::create::{dns_label, manifests::DEFAULT_NAMESPACE};
 use crate::{
     context::{Context, Intent, find_cluster},
     local_plane::LocalPlane,
 };
-
-const AUDIT: &str = "audit";
 
 /// Print the log of a hosted cluster's component or machine, or its audit log
 #[derive(clap::Args)]
@@ -47,44 +40,16 @@ pub struct Args {
     tail: Option<usize>,
 }
 
-struct Plane<'a> {
-    management: &'a Connection,
-    cluster: HostedCluster,
-    name: String,
-    /// Set if its components are processes of this machine.
-    home: Option<Home>,
-}
-
 pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
     let management = context.management(Intent::Read).await?;
     let cluster = find_cluster(&management, &args.namespace, &args.name).await?;
-    // The name of a refused cluster leads to the one that has its namespace.
-    let key = ObjectKey::of(&cluster);
-    let namespace = management
-        .get::<k8s_openapi::api::core::v1::Namespace>("", &plane_of(&key))
-        .await?;
-    ensure!(
-        namespace.is_some_and(|it| hostel_control_plane::store::belongs_to(&it, &cluster)),
-        "cluster {key} has no control plane; `hostel status` shows what it waits for"
-    );
     let home = LocalPlane::behind(context, &management)
         .await
         .map(|it| it.home);
-    let plane = Plane {
-        management: &management,
-        cluster,
-        name: plane_of(&key),
-        home,
-    };
-    let named = |what: &str| Role::ALL.into_iter().find(|role| role.to_string() == what);
-    let sources = match args.what.as_deref() {
-        None => plane.components(&Role::ALL, false).await?,
-        Some(AUDIT) => plane.components(&[Role::ApiServer], true).await?,
-        Some(what) => match named(what) {
-            Some(role) => plane.components(&[role], false).await?,
-            None => vec![(what.to_owned(), plane.machine(what).await?)],
-        },
-    };
+    let sources = PlaneLogs::of(&management, &cluster, home)
+        .await?
+        .sources(args.what.as_deref())
+        .await?;
     ensure!(
         !sources.is_empty(),
         "there is no such log yet; for a local cluster, set HOSTEL_HOME to its home"
@@ -122,84 +87,5 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
             Err(error)
         }
         _ => Ok(ExitCode::SUCCESS),
-    }
-}
-
-/// `None` if the home has no log of that unit.
-fn unit_log(home: &Home, unit: &str) -> Option<Source> {
-    let path = Some(supervisor::log_path(home, unit)).filter(|it| it.exists())?;
-    Some(Source::Files(vec![path.with_extension("log.1"), path]))
-}
-
-impl Plane<'_> {
-    async fn components(&self, roles: &[Role], is_audit: bool) -> Result<Vec<(String, Source)>> {
-        if let Some(home) = &self.home {
-            let log = |role: &Role| match is_audit {
-                true => Some(Source::audit_files(&runtime::audit_log(home, &self.name))),
-                false => unit_log(home, &runtime::unit_name(&self.name, *role)),
-            };
-            return Ok(roles
-                .iter()
-                .filter_map(|role| Some((role.to_string(), log(role)?)))
-                .collect());
-        }
-        let roles = Vec::from_iter(roles.iter().map(Role::to_string)).join(",");
-        let filter =
-            Filter::labels(format!("hostel.dev/component in ({roles})")).in_namespace(&self.name);
-        let pods = Api::<Pod>::namespaced(self.management.client().clone(), &self.name);
-        let source = |name: String| {
-            (
-                name.clone(),
-                Source::Pod {
-                    pods: pods.clone(),
-                    name,
-                    is_audit,
-                },
-            )
-        };
-        Ok(self
-            .management
-            .list::<Pod>(filter)
-            .await?
-            .iter()
-            .map(|pod| source(pod.name_any()))
-            .collect())
-    }
-
-    async fn machine(&self, name: &str) -> Result<Source> {
-        let Some(machine) = self.management.get::<Machine>(&self.name, name).await? else {
-            let components = Role::ALL.map(|role| role.to_string()).join(", ");
-            bail!(
-                "{name:?} is neither a Machine of the cluster, which `hostel status` lists, nor one of {AUDIT}, {components}"
-            );
-        };
-        // This one is there even if the node never joined.
-        if let Some(log) = self
-            .home
-            .as_ref()
-            .and_then(|home| unit_log(home, &format!("node.{}.{name}", self.name)))
-        {
-            return Ok(log);
-        }
-        let node = machine.node_name().with_context(|| {
-            format!("Machine {name} has no Node, so its log is only on its console and in its journal; `hostel status` shows what it waits for")
-        })?;
-        if machine
-            .spec
-            .provider_id
-            .as_ref()
-            .is_some_and(|id| id.starts_with("simulated:"))
-        {
-            bail!("Machine {name} is simulated, and has no log");
-        }
-        let kubeconfig = Guests::kubeconfig(&self.management.referenced(), &self.cluster).await?;
-        let kubeconfig = kubeconfig.context("the cluster has no kubeconfig yet")?;
-        let cluster = Connection::from_kubeconfig(&String::from_utf8_lossy(&kubeconfig))
-            .await?
-            .untrusted();
-        Ok(Source::Node {
-            cluster,
-            name: node.to_owned(),
-        })
     }
 }

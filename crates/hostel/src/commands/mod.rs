@@ -3,8 +3,11 @@
 mod backup;
 mod completions;
 mod create;
+mod dashboard;
 mod destroy;
 mod down;
+mod dump;
+mod each;
 pub mod fuzzing;
 mod install;
 mod load;
@@ -16,6 +19,7 @@ mod plan;
 mod restore;
 mod rotate;
 mod scaler;
+mod sleep;
 mod status;
 mod supervise;
 mod tuning;
@@ -32,9 +36,13 @@ pub enum Command {
     Up(up::Args),
     Down(down::Args),
     Status(status::Args),
+    Dashboard(dashboard::Args),
     Logs(logs::Args),
+    Dump(dump::Args),
     Create(create::Args),
     Destroy(destroy::Args),
+    Sleep(sleep::SleepArgs),
+    Wake(sleep::WakeArgs),
     Rotate(rotate::Args),
     Plan(plan::Args),
     Tuning(tuning::Args),
@@ -66,6 +74,10 @@ impl Command {
             Self::Create(args) => create::run(args, context).await,
             Self::Destroy(args) => destroy::run(args, context).await,
             Self::Logs(args) => logs::run(args, context).await,
+            Self::Dump(args) => dump::run(args, context).await,
+            Self::Dashboard(args) => dashboard::run(args, context).await,
+            Self::Sleep(args) => sleep::sleep(args, context).await,
+            Self::Wake(args) => sleep::wake(args, context).await,
             Self::Rotate(args) => rotate::run(args, context).await,
             Self::Plan(args) => plan::run(args, context).await,
             Self::Tuning(args) => tuning::run(args),

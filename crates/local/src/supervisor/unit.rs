@@ -79,7 +79,7 @@ impl Unit {
         Ok(home::write_state(&file_of(home, &self.name), FORMAT, self)?)
     }
 
-    pub(crate) fn load(home: &Home, name: &str) -> Result<Option<Self>, home::Error> {
+    pub fn load(home: &Home, name: &str) -> Result<Option<Self>, home::Error> {
         home::read_state(&file_of(home, name), FORMAT)
     }
 

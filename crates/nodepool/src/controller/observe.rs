@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use hostel_api::aws_machine::AWSMachineTemplate;
 use hostel_api::capi::{Machine, MachineDeployment, MachineHealthCheck, MachineSet};
+use hostel_api::cluster_policy::ClusterPolicy;
 use hostel_api::hosted_cluster::HostedCluster;
 use hostel_api::infra::LocalMachineTemplate;
 use hostel_api::keys;
@@ -32,6 +33,7 @@ pub(super) struct View {
     pub waker: Waker,
     pub pools: Cache<NodePool>,
     pub clusters: Cache<HostedCluster>,
+    policies: Cache<ClusterPolicy>,
     secrets: Index<Secret>,
     /// By control plane namespace and pool name: tuning controllers give a label, not an annotation.
     config_maps: Index<ConfigMap>,
@@ -63,6 +65,7 @@ impl View {
     pub async fn watch(management: Connection, toolchain: Option<Toolchain>) -> Self {
         let pools = management.cache::<NodePool>();
         let clusters = management.cache::<HostedCluster>();
+        let policies = management.cache::<ClusterPolicy>();
         let waker = Waker::new(pools.clone(), clusters.clone());
         let core_config_maps = management.cache_where(Filter::labels(format!("{CORE_LABEL}=true")));
         let labelled = |map: &ConfigMap| {
@@ -85,6 +88,7 @@ impl View {
         futures::join!(
             pools.ready(),
             clusters.ready(),
+            policies.ready(),
             core_config_maps.ready(),
             config_maps.cache.ready()
         );
@@ -96,6 +100,7 @@ impl View {
             waker,
             pools,
             clusters,
+            policies,
             secrets,
             config_maps,
             core_config_maps,
@@ -116,6 +121,9 @@ impl View {
     fn wake_on_inputs(&self) {
         let wake = self.waker.clone();
         self.clusters.on_touch(move |cluster| wake.cluster(cluster));
+        let wake = self.waker.clone();
+        self.policies
+            .on_touch(move |policy| wake.namespace(&policy.namespace().unwrap_or_default()));
         let wake = self.waker.clone();
         self.core_config_maps.on_touch(move |map| {
             wake.control_plane(&map.namespace().unwrap_or_default(), "ConfigMap")
@@ -168,7 +176,8 @@ impl View {
             .collect();
         let ignition_ca = ca.filter(|ca| !ca.is_empty());
         Ok(Some(Observed {
-            pool: pool.clone(),
+            pool: cluster.resized_for_sleep(pool),
+            awaits_wave: cluster.holds_back(pool, &self.policies.in_namespace(&key.namespace)),
             cluster,
             ignition_ca,
             programs,

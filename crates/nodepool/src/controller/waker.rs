@@ -1,4 +1,4 @@
-//! Queues the pools that a change elsewhere concerns, and no others. It reads no pool to do so.
+//! Queues the pools that a change elsewhere concerns, and no others.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -83,6 +83,11 @@ impl Waker {
 
     pub fn cluster(&self, cluster: &HostedCluster) {
         self.control_plane(&plane_of(&ObjectKey::of(cluster)), "HostedCluster");
+    }
+
+    pub fn namespace(&self, namespace: &str) {
+        let pools = self.by_place.cache.in_namespace(namespace);
+        self.pools(pools.iter().map(|it| ObjectKey::of(&**it)), "ClusterPolicy");
     }
 
     pub fn config_map(&self, key: &ObjectKey) {

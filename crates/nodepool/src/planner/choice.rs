@@ -1,9 +1,10 @@
 //! Chooses the revision and template that a pool's new machines get, and what follows from that.
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
 use hostel_api::aws_machine::DEFAULT_AMI;
 use hostel_api::capi::Machine;
+use hostel_api::hosted_cluster::policies::WAITING_FOR_WAVE;
 use hostel_api::tuning_status::{Gate, VALID_TUNING_CONFIG};
 use hostel_api::{conditions, keys};
 use hostel_reconcile::Writes;
@@ -103,7 +104,14 @@ impl<'a> Choice<'a> {
         let state = fleet.state(scope);
         let finished = state.as_ref().filter(|state| state.finished);
         let finished = finished.and_then(|state| state.template.spec.version.as_deref());
-        let mut findings = checks::of_spec(cluster, pool, finished);
+        // A pool that waits for its wave is judged by the version that its control plane is about to have.
+        let mut judge = Cow::Borrowed(cluster);
+        if observed.awaits_wave
+            && let Some(status) = &mut judge.to_mut().status
+        {
+            status.version = None;
+        }
+        let mut findings = checks::of_spec(&judge, pool, finished);
         let valid = (inputs.config.as_ref().map_err(Clone::clone))
             .and_then(|_| config::check_core(pool, &inputs.core));
         findings.push(Finding::validated(condition::VALID_MACHINE_CONFIG, &valid));
@@ -137,6 +145,11 @@ impl<'a> Choice<'a> {
         let settled = settled.is_some_and(|(wanted, now)| wanted.identity() == now.identity());
         choice.hold = choice
             .reason_to_hold(running.is_none())
+            .or_else(|| {
+                choice
+                    .wait_for_wave(running.as_ref())
+                    .filter(|_| observed.awaits_wave)
+            })
             .or_else(|| lack_of(&observed.programs))
             .filter(|_| !settled || choice.is_refused());
         choice.wanted.clone_from(&wanted);
@@ -244,6 +257,28 @@ impl<'a> Choice<'a> {
             }
             _ => None,
         }
+    }
+
+    /// Only a change of version waits, and a first machine that would be ahead of its control plane.
+    fn wait_for_wave(&self, running: Option<&Target>) -> Option<Hold> {
+        let wanted = self.inputs.revision()?.kubernetes_version;
+        let waits = match running {
+            Some(running) => running
+                .revision
+                .as_ref()
+                .is_none_or(|it| it.kubernetes_version != wanted),
+            None => self
+                .scope
+                .cluster
+                .reached_version()
+                .is_some_and(|it| it.minor < wanted.minor),
+        };
+        waits.then(|| Hold {
+            reason: WAITING_FOR_WAVE,
+            message: format!(
+                "Kubernetes {wanted} waits for the cluster's wave, and then for its control plane"
+            ),
+        })
     }
 
     /// Whether the pool asks for another node configuration than it runs, or that is unknown.

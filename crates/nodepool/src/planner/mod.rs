@@ -78,6 +78,8 @@ pub struct Observed {
     pub cluster: Arc<HostedCluster>,
     pub ignition_ca: Option<String>,
     pub programs: Programs,
+    /// See [`HostedCluster::holds_back`].
+    pub awaits_wave: bool,
     pub inputs: Arc<Inputs>,
     pub owned: Owned,
     /// The names of [`Inputs::copies`] that a ConfigMap of any pool has.

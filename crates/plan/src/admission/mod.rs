@@ -33,6 +33,12 @@ impl Admission {
         &CLUSTERS
     }
 
+    pub fn cluster_policies() -> &'static Self {
+        static POLICIES: LazyLock<Admission> =
+            LazyLock::new(|| Admission::new(&crds::cluster_policy()));
+        &POLICIES
+    }
+
     fn new(crd: &CustomResourceDefinition) -> Self {
         let version = crd.spec.versions.first();
         let schema = version.and_then(|v| v.schema.as_ref()?.open_api_v3_schema.as_ref());

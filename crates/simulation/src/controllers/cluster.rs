@@ -93,8 +93,16 @@ impl Environment for Api {
         ask(self, |_| ()).await
     }
 
-    async fn stop_clients(&self, _: &str) -> Answer<bool> {
-        panic!("nothing is restored from a backup here")
+    async fn stop_from(&self, _: &str, _: hostel_control_plane::Role) -> Answer<bool> {
+        panic!("nothing sleeps here, or is restored from a backup")
+    }
+
+    async fn hold_requests(&self, _: &Desired) -> Answer<()> {
+        panic!("nothing sleeps here")
+    }
+
+    async fn release_requests(&self, _: &Plane, _: bool) -> Answer<()> {
+        Ok(())
     }
 
     async fn has_data(&self, _: &str) -> Answer<bool> {

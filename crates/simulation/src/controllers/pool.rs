@@ -44,6 +44,7 @@ pub async fn pool(api: &Api, name: &str) -> Result {
             cluster: world.fixtures.cluster.clone(),
             ignition_ca: Some("CA".to_owned()),
             programs: Default::default(),
+            awaits_wave: false,
             inputs: world.fixtures.inputs(&pool, config),
             pool,
             owned,

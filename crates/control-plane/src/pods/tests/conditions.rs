@@ -30,6 +30,18 @@ impl Runtime for OnLoopback {
         self.0.try_out(plane, component).await
     }
 
+    async fn listen_in_place(&self, plane: &Plane) -> Result<TcpListener> {
+        self.0.listen_in_place(plane).await
+    }
+
+    async fn divert(&self, plane: &Plane, port: Option<u16>) -> Result<()> {
+        self.0.divert(plane, port).await
+    }
+
+    fn api_servers(&self, plane: &str) -> Vec<SocketAddr> {
+        self.0.api_servers(plane)
+    }
+
     async fn site(&self, plane: &Plane) -> Result<Site> {
         let mut site = self.0.site(plane).await?;
         site.api_server.internal = self.1.local_addr().unwrap().into();

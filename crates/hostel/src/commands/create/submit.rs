@@ -246,7 +246,11 @@ impl Manifests {
                 .with_context(|| format!("cluster {key} was deleted"))?
                 .standing;
             check("cluster", cluster)?;
-            if let Some(why) = &cluster.waiting_for {
+            if let Some(why) = cluster
+                .waiting_for
+                .as_ref()
+                .filter(|_| cluster.state != State::Asleep)
+            {
                 return Ok(Look::Waiting(format!("cluster {}: {why}", key.name)));
             }
         }

@@ -3,13 +3,10 @@
 use std::{collections::BTreeMap, fmt, process::ExitCode};
 
 use anyhow::{Result, bail};
-use hostel_api::{
-    numa::{NodeResourceTopology, Zone, ZoneResource},
-    quantity::Quantity,
-};
+use hostel_api::numa::{NodeResourceTopology, Zone, ZoneResource};
 use hostel_numa::exporter::{FINGERPRINT_ATTRIBUTE, POLICY_ATTRIBUTE, POOL_LABEL, SCOPE_ATTRIBUTE};
 use hostel_reconcile::{Connection, Filter};
-use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+
 use kube::ResourceExt;
 use serde::Serialize;
 
@@ -125,15 +122,14 @@ fn node(report: &NodeResourceTopology) -> ShownNode {
 }
 
 fn zone(zone: &Zone) -> ShownZone {
-    let units = |amount: &IntOrString| match amount {
-        IntOrString::Int(number) => u64::try_from(*number).unwrap_or_default(),
-        IntOrString::String(text) => text.parse().map(Quantity::units).unwrap_or_default(),
-    };
-    let amounts = |it: &ZoneResource| Amounts {
-        name: it.name.clone(),
-        capacity: units(&it.capacity),
-        allocatable: units(&it.allocatable),
-        available: units(&it.available),
+    let amounts = |it: &ZoneResource| {
+        let [capacity, allocatable, available] = it.units();
+        Amounts {
+            name: it.name.clone(),
+            capacity,
+            allocatable,
+            available,
+        }
     };
     ShownZone {
         name: zone.name.clone(),
@@ -202,7 +198,7 @@ impl fmt::Display for Amounts {
         let used = u128::from(self.allocatable.saturating_sub(self.available)) * u128::from(BAR);
         let used = used.div_ceil(self.allocatable.into()) as usize;
         let (taken, free) = ("█".repeat(used), "░".repeat(BAR as usize - used));
-        let is_bytes = self.name == "memory" || self.name.starts_with("hugepages-");
+        let is_bytes = ZoneResource::is_in_bytes(&self.name);
         let [available, allocatable] = [self.available, self.allocatable].map(|amount| {
             if is_bytes {
                 indicatif::BinaryBytes(amount).to_string()

@@ -126,6 +126,7 @@ impl<'a> Operator<'a> {
                     dns_image: options.dns_image.clone(),
                     node_address: options.node_address.clone(),
                 };
+                service.spawn(hostel_backup::run(management.clone(), None));
                 let runtime = PodRuntime::new(management.clone(), options);
                 (Arc::new(runtime), ignition.clone())
             }
@@ -138,6 +139,7 @@ impl<'a> Operator<'a> {
                     management.clone(),
                     self.guests(),
                 ));
+                service.spawn(hostel_backup::run(management.clone(), Some(home.clone())));
                 let address = ignition_listener.ignition;
                 let runtime =
                     ProcessRuntime::new(home, Toolchain::from_env()?, address.ip(), network);

@@ -68,6 +68,9 @@ fn cluster(view: &ClusterView) -> Branch {
         view.version.clone(),
         Some(view.platform.to_string()),
         view.endpoint.clone(),
+        view.backup
+            .as_ref()
+            .and_then(|it| Some(format!("backed up {}", it.last.as_ref()?.0))),
     ];
     let children = view
         .pools

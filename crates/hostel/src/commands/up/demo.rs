@@ -62,6 +62,10 @@ impl Demo<'_> {
         let deadline = Instant::now() + self.args.timeout;
         let pool = self.create().await?;
         let (management, home) = (self.management.clone(), self.home);
+        let cluster = management.get::<HostedCluster>(NAMESPACE, NAME).await?;
+        if let Some(cluster) = cluster.filter(|it| it.sleep_state() != Default::default()) {
+            crate::commands::sleep::ask(&management, &cluster, false).await?;
+        }
         let simulated = pool
             .spec
             .platform

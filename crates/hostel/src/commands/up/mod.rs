@@ -211,9 +211,11 @@ fn operator_unit(program: &Path, home: &Home, toolchain: &Toolchain) -> Result<U
         .into();
     let variables = std::env::vars_os()
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
-    unit.env.extend(
-        variables.filter(|(name, _)| name.starts_with("HOSTEL_") || name.starts_with("CONDA")),
-    );
+    unit.env.extend(variables.filter(|(name, _)| {
+        ["HOSTEL_", "CONDA", "AWS_"]
+            .iter()
+            .any(|it| name.starts_with(it))
+    }));
     let paths = [
         ("HOSTEL_HOME", home.path()),
         ("HOSTEL_CACHE", toolchain.cache()),

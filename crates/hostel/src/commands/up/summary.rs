@@ -100,7 +100,7 @@ impl fmt::Display for Summary {
                 )?;
             }
         }
-        write!(f, "  hostel status\n  hostel down")
+        write!(f, "  hostel status\n  hostel down\n  hostel dashboard")
     }
 }
 

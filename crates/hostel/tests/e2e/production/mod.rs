@@ -267,3 +267,34 @@ async fn outlive_the_certificates(fleet: &Fleet<'_>, guest: &Cluster, expiring: 
         .ok();
     assert_eq!(undisturbed().await, before);
 }
+
+#[test]
+#[ignore = "in the slow suite"]
+fn a_cluster_of_pods_sleeps_and_wakes() {
+    Host::alone_with_root(async |host| {
+        let fleet = Fleet::install(host).await;
+        fleet.create_cluster("SingleReplica").await;
+        let (hosted, admin) = (
+            crate::team::Hosted {
+                host,
+                management: &fleet.management,
+                name: NAME,
+            },
+            fleet.admin().await,
+        );
+        crate::policies::sleep::only_a_user_wakes_it(&hosted, &admin).await;
+        fleet.note("it has slept and woken");
+        crate::policies::sleep::sleeps_when_idle(&hosted).await;
+        assert_eq!(
+            fleet
+                .management
+                .kubectl(&format!("-n {PLANE} get pods -o name"))
+                .await
+                .ok(),
+            ""
+        );
+        fleet.note("it was idle");
+        admin.kubectl("get configmap before-sleep").await.ok();
+        fleet.note("a request has woken it");
+    });
+}

@@ -133,6 +133,7 @@ impl World {
                 cluster: Arc::new(self.cluster.clone()),
                 ignition_ca: Some("CA".to_owned()),
                 programs: self.programs.clone(),
+                awaits_wave: false,
                 inputs: Arc::new(self.inputs()),
                 owned: self.owned.clone(),
                 taken_names: self
