@@ -70,6 +70,12 @@ need_build_tools() {
     need_rust
 }
 
+# need_from_npm PACKAGE@VERSION...: they go to $target/node_modules.
+need_from_npm() {
+    need npm npm npm
+    npm install --silent --no-audit --no-fund --no-package-lock --save-exact --prefix "$target" "$@" >&2
+}
+
 need_vm_tools() {
     need qemu-system-x86_64 qemu-system-x86 qemu-system-x86
     need qemu-img qemu-utils qemu-img

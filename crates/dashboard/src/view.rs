@@ -112,7 +112,8 @@ pub fn time(time: Timestamp) -> Markup {
         ..60 => "under a minute".to_owned(),
         span @ ..7200 => format!("{} min", span / 60),
         span @ ..172_800 => format!("{} hours", span / 3600),
-        span => format!("{} days", span / 86_400),
+        span @ ..63_072_000 => format!("{} days", span / 86_400),
+        span => format!("{} years", span / 31_536_000),
     };
     html! { time datetime=(time) title=(time) { @if seconds < 0 { "in " (span) } @else { (span) " ago" } } }
 }
@@ -173,13 +174,13 @@ pub fn nodes<'a>(pools: impl IntoIterator<Item = &'a PoolView>) -> Markup {
         )
     };
     let (ready, wanted) = pools.into_iter().fold((0, 0), count);
-    html! { (ready) " of " (wanted) }
+    html! { @if ready == 0 && wanted == 0 { span.muted { "None" } } @else { (ready) " of " (wanted) } }
 }
 
 pub fn backup(cluster: &ClusterView) -> Markup {
     html! {
         @match &cluster.backup {
-            None => span.muted { "No policy" },
+            None => span.muted { "Not scheduled" },
             Some(backup) => {
                 @if let Some(last) = &backup.last { (time(last.0)) } @else { "None yet" }
                 @if backup.failure.is_some() { " " (Tone::Bad.badge("Failing")) }

@@ -134,7 +134,9 @@ fn elsewhere() -> Vec<Step> {
         on("examples/scaling/README.md", "").not_run(DoneBy(
             "hostel/tests/e2e/scaling/mod.rs: simulated_gpus_serve_the_walk_through_and_instascales_examples",
         )),
-        on("docs/guides/rotation.md", "hostel rotate").not_run(DoneBy("hostel/tests/e2e/team/rotation.rs: every_credential_is_rotated_while_the_operator_crashes")),
+        on("docs/guides/sleep.md", "hostel sleep").not_run(DoneBy("hostel/tests/e2e/policies/sleep.rs: a_cluster_sleeps_without_its_nodes_and_gets_them_back")),
+on("docs/guides/policies.md", "--take-over").not_run(DoneBy("hostel/tests/e2e/policies/backups.rs: a_fleet_comes_back_from_s3_with_its_nodes")),
+on("docs/guides/rotation.md", "hostel rotate").not_run(DoneBy("hostel/tests/e2e/team/rotation.rs: every_credential_is_rotated_while_the_operator_crashes")),
 on("docs/guides/aws.md", "hostel create bucket aws").not_run(AWS_CLUSTER),
         on("docs/guides/aws.md", "\"Statement\"").not_run(DoneBy("aws/tests/it: the_documented_policy_is_exactly_what_is_called")),
         on("docs/guides/bring-your-own-nodes.md", "hostel node join").not_run(DoneBy(

@@ -177,7 +177,7 @@ fn a_fleet_comes_back_from_s3_with_its_nodes() {
         let hostel = async |arguments: &str| run(&mut store::hostel(host, arguments), "").await;
         let mut seaweed = Seaweed::with_bucket(host, weed).await;
         hostel("up --isolated --nodes 1").await.ok();
-        hostel("create cluster local --name dozing --node-pool-replicas=-1")
+        hostel("create cluster local --name dozing --node-pool-replicas=-1 --wait")
             .await
             .ok();
         let (management, admin, dozing) = (
