@@ -184,10 +184,15 @@ async fn mend(fake: &FakeAws, aws: &hostel_aws::Aws) -> infra::Description {
             .filter(|line| line.starts_with("role"))
             .collect::<Vec<_>>()
     };
-    let intact = roles(&fake.account());
+
     fake.account()
         .all_mut("natgateway")
         .for_each(|nat| nat.fields["state"] = json!("failed"));
+    let of_one_zone = roles(&fake.account());
+    create(aws, ID, "ab").await;
+    // The roles are held to the cluster's subnets, so they learn of the new ones.
+    let intact = roles(&fake.account());
+    assert_ne!(intact, of_one_zone);
     fake.account()
         .all_mut("role")
         .for_each(|role| role.fields["AssumeRolePolicyDocument"] = json!("%7B%7D"));

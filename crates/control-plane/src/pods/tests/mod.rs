@@ -41,7 +41,7 @@ fn on_aws() -> Value {
     let aws = json!({
         "region": "us-east-1",
         "rolesRef": {"kubeCloudControllerARN": "arn:aws:iam::1:role/c"},
-        "cloudProviderConfig": {"vpc": "vpc-1"},
+        "cloudProviderConfig": {"vpc": "vpc-1", "subnet": {"id": "subnet-1"}},
     });
     json!({"type": "AWS", "aws": aws})
 }
