@@ -56,6 +56,7 @@ pub struct Selector {
 
 /// A requirement on one label.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[schemars(transform = rules().rule("(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)", "In and NotIn need values, and the other operators take none"))]
 pub struct Requirement {
     /// The label's key.
     #[schemars(transform = rules().length(1, 317).pattern(LABEL_KEY))]

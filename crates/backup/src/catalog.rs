@@ -27,7 +27,7 @@ const MAX_JSON: u64 = 64 << 10;
 pub struct Entry {
     pub cluster: ObjectKey,
     pub time: Timestamp,
-    id: String,
+    pub(crate) id: String,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -37,6 +37,7 @@ pub(crate) struct Receipt {
     pub management: String,
     /// The cluster was deleted after it.
     pub is_final: bool,
+    pub is_scheduled: bool,
 }
 
 /// `NAMESPACE/NAME/ID.claim`, which tells every other management cluster to stop serving the cluster.
@@ -123,9 +124,9 @@ pub(crate) fn good(keys: &[String]) -> BTreeSet<Entry> {
     &entries(keys, DATA) & &entries(keys, RECEIPT)
 }
 
-/// The keys to delete, in order, once `newest` has been read back. It stays in any case, as do
+/// The backups that may go once `newest` has been read back. It stays in any case, as do
 /// the backups of a namesake and files of any other name.
-pub(crate) fn expired(keys: &[String], newest: &Entry, keep: usize) -> Vec<String> {
+pub(crate) fn expired(keys: &[String], newest: &Entry, keep: usize) -> Vec<Entry> {
     let is_earlier =
         |it: &&Entry| it.cluster == newest.cluster && it.id == newest.id && it.time < newest.time;
     let (good, all) = (good(keys), &entries(keys, DATA) | &entries(keys, RECEIPT));
@@ -139,7 +140,7 @@ pub(crate) fn expired(keys: &[String], newest: &Entry, keep: usize) -> Vec<Strin
         .iter()
         .filter(is_earlier)
         .filter(|it| !kept.contains(it));
-    going.flat_map(|it| [it.receipt(), it.data()]).collect()
+    going.cloned().collect()
 }
 
 impl Store {
@@ -188,7 +189,10 @@ mod tests {
                 "clusters/a/e3b0c442.claim"
             ]
         );
-        serde_json::from_str::<Receipt>(r#"{"management": "m", "isFinal": false}"#).unwrap();
+        serde_json::from_str::<Receipt>(
+            r#"{"management": "m", "isFinal": false, "isScheduled": true}"#,
+        )
+        .unwrap();
         serde_json::from_str::<Claim>(r#"{"management": "m", "time": "2027-01-01T00:00:00Z"}"#)
             .unwrap();
     }
@@ -207,7 +211,7 @@ mod tests {
             };
             let mut keys = Vec::from_iter(files.iter().map(key));
             keys.extend([newest.data(), newest.receipt(), "clusters/a/notes.json".to_owned()]);
-            let going = expired(&keys, &newest, keep);
+            let going = Vec::from_iter(expired(&keys, &newest, keep).iter().flat_map(|it| [it.receipt(), it.data()]));
             prop_assert!(going.iter().all(|it| it.contains("-own.")));
             let own = |keys: &[String]| Vec::from_iter(good(keys).into_iter().rev().filter(|it| it.id == "own" && it.time <= newest.time));
             let mut expected = own(&keys);

@@ -218,6 +218,26 @@ impl std::fmt::Display for Item {
 }
 
 impl Contents {
+    /// Adds what users wrote that only `earlier` has, and returns the names of that.
+    pub fn add_inputs_of(&mut self, earlier: Self) -> Vec<String> {
+        let own = BTreeSet::from_iter(self.others.iter().map(Item::to_string));
+        let mut missing = earlier.others;
+        missing.retain(|it| {
+            it.object.namespace() == self.cluster.object.namespace()
+                && !it.is::<ClusterPolicy>()
+                && !own.contains(&it.to_string())
+        });
+        // The scaler makes its own again.
+        missing.retain(|it| {
+            !it.object
+                .labels()
+                .contains_key(hostel_api::capacity_policy::LABEL)
+        });
+        let names = missing.iter().map(Item::to_string).collect();
+        self.others.splice(..0, missing);
+        names
+    }
+
     /// Refuses anything that `collect` could not have found, so that a restore writes only the
     /// usual kinds to the cluster's two namespaces.
     pub fn of(backup: &Backup) -> Result<Self> {

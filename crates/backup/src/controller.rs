@@ -25,7 +25,7 @@ use serde_json::json;
 
 use crate::{
     Request, Store,
-    catalog::{self, Claim, Entry, management_id},
+    catalog::{self, Claim, Entry, Receipt, management_id},
     schedule::duty,
 };
 
@@ -194,13 +194,21 @@ impl Reconciler {
             created: now,
             recipients: &status.target.recipients,
         };
-        tracing::info!("{}", request.write_to_store(&store).await?);
+        tracing::info!("{}", request.write_to_store(&store, keep.is_some()).await?);
         status.last = Some(Time(now));
         if let Some(keep) = keep {
             let newest = Entry::new(cluster, now);
             let keys = store.list(&format!("{}/", newest.cluster)).await?;
-            for key in catalog::expired(&keys, &newest, keep as usize) {
-                store.delete(&key).await?;
+            for entry in catalog::expired(&keys, &newest, keep as usize) {
+                // The receipt goes first, so that half a backup is never taken for a good one.
+                if store
+                    .get_json::<Receipt>(&entry.receipt())
+                    .await?
+                    .is_none_or(|it| it.is_scheduled)
+                {
+                    store.delete(&entry.receipt()).await?;
+                    store.delete(&entry.data()).await?;
+                }
             }
         }
         Ok(())

@@ -25,6 +25,7 @@ pub use self::{
     encryption::{Identities, recipient},
     restore::{Options, Restored, Stored, Verified},
     save::{Request, Target},
+    schedule::check,
     store::Store,
 };
 

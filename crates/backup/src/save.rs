@@ -8,9 +8,13 @@ use std::{
 };
 
 use anyhow::{Context as _, Result, bail, ensure};
-use hostel_api::hosted_cluster::{
-    HostedCluster,
-    sleep::{ETCD_NEEDED_UNTIL, SleepState},
+use hostel_api::{
+    conditions,
+    hosted_cluster::{
+        HostedCluster,
+        sleep::{ETCD_NEEDED_UNTIL, SleepState},
+    },
+    pause::Pause,
 };
 use hostel_control_plane::store::{
     Etcd,
@@ -102,7 +106,8 @@ impl Request<'_> {
         Ok(Summary::new(target.path.display().to_string(), &backup))
     }
 
-    pub async fn write_to_store(&self, store: &Store) -> Result<Summary> {
+    /// Retention removes only a backup that `is_scheduled`.
+    pub async fn write_to_store(&self, store: &Store, is_scheduled: bool) -> Result<Summary> {
         let entry = Entry::new(self.cluster, self.created);
         ensure!(
             !self.recipients.is_empty(),
@@ -128,6 +133,7 @@ impl Request<'_> {
         let receipt = Receipt {
             management: management_id(self.management).await?,
             is_final: self.cluster.metadata.deletion_timestamp.is_some(),
+            is_scheduled,
         };
         store.put_json(&entry.receipt(), &receipt).await?;
         Ok(Summary::new(store.locate(&entry.data()), &backup))
@@ -142,6 +148,23 @@ impl Request<'_> {
         } = *self;
         if cluster.sleep_state() != SleepState::Asleep {
             return self.read_cluster(file, Duration::ZERO).await;
+        }
+        let valid = cluster
+            .status
+            .as_ref()
+            .and_then(|it| conditions::find(&it.conditions, "ValidConfiguration"));
+        let refusal = valid
+            .filter(|it| it.status == "False")
+            .map(|it| it.message.as_str());
+        let pause = Pause::of(cluster.spec.paused_until.as_deref(), Timestamp::now())
+            .is_active()
+            .then_some("remove its spec.pausedUntil");
+        if let Some(why) = pause.or(refusal) {
+            bail!(
+                "cluster {} sleeps, and its etcd cannot be started: {}",
+                ObjectKey::of(cluster),
+                one_line(why)
+            );
         }
         let mark = |until: Value| json!({"metadata": {"annotations": {ETCD_NEEDED_UNTIL: until}}});
         management

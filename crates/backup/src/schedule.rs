@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use croner::Cron;
 use hostel_api::{
-    cluster_policy::{ClusterPolicy, governing},
+    cluster_policy::{BackupPolicy, ClusterPolicy, governing},
     deletion::{is_protected, leaves_orphans},
     hosted_cluster::{
         HostedCluster,
@@ -34,6 +34,24 @@ fn next_run(schedule: &str, after: Timestamp) -> Result<Timestamp, String> {
         .parse::<Cron>()
         .and_then(|it| it.find_next_occurrence(&after, false));
     Timestamp::from_second(next.map_err(|it| refusal(&it))?.timestamp()).map_err(|it| refusal(&it))
+}
+
+/// What is wrong with a policy's section that its CRD cannot tell.
+pub fn check(policy: &BackupPolicy) -> Result<(), String> {
+    if let Some(index) = policy
+        .target
+        .recipients
+        .iter()
+        .position(|it| crate::recipient(it).is_err())
+    {
+        return Err(format!(
+            "spec.backup.recipients[{index}] is mistyped; copy it again from `age-keygen -y`"
+        ));
+    }
+    policy
+        .schedule
+        .iter()
+        .try_for_each(|it| next_run(it, Timestamp::UNIX_EPOCH).map(drop))
 }
 
 pub(crate) fn duty(
@@ -69,7 +87,18 @@ pub(crate) fn duty(
         .annotations()
         .get(FINAL_BACKUP)
         .is_some_and(|it| it == "false");
-    let may_hold = !is_declined && !is_unmanaged && !cluster.has_moved();
+    let problem = policy.and_then(|(policy, it)| {
+        Some(format!(
+            "ClusterPolicy {}: {}",
+            policy.name_any(),
+            check(it).err()?
+        ))
+    });
+    // A policy that has never worked must not hold up a deletion.
+    let may_hold = !is_declined
+        && !is_unmanaged
+        && !cluster.has_moved()
+        && (problem.is_none() || cluster.awaits_final_backup());
     // What another store has, or other keys open, does not count for this target.
     let mut status = before
         .filter(|it| it.target == *target)
@@ -91,22 +120,18 @@ pub(crate) fn duty(
             keep: None,
         };
     }
-    let schedule =
-        policy.and_then(|(policy, it)| Some((policy.name_any(), it.schedule.as_deref()?)));
-    match schedule.as_ref().filter(|_| !cluster.has_moved()) {
-        None => status.failure = None,
-        Some((name, schedule)) => {
-            match next_run(schedule, status.last.as_ref().map_or(now, |it| it.0)) {
-                Err(problem) => status.failure = Some(format!("ClusterPolicy {name}: {problem}")),
-                Ok(next) if status.last.is_some() => status.due = Some(Time(next)),
-                // The first one is due at once.
-                Ok(_) => {
-                    let known = before
-                        .and_then(|it| it.due.clone())
-                        .filter(|it| it.0 <= now);
-                    status.due = known.or(Some(Time(hostel_api::conditions::whole_seconds(now))));
-                }
-            }
+    let schedule = policy
+        .and_then(|(_, it)| it.schedule.as_deref())
+        .filter(|_| problem.is_none() && !cluster.has_moved());
+    match (schedule, &status.last) {
+        (None, _) => status.failure = problem,
+        (Some(schedule), Some(last)) => status.due = next_run(schedule, last.0).ok().map(Time),
+        // The first one is due at once.
+        (Some(_), None) => {
+            status.due = before
+                .and_then(|it| it.due.clone())
+                .filter(|it| it.0 <= now)
+                .or(Some(Time(now)))
         }
     }
     Duty {
@@ -129,7 +154,7 @@ mod tests {
     }
 
     fn target() -> Value {
-        json!({"destination": "/backups", "recipients": ["age1"]})
+        json!({"destination": "/backups", "recipients": ["age1ukvx92klp69dwv9pw4rnujdwy4s7wvvun8k2at95vrtja4f6f5ss2x8eqa"]})
     }
 
     fn policy(schedule: &str) -> [Arc<ClusterPolicy>; 1] {

@@ -10,7 +10,10 @@ use axum::{
     response::{IntoResponse, Response},
 };
 
-use crate::pages::Params;
+#[derive(serde::Deserialize)]
+struct Token {
+    token: String,
+}
 
 const HEADERS: [(HeaderName, &str); 4] = [
     (
@@ -62,7 +65,7 @@ impl Guard {
                 "The dashboard answers only under the address that `hostel dashboard` printed.\n",
             ));
         }
-        let given = Query::<Params>::try_from_uri(request.uri());
+        let given = Query::<Token>::try_from_uri(request.uri());
         let has_token = given.is_ok_and(|it| {
             verify_slices_are_equal(it.token.as_bytes(), self.token.as_bytes()).is_ok()
         });

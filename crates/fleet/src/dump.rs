@@ -77,12 +77,18 @@ impl Dump {
         })
         .await;
         let pools = management.list::<NodePool>(own()).await.unwrap_or_default();
+        let own_pools = Vec::from_iter(
+            pools
+                .iter()
+                .filter(|it| it.spec.cluster_name == key.name)
+                .map(|it| ObjectKey::of(it).to_string()),
+        );
         let is_about = |event: &Event| {
-            let name = event.involved_object.name.as_ref();
-            name == Some(&key.name)
-                || pools
-                    .iter()
-                    .any(|it| it.spec.cluster_name == key.name && it.metadata.name.as_ref() == name)
+            let subject = ObjectKey::new(
+                &key.namespace,
+                event.involved_object.name.as_deref().unwrap_or_default(),
+            );
+            subject == key || own_pools.contains(&subject.to_string())
         };
         dump.list("", management, own(), is_about).await;
         let logs = match PlaneLogs::of(management, cluster, home.clone()).await {
@@ -121,14 +127,31 @@ impl Dump {
                 );
             }
         }
-        sources.extend(home.map(|home| {
-            (
-                OPERATOR.to_owned(),
-                Source::Files(vec![log_path(&home, OPERATOR)]),
-            )
-        }));
         for (name, source) in sources {
             dump.add(&format!("logs/{name}.log"), source.tail(LOG_LINES).await);
+        }
+        if let Some(home) = home {
+            // The operator serves other teams' clusters too.
+            let is_own = |line: &&str| {
+                let mut names = line.split([' ', '"', ':', '=']);
+                names.any(|it| {
+                    it == key.to_string()
+                        || it.starts_with(&format!("{}/", plane_of(&key)))
+                        || own_pools.iter().any(|pool| pool == it)
+                })
+            };
+            let log = Source::Files(vec![log_path(&home, OPERATOR)])
+                .tail(LOG_LINES)
+                .await;
+            dump.add(
+                "logs/operator.log",
+                log.map(|it| {
+                    it.lines()
+                        .filter(is_own)
+                        .flat_map(|it| [it, "\n"])
+                        .collect()
+                }),
+            );
         }
         if let Ok(Some(guest)) = connect(management, cluster).await {
             dump.list("hosted/", &guest, Filter::default(), |_: &Node| true)

@@ -210,8 +210,9 @@ impl Reported<'_> {
                 .iter()
                 .filter_map(|(kind, status)| self.when(kind, status)),
         );
+        let mut said = BTreeSet::from_iter(waiting_for.clone());
         let warnings = warnings
-            .filter(|warning| Some(warning) != waiting_for.as_ref())
+            .filter(|warning| said.insert(warning.clone()))
             .collect();
         let ObjectKey { namespace, name } = ObjectKey::from_meta(self.meta);
         Standing {

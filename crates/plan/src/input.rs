@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use hostel_api::{
-    cluster_policy::ClusterPolicy,
+    cluster_policy::{BackupPolicy, ClusterPolicy},
     hosted_cluster::HostedCluster,
     manifest::{self, Document},
     node_pool::NodePool,
@@ -67,6 +67,25 @@ impl Input {
             documents.insert(key, document);
         }
         Ok(input)
+    }
+
+    /// Refuses a ClusterPolicy whose backups `check` finds fault with.
+    pub fn checking_backups(
+        self,
+        check: fn(&BackupPolicy) -> Result<(), String>,
+    ) -> Result<Self, manifest::Error> {
+        for document in self.policies.values() {
+            // What does not even decode is named by admission, in better words.
+            let backup = document
+                .decode()
+                .ok()
+                .and_then(|it: ClusterPolicy| it.spec.backup);
+            backup
+                .iter()
+                .try_for_each(check)
+                .map_err(|problem| document.error(problem))?;
+        }
+        Ok(self)
     }
 
     /// Whether what it lacks is to be deleted.

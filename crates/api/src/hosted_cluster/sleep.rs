@@ -25,7 +25,7 @@ pub struct SleepStatus {
     /// The value of the annotation hostel.dev/sleep that was last acted on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub request: Option<String>,
-    /// How many nodes its pools asked for when it fell asleep. Asking for more wakes it.
+    /// The fewest nodes that its pools have asked for since it fell asleep. Asking for more wakes it.
     #[serde(default)]
     pub nodes: i32,
     /// Why it was not put to sleep.

@@ -35,6 +35,8 @@ const POLL: Duration = Duration::from_millis(250);
 /// A backup that has been read to its end.
 pub struct Verified {
     pub summary: Summary,
+    /// Warnings about the choice of this backup.
+    pub remarks: Vec<String>,
     file: File,
     identities: Identities,
     backup: Backup,
@@ -81,6 +83,7 @@ impl Verified {
         let backup = identities.read_archive(&file, |_| Ok(()))?;
         Ok(Self {
             summary: Summary::new(place, &backup),
+            remarks: Vec::new(),
             contents: Contents::of(&backup)?,
             identities: identities.clone(),
             file,
@@ -106,6 +109,7 @@ impl Verified {
     ) -> Result<Restored> {
         let Self {
             summary,
+            remarks,
             file,
             identities,
             backup,
@@ -169,7 +173,7 @@ impl Verified {
             cluster: key,
             kept_data: !steps.load,
             deleted_machines: Vec::new(),
-            warnings: Vec::new(),
+            warnings: remarks,
         };
         let outcome = restore.run(steps, &remains, file, &mut restored).await;
         for warning in &restored.warnings {

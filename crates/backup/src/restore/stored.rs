@@ -17,6 +17,10 @@ pub struct Stored<'a> {
     store: &'a Store,
     pub entry: Entry,
     receipt: Receipt,
+    /// The one before a final backup.
+    earlier: Option<Entry>,
+    /// The newest backup of another cluster that had the same name.
+    namesake: Option<Timestamp>,
 }
 
 impl Store {
@@ -38,11 +42,21 @@ impl Store {
         for entry in BTreeMap::from_iter(early_enough.map(|it| (&it.cluster, it))).into_values() {
             let receipt = self.get_json::<Receipt>(&entry.receipt()).await?;
             let receipt = receipt.filter(|it| name.is_some() || !it.is_final);
-            chosen.extend(receipt.map(|receipt| Stored {
+            let Some(receipt) = receipt else { continue };
+            let before = || {
+                good.range(..entry)
+                    .rev()
+                    .take_while(|it| it.cluster == entry.cluster)
+            };
+            chosen.push(Stored {
                 store: self,
+                earlier: before()
+                    .find(|it| it.id == entry.id && receipt.is_final)
+                    .cloned(),
+                namesake: before().find(|it| it.id != entry.id).map(|it| it.time),
                 entry: entry.clone(),
                 receipt,
-            }));
+            });
         }
         let oldest = good.iter().map(|it| it.time).min().filter(|_| at.is_some());
         let hint = oldest
@@ -59,10 +73,37 @@ impl Store {
 
 impl Stored<'_> {
     pub async fn open(&self, identities: &Identities) -> Result<Verified> {
-        let place = self.store.locate(&self.entry.data());
+        let mut verified = self.read(&self.entry, identities).await?;
+        // Pools and their inputs that were deleted together with the cluster went before its final backup.
+        if let Some(earlier) = &self.earlier {
+            match self.read(earlier, identities).await {
+                Ok(before) => {
+                    let added = verified.contents.add_inputs_of(before.contents);
+                    let remark = |item| {
+                        format!(
+                            "{item} was gone by the final backup, and is taken from that of {}",
+                            earlier.time
+                        )
+                    };
+                    verified.remarks.extend(added.into_iter().map(remark));
+                }
+                Err(error) => verified.remarks.push(format!(
+                    "pools that were deleted with the cluster may be missing: {error:#}"
+                )),
+            }
+        }
+        let remark = |time| {
+            format!("an earlier cluster had this name; for its newest backup, give --at {time}")
+        };
+        verified.remarks.extend(self.namesake.map(remark));
+        Ok(verified)
+    }
+
+    async fn read(&self, entry: &Entry, identities: &Identities) -> Result<Verified> {
+        let place = self.store.locate(&entry.data());
         let file = self
             .store
-            .get(&self.entry.data())
+            .get(&entry.data())
             .await?
             .with_context(|| format!("{place} is gone; try again"))?;
         let verified = Verified::read(file, place.clone(), identities)

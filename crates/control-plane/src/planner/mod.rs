@@ -359,7 +359,9 @@ pub fn provision(
     }
     let is_upgrade = release::is_upgrade(cluster, &release);
     // An upgrade or a rotation needs the control plane for a while, and no nodes.
-    let rests = cluster.sleep_state() == SleepState::Asleep && !is_upgrade && !keys.is_rotating();
+    let rests = cluster.sleep_state() == SleepState::Asleep
+        && !is_upgrade
+        && !rotation::has_work(&keys, &settings, now);
     let is_available = cluster
         .status
         .iter()
@@ -370,7 +372,7 @@ pub fn provision(
         rest: rests.then(|| Rest {
             keeps_etcd: cluster.lends_etcd(now),
         }),
-        holds_requests: cluster.is_down_on_purpose() && !is_available,
+        holds_requests: cluster.sleep_state() == SleepState::Waking && !is_available,
         is_published: status::is_published(cluster),
         plane,
         settings,

@@ -10,6 +10,7 @@ use jiff::Timestamp;
 
 use super::{Desired, Observed, Stop, keys};
 use crate::{
+    Keys, Settings,
     keys::{Phase, Rotation},
     pki,
 };
@@ -29,6 +30,21 @@ pub enum Need {
 pub struct Rotating {
     pub reason: &'static str,
     pub message: String,
+}
+
+/// Whether a rotation needs the control plane now. An overlap passes without it.
+pub(super) fn has_work(keys: &Keys, settings: &Settings, now: Timestamp) -> bool {
+    Rotated::ALL
+        .into_iter()
+        .map(|it| keys.rotation(it))
+        .any(|it| match it.phase {
+            None => false,
+            Some(Phase::Overlap) => it
+                .since
+                .checked_add(settings.signing_key_overlap)
+                .is_ok_and(|end| end <= now),
+            Some(_) => true,
+        })
 }
 
 impl Desired {

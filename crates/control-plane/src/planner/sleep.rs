@@ -119,6 +119,7 @@ pub fn transition(observed: &Observed, now: Timestamp) -> Option<Write> {
         request: cluster.annotations().get(SLEEP).cloned(),
         ..before.clone()
     };
+    next.nodes = next.nodes.min(wanted_nodes(&observed.pools));
     let must_wake = request == Some(false)
         || cluster.is_restoring()
         || wanted_nodes(&observed.pools) > before.nodes;

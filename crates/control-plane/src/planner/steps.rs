@@ -71,9 +71,7 @@ impl Desired {
     /// Notes the step in `progress`, so that none is given twice.
     pub fn next_step(&self, progress: &mut Progress) -> Step {
         let step = match self.rest {
-            _ if self.holds_requests && progress.done.is_empty() && self.rest.is_none() => {
-                Step::HoldRequests
-            }
+            _ if self.holds_requests && progress.done.is_empty() => Step::HoldRequests,
             _ if self.keys.restore().loading => self.while_loading(progress),
             Some(rest) => self.while_resting(rest, progress),
             None => match self.while_serving(progress) {
@@ -99,7 +97,13 @@ impl Desired {
     /// are taken before it ends, so that none is refused.
     fn while_resting(&self, rest: Rest, progress: &mut Progress) -> Step {
         progress.is_asleep.get_or_insert(false);
-        progress.rotating = Some(Default::default());
+        let overlapping = |it| {
+            (
+                it,
+                self.describe_rotation(it, "tokens of the old key are still accepted"),
+            )
+        };
+        progress.rotating = Some(self.rotations().map(overlapping).collect());
         progress.rotated = self.keys.finished_rotations();
         match progress.done.last() {
             None => Step::StopFrom(Role::Tunnel),

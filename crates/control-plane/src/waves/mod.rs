@@ -100,7 +100,13 @@ pub fn statuses(
         }
     }
     for (policy, (section, mut group)) in groups {
-        group.sort_by(|a, b| a.1.name.cmp(&b.1.name));
+        // A sleeping cluster boots no node and serves nobody, so it would prove little for those after it.
+        group.sort_by_cached_key(|(cluster, member)| {
+            (
+                cluster.sleep_state() == SleepState::Asleep,
+                member.name.clone(),
+            )
+        });
         let (clusters, members): (Vec<_>, Vec<_>) = group.into_iter().unzip();
         let waves = plan::plan(&policy.name, section, &members, now);
         all.extend(clusters.into_iter().zip(waves.statuses));

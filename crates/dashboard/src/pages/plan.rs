@@ -50,7 +50,8 @@ async fn make(source: &Source, params: &Params, manifests: &[u8]) -> Result<Plan
         !documents.is_empty(),
         "the manifests hold no objects; paste a NodePool, a HostedCluster or a ConfigMap"
     );
-    let input = Input::new(documents, params.namespace.trim())?;
+    let input =
+        Input::new(documents, params.namespace.trim())?.checking_backups(hostel_backup::check)?;
     let baseline = Baseline::live(&source.management, &input)
         .await?
         .with_programs(&Toolchain::from_env()?, &input)

@@ -100,7 +100,11 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
             recipients: &recipients,
         };
         match (&args.to, &named) {
-            (Some(store), _) => request.write_to_store(&Store::open(store).await?).await,
+            (Some(store), _) => {
+                request
+                    .write_to_store(&Store::open(store).await?, false)
+                    .await
+            }
             (None, Some(target)) => request.write_to_file(target).await,
             (None, None) => {
                 let ending = if recipients.is_empty() { "" } else { ".age" };

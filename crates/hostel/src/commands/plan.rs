@@ -67,6 +67,7 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
     } else {
         read_offline(&args, namespace.unwrap_or(OFFLINE_NAMESPACE))?
     };
+    let input = input.checking_backups(hostel_backup::check)?;
     let baseline = baseline
         .with_programs(&Toolchain::from_env()?, &input)
         .await;

@@ -122,10 +122,15 @@ pub async fn run(args: Args, context: &Context) -> Result<ExitCode> {
         .choose(namespace, args.name.as_deref(), args.at)
         .await?;
     if args.check {
-        return for_each(&args, &chosen, async |it| {
-            Ok(Some(it.open(&identities).await?.summary))
-        })
-        .await;
+        let check = async |stored: &Stored<'_>| {
+            let verified = stored.open(&identities).await?;
+            verified
+                .remarks
+                .iter()
+                .for_each(|it| output::note(format_args!("warning: {it}")));
+            Ok(Some(verified.summary))
+        };
+        return for_each(&args, &chosen, check).await;
     }
     let place = Place::of(context, &args).await?;
     for_each(&args, &chosen, async |stored| {

@@ -169,7 +169,8 @@ impl Server {
             }
             return protocol::respond(outcome);
         }
-        let opened = self.open(&request).await;
+        let bearer = protocol::bearer(request.uri.path(), &request.headers);
+        let opened = async { self.open(&bearer?).await }.await;
         let (entry, outcome) = match opened {
             Ok((entry, credential)) => {
                 let outcome = self.payload(&entry, &credential).await.map(Body::Memory);
@@ -182,14 +183,13 @@ impl Server {
         protocol::respond(outcome)
     }
 
-    async fn open(&self, request: &Parts) -> Result<(Entry, Credential), Refusal> {
-        let bearer = protocol::bearer(request.uri.path(), &request.headers)?;
-        let Some(claim) = MachineBearer::claimed_by(&bearer) else {
-            return self.catalog.open(&bearer).ok_or(Refusal::UnknownToken);
+    async fn open(&self, bearer: &[u8]) -> Result<(Entry, Credential), Refusal> {
+        let Some(claim) = MachineBearer::claimed_by(bearer) else {
+            return self.catalog.open(bearer).ok_or(Refusal::UnknownToken);
         };
         let opened = self
             .catalog
-            .open_for(claim, &bearer)
+            .open_for(claim, bearer)
             .ok_or(Refusal::UnknownToken)?;
         // A cache might not know yet that the Machine has a Node, and so pods.
         let machine = self
@@ -208,12 +208,12 @@ impl Server {
             .ok_or(Refusal::Spent)
     }
 
-    /// Any pool's token opens every program: they are no secret, only large.
+    /// Any pool's or booting machine's token opens every program: they are no secret, only large.
     async fn program(&self, sha256: &str, headers: &HeaderMap) -> Result<Body, Refusal> {
-        let opened = self.catalog.open(&protocol::token(headers)?);
-        opened
-            .filter(|(entry, _)| !entry.token.is_expired(Timestamp::now()))
-            .ok_or(Refusal::UnknownToken)?;
+        let (entry, _) = self.open(&protocol::token(headers)?).await?;
+        if entry.token.is_expired(Timestamp::now()) {
+            return Err(Refusal::UnknownToken);
+        }
         // A server that has just started may still be reading its programs.
         let path = self.binaries.file(sha256).ok_or(Refusal::NotReady)?;
         Body::of_file(&path).await.map_err(|_| Refusal::NotReady)

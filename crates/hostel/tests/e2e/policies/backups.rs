@@ -51,13 +51,34 @@ fn backups_follow_their_schedule_and_a_deletion_waits_for_the_last() {
         let (recipient, folder) = (new_key(host, "key.txt"), host.scratch().join("store"));
         new_key(host, "other.txt");
         let backup = json!({"schedule": "*/3 * * * * *", "keep": 2, "destination": folder, "recipients": [recipient]});
+        host.hostel(&format!(
+            "backup --name demo --to store --recipient {recipient}"
+        ))
+        .await
+        .ok();
         management.apply(policy(json!({"backup": backup}))).await;
         let first = next_backup(&management, "demo").await;
-        for _ in 0..2 {
+        for _ in 0..3 {
             next_backup(&management, "demo").await;
         }
-        let too_early = format!("restore --from store --name demo -i key.txt --check --at {first}");
-        host.hostel(&too_early)
+        let at_first = host
+            .hostel(&format!(
+                "restore --from store --name demo -i key.txt --check -o json --at {first}"
+            ))
+            .await
+            .json();
+        assert!(
+            at_first["created"]
+                .as_str()
+                .unwrap()
+                .parse::<Timestamp>()
+                .unwrap()
+                < first,
+            "only the one made by hand is that old"
+        );
+        let too_early =
+            "restore --from store --name demo -i key.txt --check --at 2020-01-01T00:00:00Z";
+        host.hostel(too_early)
             .await
             .failed_with("has no such backup; the oldest is from");
 
@@ -85,6 +106,7 @@ fn backups_follow_their_schedule_and_a_deletion_waits_for_the_last() {
         let aside = folder.with_extension("aside");
         fs::rename(&folder, &aside).unwrap();
         fs::write(&folder, "").unwrap();
+        management.kubectl("delete nodepool demo").await.ok();
         management
             .kubectl("delete hostedcluster demo --wait=false")
             .await
@@ -105,14 +127,21 @@ fn backups_follow_their_schedule_and_a_deletion_waits_for_the_last() {
             .kubectl("wait --for delete hostedcluster/demo --timeout 3m")
             .await
             .ok();
-        assert_eq!(walk(&folder.join("clusters/demo"), 1).len(), 2 * 3);
+        assert_eq!(walk(&folder.join("clusters/demo"), 1).len(), 2 * 4);
 
         host.hostel("restore --from store --all -i key.txt")
             .await
             .failed_with("has no such backup");
-        host.hostel("restore --from store --name demo -i key.txt")
+        let restored = host
+            .hostel("restore --from store --name demo -i key.txt -o json")
             .await
-            .ok();
+            .json();
+        assert!(
+            restored["warnings"]
+                .to_string()
+                .contains("NodePool clusters/demo was gone by the final backup"),
+            "{restored}"
+        );
         admin.kubectl("get configmap last-words").await.ok();
         management.settled_pool("demo", 1).await;
     });

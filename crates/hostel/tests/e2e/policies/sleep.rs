@@ -189,6 +189,11 @@ fn a_cluster_sleeps_without_its_nodes_and_gets_them_back() {
         .await;
         hosted.falls_asleep().await;
         assert_eq!(management.machines("demo").await, []);
+        for credential in ["encryption-key", "signing-key"] {
+            hosted.hostel(&format!("rotate {credential}")).await.ok();
+            hosted.falls_asleep().await;
+        }
+        assert_eq!(management.machines("demo").await, []);
         let dump = host
             .shell("hostel dump --name demo -f dump.tar.gz; tar -xzOf dump.tar.gz")
             .output()
@@ -197,7 +202,7 @@ fn a_cluster_sleeps_without_its_nodes_and_gets_them_back() {
         let dump = String::from_utf8_lossy(&dump.stdout);
         assert!(
             dump.contains("state: Asleep")
-                && dump.contains("the operator is running")
+                && dump.contains("HostedCluster clusters/demo: Asleep")
                 && !dump.contains("PRIVATE KEY")
         );
 
