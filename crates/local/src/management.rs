@@ -153,7 +153,16 @@ pub fn check_nothing_is_lost(home: &Home) -> Result<(), Error> {
 
 /// Lets a plane that has lost its data or keys start empty. What is left of the data is set aside.
 pub async fn start_over(home: &Home) -> Result<(), Error> {
-    crate::supervisor::stop(home).await?;
+    match crate::supervisor::Supervisor::connect(home).await? {
+        // Hosted clusters and their nodes run on.
+        Some(supervisor) => {
+            supervisor.remove(OPERATOR).await?;
+            for role in hostel_control_plane::Role::ALL.into_iter().rev() {
+                supervisor.remove(&runtime::unit_name(PLANE, role)).await?;
+            }
+        }
+        None => crate::supervisor::stop(home).await?,
+    }
     let data = runtime::etcd_data(home, PLANE);
     if data.stored().is_some() {
         let aside = format!("data.{}", Timestamp::now().as_second());

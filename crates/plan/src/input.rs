@@ -42,6 +42,11 @@ impl Input {
                 "ClusterPolicy" if document.api_version().starts_with("hostel.dev/") => {
                     (&mut input.policies, ClusterPolicy::api_version(&()))
                 }
+                kind if kind.eq_ignore_ascii_case("ClusterPolicy")
+                    && document.api_version().starts_with("hostel.dev/") =>
+                {
+                    return Err(document.error("no such kind; write ClusterPolicy"));
+                }
                 kind if is_misspelt(kind)
                     || document.api_version() == NodePool::api_version(&()) =>
                 {

@@ -140,7 +140,10 @@ impl Proposal {
             let refusal = server
                 .refusals
                 .get(&("ClusterPolicy", key.clone()))
-                .map(|it| it.join("; "));
+                .map(|it| {
+                    it.join("; ")
+                        .replace(&format!(" ({})", document.origin), "")
+                });
             if let Some(problem) = refusal.or(windows) {
                 return Err(document.error(problem));
             }
