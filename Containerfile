@@ -4,7 +4,7 @@
 #
 # Without AWS, the build is quicker and the image smaller:
 #
-#     --build-arg CARGO_FLAGS=--no-default-features --build-arg NODE_PACKAGES= --build-arg CONTAINERD_SUITE=
+#     --build-arg CARGO_FLAGS=--no-default-features --build-arg NODE_PACKAGES= --build-arg CONTAINERD_SUITE= --build-arg ARM64=
 
 # The binary runs against the second image's glibc, so both must be of one Debian release.
 ARG BUILDER=rust:1.95-bookworm
@@ -17,6 +17,11 @@ COPY Cargo.toml Cargo.lock ./
 COPY crates crates
 COPY charts charts
 RUN cargo build --locked --release --package hostel --bins ${CARGO_FLAGS}
+# What arm64 instances get from an operator on amd64.
+ARG ARM64=yes
+COPY scripts scripts
+RUN mkdir /out && cp target/release/hostel target/release/hostel-node /out \
+    && if [ -n "${ARM64}" ] && [ "$(uname -m)" = x86_64 ]; then scripts/arm64-programs /out/hostel-arm64; fi
 
 # No stable Debian has containerd 2. The last command fails if this one needs a later C library.
 FROM ${BASE} AS containerd
@@ -40,7 +45,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=containerd /programs/ /usr/local/bin/
 COPY LICENSE /usr/share/doc/hostel/LICENSE
-COPY --from=build /source/target/release/hostel /source/target/release/hostel-node /usr/local/bin/
+COPY --from=build /out/ /usr/local/bin/
 # A number, so that a kubelet can tell that it is not root.
 USER 65532:65532
 ENTRYPOINT ["/usr/local/bin/hostel"]

@@ -143,16 +143,35 @@ pub struct NodeSystem {
     pub has_read_only_usr: bool,
 }
 
+/// What nodes of another architecture than the operator's run.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ForeignPrograms {
+    /// As `kubernetes.io/arch` writes it.
+    pub arch: &'static str,
+    pub folder: std::path::PathBuf,
+}
+
 impl NodePool {
-    /// Refuses a pool whose nodes could not run the operator's own programs.
-    pub fn check_arch(&self) -> Result<(), String> {
+    /// The folder with the programs for this pool's nodes, if they cannot run the operator's own.
+    /// Refuses a pool for which there is none.
+    pub fn foreign_programs(&self) -> Result<Option<ForeignPrograms>, String> {
         let (arch, own) = (self.spec.arch.as_str(), crate::node_model::own_arch());
-        if arch != own && self.hardware().programs() == ProgramSource::IgnitionServer {
+        if arch == own || self.hardware().programs() != ProgramSource::IgnitionServer {
+            return Ok(None);
+        }
+        if matches!(self.hardware(), Hardware::LocalVm(_)) {
             return Err(format!(
-                "spec.arch is {arch}, but the operator has programs only for its own architecture, {own}"
+                "spec.arch is {arch}, but a local virtual machine is {own}"
             ));
         }
-        Ok(())
+        let name = format!("hostel-{arch}");
+        let beside = std::env::current_exe().map(|this| this.with_file_name(&name));
+        match beside.ok().filter(|it| it.is_dir()) {
+            Some(folder) => Ok(Some(ForeignPrograms { arch, folder })),
+            None => Err(format!(
+                "spec.arch is {arch}, but the operator is {own} and has no folder {name} beside it; see docs/reference/aws-machines.md"
+            )),
+        }
     }
 
     pub fn node_system(&self) -> NodeSystem {

@@ -357,7 +357,7 @@ async fn mistakes_are_explained_before_anything_is_made() {
         ),
         (
             format!("create cluster aws --name a --arch arm64 {BUCKET}"),
-            "only for its own architecture",
+            "has no Flatcar image for arm64",
         ),
         (
             format!(

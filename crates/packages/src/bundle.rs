@@ -6,6 +6,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use hostel_api::node_spec::V1;
+use hostel_api::platform::ForeignPrograms;
 use hostel_api::version::KubeVersion;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -20,6 +21,7 @@ pub const BUNDLE_DIR: &str = "/opt/hostel/programs";
 
 /// It stays readable when an upgrade has replaced the file.
 const THIS_PROGRAM: &str = "/proc/self/exe";
+pub(crate) const AGENT: &str = "hostel-node";
 pub const CNI_PLUGINS: [&str; 3] = ["host-local", "loopback", "ptp"];
 /// The C library must be the one that matches the node's loader.
 const NODES_OWN_LIBRARIES: [&str; 7] = [
@@ -68,15 +70,29 @@ pub fn sha256_of(path: &Path) -> io::Result<String> {
 }
 
 impl Toolchain {
-    /// The programs of a node of this machine's architecture, with `hostel-node` as its agent.
-    pub async fn bundle(&self, version: KubeVersion) -> Result<Bundle, Error> {
-        let here = self.node_programs(version).await?;
+    /// The programs of a node, with `hostel-node` as its agent.
+    pub async fn bundle(
+        &self,
+        version: KubeVersion,
+        foreign: Option<&ForeignPrograms>,
+    ) -> Result<Bundle, Error> {
         let mut layout = Layout::default();
-
-        let for_runc = libraries(&[&here.runc], &[])?;
-        let runc_libraries = layout.add("runc-libraries", "lib", for_runc).await?;
-        let runc = self.runc(Some(runc_libraries)).await?;
-        let for_nft = libraries(&[&here.nft], &here.library_dirs)?;
+        let (here, runc, for_nft, agent);
+        if let Some(foreign) = foreign {
+            here = self.foreign_node_programs(version, foreign).await?;
+            runc = here.runc.clone();
+            let lib = foreign.folder.join("lib");
+            let listed = lib.read_dir().map_err(failed_to("read", &lib))?;
+            for_nft = named(listed.flatten().map(|it| it.path()));
+            agent = foreign.folder.join(AGENT);
+        } else {
+            here = self.node_programs(version).await?;
+            let for_runc = libraries(&here.runc, &[])?;
+            let runc_libraries = layout.add("runc-libraries", "lib", for_runc).await?;
+            runc = self.runc(Some(runc_libraries)).await?;
+            for_nft = libraries(&here.nft, &here.library_dirs)?;
+            agent = agent_program();
+        }
         let library_dir = layout.add("libraries", "lib", for_nft).await?;
 
         let runtime = [&here.containerd, &here.ctr, &here.shim, &here.nft, &runc];
@@ -85,7 +101,7 @@ impl Toolchain {
         let kubernetes = layout.add("kubernetes", "bin", kubernetes).await?;
         let plugins = named(CNI_PLUGINS.map(|name| here.cni_dir.join(name)));
         let cni_dir = layout.add("cni", "bin", plugins).await?;
-        let agent = [("hostel".into(), agent_program())].into();
+        let agent = [("hostel".into(), agent)].into();
         let agent = layout.add("agent", "bin", agent).await?.join("hostel");
         let mut images = Vec::new();
         for archive in here.images {
@@ -130,12 +146,9 @@ fn named(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Sources {
         .collect()
 }
 
-fn libraries(programs: &[&Path], search: &[PathBuf]) -> Result<Sources, Error> {
-    let mut found = Sources::new();
-    for program in programs {
-        let needed = shared_libraries(program, search).map_err(failed_to("inspect", program))?;
-        found.extend(named(needed));
-    }
+fn libraries(program: &Path, search: &[PathBuf]) -> Result<Sources, Error> {
+    let mut found =
+        named(shared_libraries(program, search).map_err(failed_to("inspect", program))?);
     found.retain(|name, _| {
         let name = name.to_string_lossy();
         !NODES_OWN_LIBRARIES.iter().any(|own| name.starts_with(own))
@@ -180,7 +193,7 @@ impl Layout {
 
 /// `hostel-node` from beside this program. Someone who has copied `hostel` alone gives nodes that, which is larger.
 fn agent_program() -> PathBuf {
-    let beside = std::env::current_exe().map(|this| this.with_file_name("hostel-node"));
+    let beside = std::env::current_exe().map(|this| this.with_file_name(AGENT));
     beside
         .ok()
         .filter(|path| path.is_file())

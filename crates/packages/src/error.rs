@@ -49,6 +49,8 @@ pub enum Error {
     VmImage { log: PathBuf },
     #[error("{program} is missing from {}; delete that directory to fetch it again", directory.display())]
     Incomplete { program: String, directory: PathBuf },
+    #[error("{program} is missing from {}; scripts/arm64-programs fills that folder", folder.display())]
+    IncompleteFolder { program: String, folder: PathBuf },
 }
 
 /// For `map_err`: says what was being done to which file.

@@ -7,6 +7,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use hostel_api::node_model::own_arch;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tar::{Builder, EntryType, Header};
@@ -58,13 +59,13 @@ impl HostelImage {
 
     /// Writes the OCI archive. It blocks.
     pub fn write(&self, archive: &Path) -> Result<(), Error> {
-        Image::Hostel.assemble(&self.name, &self.program, archive)
+        Image::Hostel.assemble(&self.name, &self.program, archive, None)
     }
 }
 
 /// Writes the OCI archive of an image `name` that has `program` on its PATH. It blocks.
 pub fn write_program_image(name: &str, program: &Path, archive: &Path) -> Result<(), Error> {
-    Image::Program.assemble(name, program, archive)
+    Image::Program.assemble(name, program, archive, None)
 }
 
 /// What changes when `program` is replaced.
@@ -77,6 +78,14 @@ fn edition(program: &Path) -> Result<String, Error> {
     ))
 }
 
+/// For a program that this machine cannot run. It must be static.
+#[derive(Clone)]
+pub(crate) struct Foreign {
+    pub arch: &'static str,
+    /// This machine's BusyBox, which lists the applets in its place.
+    pub busybox: PathBuf,
+}
+
 /// What is at a path of the image.
 enum Item {
     Directory(u32),
@@ -87,7 +96,12 @@ enum Item {
 
 impl Image {
     /// The OCI archive of this image around `program`.
-    pub async fn archive(self, cache: &Cache, program: &Path) -> Result<PathBuf, Error> {
+    pub async fn archive(
+        self,
+        cache: &Cache,
+        program: &Path,
+        foreign: Option<Foreign>,
+    ) -> Result<PathBuf, Error> {
         let inputs = format!("{program:?} {}", edition(program)?);
         let name =
             format!("image-{self:?}-{:.8}", hex::encode(Sha256::digest(inputs))).to_lowercase();
@@ -96,7 +110,12 @@ impl Image {
             Entry::Ready(directory) => directory,
             Entry::Missing(claim) => {
                 let build = move |directory: &Path| {
-                    self.assemble(self.name_and_config().0, &program, &directory.join(ARCHIVE))
+                    self.assemble(
+                        self.name_and_config().0,
+                        &program,
+                        &directory.join(ARCHIVE),
+                        foreign,
+                    )
                 };
                 claim.fill(build).await?
             }
@@ -104,12 +123,21 @@ impl Image {
         Ok(directory.join(ARCHIVE))
     }
 
-    fn assemble(self, name: &str, program: &Path, archive: &Path) -> Result<(), Error> {
+    fn assemble(
+        self,
+        name: &str,
+        program: &Path,
+        archive: &Path,
+        foreign: Option<Foreign>,
+    ) -> Result<(), Error> {
+        let (arch, busybox) = foreign
+            .as_ref()
+            .map_or((own_arch(), program), |it| (it.arch, &it.busybox));
         let items = self
-            .contents(program)
+            .contents(program, busybox)
             .map_err(failed_to("inspect", program))?;
         File::create(archive)
-            .and_then(|file| self.write(name, &layer(&items)?, file))
+            .and_then(|file| self.write(name, arch, &layer(&items)?, file))
             .map_err(failed_to("write", archive))
     }
 
@@ -136,7 +164,7 @@ impl Image {
         }
     }
 
-    fn contents(self, program: &Path) -> io::Result<BTreeMap<PathBuf, Item>> {
+    fn contents(self, program: &Path, busybox: &Path) -> io::Result<BTreeMap<PathBuf, Item>> {
         let mut items = BTreeMap::from([
             ("tmp".into(), Item::Directory(0o1777)),
             (
@@ -157,7 +185,7 @@ impl Image {
             Self::CoreDns => "coredns",
             Self::Hostel => "usr/local/bin/hostel",
             Self::Pause | Self::Busybox => {
-                let applets = Command::new(program).arg("--list").output()?.stdout;
+                let applets = Command::new(busybox).arg("--list").output()?.stdout;
                 let applets = String::from_utf8_lossy(&applets);
                 if !applets.lines().any(|applet| applet == "sh") {
                     return Err(io::Error::other("it is not a BusyBox with a shell"));
@@ -188,14 +216,16 @@ impl Image {
         Ok(items)
     }
 
-    fn write(self, name: &str, layer: &[u8], output: impl Write) -> io::Result<()> {
+    fn write(
+        self,
+        name: &str,
+        architecture: &str,
+        layer: &[u8],
+        output: impl Write,
+    ) -> io::Result<()> {
         let mut archive = Builder::new(output);
         let (_, config) = self.name_and_config();
-        let architecture = match std::env::consts::ARCH {
-            "x86_64" => "amd64",
-            "aarch64" => "arm64",
-            other => other,
-        };
+
         let layer = add_blob(
             &mut archive,
             "application/vnd.oci.image.layer.v1.tar",
@@ -363,7 +393,7 @@ mod tests {
         let cache = Cache {
             root: directory.path().to_owned(),
         };
-        Ok(fs::read(image.archive(&cache, Path::new("/bin/true")).await?).unwrap())
+        Ok(fs::read(image.archive(&cache, Path::new("/bin/true"), None).await?).unwrap())
     }
 
     #[tokio::test]

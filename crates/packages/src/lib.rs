@@ -9,6 +9,7 @@ mod channel;
 mod debian;
 mod download;
 mod error;
+mod foreign;
 #[doc(hidden)]
 pub mod fuzzing;
 mod image;

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use hostel_api::version::KubeVersion;
+use hostel_api::{node_model::own_arch, version::KubeVersion};
 use serde::{Deserialize, Serialize};
 
 use crate::{pins, release};
@@ -60,7 +60,7 @@ impl NodePrograms {
     pub fn cached_kubelet(&self, version: KubeVersion) -> Option<PathBuf> {
         let in_cache = match pins::find(pins::NODE, Some(version)) {
             Ok(pin) => pin.entry_name() + "/bin/kubelet",
-            Err(_) => release::entry_name("kubelet", version) + "/kubelet",
+            Err(_) => release::entry_name("kubelet", version, own_arch()) + "/kubelet",
         };
         Some(self.roots.first()?.join(in_cache)).filter(|path| path.is_file())
     }

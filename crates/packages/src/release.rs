@@ -2,7 +2,7 @@
 
 use std::{fs, io, os::unix::fs::PermissionsExt, path::PathBuf, time::Duration};
 
-use hostel_api::{node_model::own_arch, version::KubeVersion};
+use hostel_api::version::KubeVersion;
 use reqwest::StatusCode;
 use url::Url;
 
@@ -20,12 +20,12 @@ const LARGEST_PROGRAM: u64 = 1 << 30;
 const CHECKSUM_TIME: Duration = Duration::from_secs(10);
 
 /// The program's directory in the cache.
-pub(crate) fn entry_name(program: &str, version: KubeVersion) -> String {
-    format!("{program}-{version}-{}", own_arch())
+pub(crate) fn entry_name(program: &str, version: KubeVersion, arch: &str) -> String {
+    format!("{program}-{version}-{arch}")
 }
 
-fn url_of(mirror: &Channel, version: KubeVersion, file: &str) -> Url {
-    mirror.url_of(&format!("v{version}/bin/linux/{}", own_arch()), file)
+fn url_of(mirror: &Channel, version: KubeVersion, arch: &str, file: &str) -> Url {
+    mirror.url_of(&format!("v{version}/bin/linux/{arch}"), file)
 }
 
 /// The start of a small file. `None` if the server has no such file.
@@ -72,9 +72,10 @@ impl Toolchain {
         &self,
         program: &str,
         version: KubeVersion,
+        arch: &str,
     ) -> Result<String, Error> {
         let mirror = self.mirror(version)?;
-        let url = url_of(&mirror, version, &format!("{program}.sha256"));
+        let url = url_of(&mirror, version, arch, &format!("{program}.sha256"));
         let bytes = first_bytes(&mirror, &url)
             .await?
             .ok_or(Error::UnknownVersion { version })?;
@@ -85,8 +86,16 @@ impl Toolchain {
         })
     }
 
-    pub(crate) fn downloaded(&self, program: &str, version: KubeVersion) -> Option<PathBuf> {
-        let directory = self.cache.entries().join(entry_name(program, version));
+    pub(crate) fn downloaded(
+        &self,
+        program: &str,
+        version: KubeVersion,
+        arch: &str,
+    ) -> Option<PathBuf> {
+        let directory = self
+            .cache
+            .entries()
+            .join(entry_name(program, version, arch));
         Some(directory.join(program)).filter(|it| it.exists())
     }
 
@@ -94,20 +103,25 @@ impl Toolchain {
         &self,
         program: &str,
         version: KubeVersion,
+        arch: &str,
     ) -> Result<PathBuf, Error> {
-        if let Some(cached) = self.downloaded(program, version) {
+        if let Some(cached) = self.downloaded(program, version, arch) {
             return Ok(cached);
         }
         // First, so that a version that does not exist leaves nothing in the cache.
-        let sha256 = self.published_checksum(program, version).await?;
-        let claim = match self.cache.entry(&entry_name(program, version)).await? {
+        let sha256 = self.published_checksum(program, version, arch).await?;
+        let claim = match self
+            .cache
+            .entry(&entry_name(program, version, arch))
+            .await?
+        {
             Entry::Ready(directory) => return Ok(directory.join(program)),
             Entry::Missing(claim) => claim,
         };
         let mirror = self.mirror(version)?;
         let download = Download {
             sha256,
-            url: url_of(&mirror, version, program),
+            url: url_of(&mirror, version, arch, program),
             archive: claim.scratch().join(program),
             size: LARGEST_PROGRAM,
             bar: self
@@ -131,6 +145,7 @@ impl Toolchain {
 mod tests {
     use std::io::{BufRead, BufReader, Write};
 
+    use hostel_api::node_model::own_arch;
     use sha2::{Digest, Sha256};
 
     use super::*;
@@ -172,12 +187,18 @@ mod tests {
         toolchain.check_version(good).await.unwrap();
         let refusal = toolchain.check_version(typo).await.unwrap_err();
         assert!(matches!(refusal, Error::UnknownVersion { .. }), "{refusal}");
-        let refusal = toolchain.released("kubelet", altered).await.unwrap_err();
+        let refusal = toolchain
+            .released("kubelet", altered, own_arch())
+            .await
+            .unwrap_err();
         assert!(matches!(refusal, Error::Checksum { .. }), "{refusal}");
 
-        toolchain.released("kubelet", good).await.unwrap();
+        toolchain
+            .released("kubelet", good, own_arch())
+            .await
+            .unwrap();
         let kubelet = Toolchain::new(cache.path())
-            .released("kubelet", good)
+            .released("kubelet", good, own_arch())
             .await
             .unwrap();
         assert_eq!(fs::read(&kubelet).unwrap(), b"good");

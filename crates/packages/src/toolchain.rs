@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use hostel_api::version::KubeVersion;
+use hostel_api::{node_model::own_arch, version::KubeVersion};
 use parking_lot::Mutex;
 use tokio::try_join;
 
@@ -102,12 +102,14 @@ impl Toolchain {
     pub async fn check_version(&self, version: KubeVersion) -> Result<(), Error> {
         const PROGRAM: &str = "kube-apiserver";
         if pins::has(SERVER, version)
-            || self.downloaded(PROGRAM, version).is_some()
+            || self.downloaded(PROGRAM, version, own_arch()).is_some()
             || self.users(PROGRAM, version).await.is_some()
         {
             return Ok(());
         }
-        self.published_checksum(PROGRAM, version).await.map(drop)
+        self.published_checksum(PROGRAM, version, own_arch())
+            .await
+            .map(drop)
     }
 
     pub async fn server_programs(&self, version: KubeVersion) -> Result<ServerPrograms, Error> {
@@ -197,9 +199,9 @@ impl Toolchain {
             self.pinned("coredns", "bin", "coredns")
         )?;
         Ok(vec![
-            Image::Pause.archive(&self.cache, &busybox).await?,
-            Image::Busybox.archive(&self.cache, &busybox).await?,
-            Image::CoreDns.archive(&self.cache, &coredns).await?,
+            Image::Pause.archive(&self.cache, &busybox, None).await?,
+            Image::Busybox.archive(&self.cache, &busybox, None).await?,
+            Image::CoreDns.archive(&self.cache, &coredns, None).await?,
         ])
     }
 
@@ -223,7 +225,7 @@ impl Toolchain {
             return Ok(program);
         }
         if !pins::has(package, version) {
-            return Box::pin(self.released(name, version)).await;
+            return Box::pin(self.released(name, version, own_arch())).await;
         }
         program_in(
             self.conda_package(package, Some(version)).await?,
@@ -262,7 +264,7 @@ impl Toolchain {
     }
 
     /// A program that conda-forge lacks, and the directories of the libraries that came with it.
-    async fn distributed(
+    pub(crate) async fn distributed(
         &self,
         package: &str,
         name: &str,

@@ -50,6 +50,7 @@ impl Processes {
         command
             .current_dir(&self.directory)
             .env_clear()
+            .envs(std::env::var_os("GOGC").map(|it| ("GOGC", it)))
             .stdin(Stdio::null())
             .stdout(log.try_clone().unwrap())
             .stderr(log);

@@ -17,7 +17,6 @@ use super::{
     problems::{Problems, Source},
 };
 
-const OWN: [&str; 3] = [PAUSE_IMAGE, BUSYBOX_IMAGE, COREDNS_IMAGE];
 const BETWEEN_CHECKS: Duration = Duration::from_secs(30);
 const POLL: Duration = Duration::from_millis(500);
 const RETRY: Duration = Duration::from_secs(2);
@@ -58,16 +57,20 @@ pub(super) async fn keep_imported(
     }
 }
 
+/// In the order of their archives. A node of another architecture than the operator's may lack the last.
+fn own(node: &Node) -> impl Iterator<Item = &'static str> + use<> {
+    [PAUSE_IMAGE, BUSYBOX_IMAGE, COREDNS_IMAGE]
+        .into_iter()
+        .take(node.programs.images.len())
+}
+
 /// On a full disk the kubelet deletes every image that no container uses, and no registry has
 /// these. A pin keeps it from that, but containerd knows of pins only from 1.6.22.
 async fn restore_own(node: &Node) -> Result<()> {
     let listed = program::run(ctr(node, &["list", "--quiet"])?, "")
         .await
         .to("list the images")?;
-    if !OWN
-        .iter()
-        .all(|name| listed.lines().any(|line| line == *name))
-    {
+    if !own(node).all(|name| listed.lines().any(|line| line == name)) {
         for archive in &node.programs.images {
             import(node, archive).await?;
         }
@@ -77,7 +80,7 @@ async fn restore_own(node: &Node) -> Result<()> {
 }
 
 async fn pin_own(node: &Node) {
-    for name in OWN {
+    for name in own(node) {
         let pin = async {
             let label = ctr(node, &["label", name, "io.cri-containerd.pinned=pinned"])?;
             program::run(label, "").await.to(format_args!("pin {name}"))

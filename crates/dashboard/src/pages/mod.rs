@@ -165,7 +165,7 @@ fn frame(page: Page, path: &str, params: &Params, is_stale: bool) -> Markup {
                 link rel="stylesheet" href="/assets/style.css";
                 script type="module" src="/assets/app.js" {}
             }
-            body data-interval=(if page.is_slow { 2000 } else { 500 }) {
+            body data-interval=(if page.is_slow { 1000 } else { 500 }) {
                 header {
                     a.skip href="#main" { "Skip to the page" }
                     span.brand { img src="/assets/icon.svg" alt="" width="22" height="22"; "hostel" }

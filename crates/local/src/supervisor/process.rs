@@ -19,6 +19,7 @@ const INHERITED: &[&str] = &[
     "PATH",
     "HOME",
     "TMPDIR",
+    "GOGC",
     "RUST_LOG",
     "RUST_BACKTRACE",
     "CONDARC",

@@ -8,6 +8,7 @@ use std::{
 
 use hostel_api::{
     node_pool::NodePool,
+    platform::ForeignPrograms,
     version::{KubeVersion, Release},
 };
 use hostel_packages::Toolchain;
@@ -25,7 +26,8 @@ use crate::planner::Programs;
 const LOOKUP_TIME: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_secs(30);
 
-type Fetches = Arc<Mutex<HashMap<KubeVersion, Fetch>>>;
+type Key = (KubeVersion, Option<ForeignPrograms>);
+type Fetches = Arc<Mutex<HashMap<Key, Fetch>>>;
 
 struct Fetch {
     state: watch::Receiver<Programs>,
@@ -62,12 +64,14 @@ impl Fetcher {
         let (Some(toolchain), Ok(Release { version, .. })) = (toolchain, release) else {
             return Programs::Available;
         };
-        if let Err(problem) = pool.check_arch() {
-            return Programs::Unavailable(problem);
-        }
+        let key = match pool.foreign_programs() {
+            Ok(foreign) => (version, foreign),
+            Err(problem) => return Programs::Unavailable(problem),
+        };
         let (mut state, began) = {
             let mut fetches = self.fetches.lock();
-            let fetch = (fetches.entry(version)).or_insert_with(|| self.start(toolchain, version));
+            let fetch =
+                (fetches.entry(key)).or_insert_with_key(|key| self.start(toolchain, key.clone()));
             if *fetch.state.borrow() != Programs::Available {
                 fetch.waiting.insert(ObjectKey::of(pool));
             }
@@ -78,13 +82,13 @@ impl Fetcher {
         state.borrow().clone()
     }
 
-    fn start(&self, toolchain: &Toolchain, version: KubeVersion) -> Fetch {
-        let (sender, state) = watch::channel(Programs::Fetching(version));
+    fn start(&self, toolchain: &Toolchain, key: Key) -> Fetch {
+        let (sender, state) = watch::channel(Programs::Fetching(key.0));
         let (toolchain, queue) = (toolchain.clone(), self.queue.clone());
         let fetches = Arc::clone(&self.fetches);
         let mut tasks = self.tasks.lock();
         while tasks.try_join_next().is_some() {}
-        tasks.spawn(keep_trying(toolchain, version, sender, fetches, queue));
+        tasks.spawn(keep_trying(toolchain, key, sender, fetches, queue));
         Fetch {
             state,
             began: Instant::now(),
@@ -96,18 +100,21 @@ impl Fetcher {
 /// Ends with the programs, or when no pool wants them any more.
 async fn keep_trying(
     toolchain: Toolchain,
-    version: KubeVersion,
+    key: Key,
     state: watch::Sender<Programs>,
     fetches: Fetches,
     queue: Queue,
 ) {
     loop {
-        let outcome = toolchain.node_programs(version).await;
+        let outcome = match &key {
+            (version, None) => toolchain.node_programs(*version).await,
+            (version, Some(foreign)) => toolchain.foreign_node_programs(*version, foreign).await,
+        };
         state.send_replace(match &outcome {
             Ok(_) => Programs::Available,
             Err(error) => Programs::Unavailable(format!("spec.release.image: {error}")),
         });
-        if let Some(fetch) = fetches.lock().get_mut(&version) {
+        if let Some(fetch) = fetches.lock().get_mut(&key) {
             fetch
                 .waiting
                 .drain()
@@ -118,8 +125,8 @@ async fn keep_trying(
         }
         sleep(RETRY).await;
         let mut fetches = fetches.lock();
-        if fetches.get(&version).is_none_or(|it| it.waiting.is_empty()) {
-            fetches.remove(&version);
+        if fetches.get(&key).is_none_or(|it| it.waiting.is_empty()) {
+            fetches.remove(&key);
             return;
         }
     }

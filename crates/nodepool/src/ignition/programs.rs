@@ -4,7 +4,7 @@ use std::{collections::HashMap, path::PathBuf, sync::Arc, time::Duration};
 
 use hostel_api::{
     node_pool::NodePool,
-    platform::{Hardware, ProgramSource},
+    platform::{ForeignPrograms, Hardware, ProgramSource},
     version::KubeVersion,
 };
 use hostel_machine_config::{Download, Software};
@@ -13,6 +13,8 @@ use parking_lot::Mutex;
 use tokio::{task::JoinSet, time::Instant};
 
 use super::facts::Obstacle;
+
+type Key = (KubeVersion, Option<ForeignPrograms>);
 
 const RETRY: Duration = Duration::from_secs(30);
 
@@ -26,7 +28,7 @@ pub(super) struct BinaryCache {
 
 #[derive(Default)]
 struct Bundles {
-    versions: HashMap<KubeVersion, Supply>,
+    versions: HashMap<Key, Supply>,
     by_digest: HashMap<String, PathBuf>,
 }
 
@@ -61,9 +63,12 @@ impl BinaryCache {
         else {
             return Ok(None);
         };
-        pool.check_arch().map_err(Obstacle::InvalidConfig)?;
+        let key = (
+            version,
+            pool.foreign_programs().map_err(Obstacle::InvalidConfig)?,
+        );
         let mut bundles = self.bundles.lock();
-        let obstacle = match bundles.versions.get(&version).cloned() {
+        let obstacle = match bundles.versions.get(&key).cloned() {
             Some(Supply::Ready(software)) => return Ok(Some(for_pool(software, pool))),
             Some(Supply::Missing(obstacle, retry))
                 if retry.is_none_or(|at| Instant::now() < at) =>
@@ -75,16 +80,16 @@ impl BinaryCache {
         };
         bundles
             .versions
-            .insert(version, Supply::Missing(obstacle.clone(), None));
+            .insert(key.clone(), Supply::Missing(obstacle.clone(), None));
         let mut tasks = self.tasks.lock();
         while tasks.try_join_next().is_some() {}
-        tasks.spawn(fetch(toolchain.clone(), version, Arc::clone(&self.bundles)));
+        tasks.spawn(fetch(toolchain.clone(), key, Arc::clone(&self.bundles)));
         Err(obstacle)
     }
 }
 
-async fn fetch(toolchain: Toolchain, version: KubeVersion, bundles: Arc<Mutex<Bundles>>) {
-    let outcome = toolchain.bundle(version).await;
+async fn fetch(toolchain: Toolchain, key: Key, bundles: Arc<Mutex<Bundles>>) {
+    let outcome = toolchain.bundle(key.0, key.1.as_ref()).await;
     let mut bundles = bundles.lock();
     let supply = match outcome {
         Ok(bundle) => {
@@ -102,7 +107,7 @@ async fn fetch(toolchain: Toolchain, version: KubeVersion, bundles: Arc<Mutex<Bu
             Some(Instant::now() + RETRY),
         ),
     };
-    bundles.versions.insert(version, supply);
+    bundles.versions.insert(key, supply);
 }
 
 fn software(Bundle { installed, files }: Bundle) -> Software {

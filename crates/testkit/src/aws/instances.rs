@@ -9,7 +9,8 @@ use super::ec2::{describe, shown, tags_for};
 use super::wire::{Answer, Call, Fault, ensure};
 
 /// Name, CPUs, GiB, NVIDIA GPUs.
-const TYPES: [(&str, u32, u32, u32); 4] = [
+const TYPES: [(&str, u32, u32, u32); 5] = [
+    ("m6g.large", 2, 8, 0),
     ("m5.large", 2, 8, 0),
     ("m5.xlarge", 4, 16, 0),
     ("m7i.2xlarge", 8, 32, 0),
@@ -23,11 +24,11 @@ impl Account {
     /// The account that publishes Flatcar's images.
     pub const FLATCAR: &str = "075585003325";
 
-    /// Publishes an image for x86-64 on `date`, and returns its ID.
+    /// Publishes an image on `date`, and returns its ID. It is for x86-64 unless its name says arm64.
     pub fn add_image(&mut self, owner: &str, name: &str, date: &str) -> String {
         let fields = json!({
             "name": name, "imageOwnerId": owner, "creationDate": format!("{date}T00:00:00.000Z"),
-            "architecture": "x86_64", "imageState": "available", "rootDeviceName": ROOT_DEVICE,
+            "architecture": if name.contains("arm64") { "arm64" } else { "x86_64" }, "imageState": "available", "rootDeviceName": ROOT_DEVICE,
             "blockDeviceMapping": [{"deviceName": ROOT_DEVICE, "ebs": {"volumeSize": IMAGE_GIB}}],
         });
         let id = self.make("image", fields, Tags::new()).id.clone();
@@ -78,6 +79,14 @@ fn describe_images(account: &mut Account, call: &Call) -> Answer {
     describe(account, &call, "image")
 }
 
+fn architecture_of(kind: &str) -> &'static str {
+    if kind.starts_with("m6g.") {
+        "arm64"
+    } else {
+        "x86_64"
+    }
+}
+
 fn describe_types(call: &Call) -> Answer {
     let filters = call.groups("Filter");
     let [filter] = &filters[..] else {
@@ -97,7 +106,7 @@ fn describe_types(call: &Call) -> Answer {
     let described = wanted.map(|(name, cpus, gib, gpus)| {
         json!({
             "instanceType": name, "vCpuInfo": {"defaultVCpus": cpus}, "memoryInfo": {"sizeInMiB": gib * 1024},
-            "processorInfo": {"supportedArchitectures": ["x86_64"]},
+            "processorInfo": {"supportedArchitectures": [architecture_of(name)]},
             "gpuInfo": (*gpus > 0).then(|| json!({"gpus": [{"manufacturer": "NVIDIA", "count": gpus}]})),
         })
     });
@@ -113,7 +122,14 @@ fn run(account: &mut Account, call: &Call) -> Answer {
         "only one instance is imitated",
     )?;
     let (image, kind) = (call.need("ImageId")?, call.need("InstanceType")?);
-    account.need("image", image)?;
+    let suits = account
+        .need("image", image)?
+        .has("architecture", architecture_of(kind));
+    ensure(
+        suits,
+        invalid,
+        "the instance type is not of the image's architecture",
+    )?;
     ensure(
         TYPES.iter().any(|(name, ..)| *name == kind),
         invalid,

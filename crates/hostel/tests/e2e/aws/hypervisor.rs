@@ -22,10 +22,15 @@ pub enum Hardware {
     /// A sandbox that reads its identity from a file, as the first release's agent must.
     SandboxWithoutMetadata,
     Vm,
+    /// Instances never boot.
+    None,
 }
 
 /// Boots the instances that are launched, and powers off those that are terminated.
 pub async fn run(host: &Host, aws: &FakeAws, hardware: Hardware) -> Infallible {
+    if hardware == Hardware::None {
+        return std::future::pending().await;
+    }
     let supervisor = Supervisor::connect(&host.home).await.unwrap().unwrap();
     if hardware == Hardware::Vm {
         let network = Network::load(&host.home).unwrap().unwrap();

@@ -1,5 +1,6 @@
 //! A cluster on an imitation of AWS, whose instances are real nodes.
 
+mod arm64;
 mod hypervisor;
 mod metadata;
 mod spot;
@@ -74,6 +75,9 @@ async fn start_operator(host: &Host, aws: &FakeAws) {
     let variables = aws.environment().into_iter().chain(places);
     unit.env
         .extend(variables.map(|(name, value)| (name.to_owned(), value)));
+    let mirror = format!("file://{}/mirror", host.scratch().display());
+    unit.env
+        .insert("HOSTEL_KUBERNETES_MIRROR".to_owned(), mirror);
     let supervisor = Supervisor::connect(&host.home).await.unwrap().unwrap();
     supervisor.ensure(&unit).await.unwrap();
 }

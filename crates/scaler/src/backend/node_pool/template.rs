@@ -197,8 +197,8 @@ pub(crate) fn derive(pool_template: &PoolTemplate, spec: &PoolSpec) -> Result<No
         spec: derived,
         status: None,
     };
-    pool.check_arch()
-        .map(|()| pool)
+    pool.foreign_programs()
+        .map(|_| pool)
         .map_err(|why| format!("{name} cannot be booted: {why}"))
 }
 

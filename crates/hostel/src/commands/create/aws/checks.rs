@@ -24,10 +24,23 @@ pub fn unless_unknown(subject: &str, outcome: hostel_aws::Result<()>) -> Result<
     }
 }
 
+/// Only a local operator is this program. An installed one has the programs of its image.
+pub(super) async fn of_architecture(
+    management: &Connection,
+    context: &Context,
+    draft: &Manifests,
+) -> Result<()> {
+    if let Some(pool) = draft.pools.first()
+        && LocalPlane::behind(context, management).await.is_some()
+    {
+        pool.foreign_programs().map_err(anyhow::Error::msg)?;
+    }
+    Ok(())
+}
+
 pub(super) async fn of_account(aws: &Aws, draft: &Manifests) -> Result<()> {
     // All of them have the same instances.
     if let Some(pool) = draft.pools.first() {
-        pool.check_arch().map_err(anyhow::Error::msg)?;
         unless_unknown(
             "The instance type and the image",
             hostel_aws::check_pool(aws, pool).await,

@@ -175,6 +175,7 @@ pub async fn create_cluster(shared: Flags, flags: ClusterFlags, context: &Contex
         checks::of_control_plane(&management, context, &network, flags.private_control_plane)
             .await?;
     }
+    checks::of_architecture(&management, context, &draft).await?;
     checks::of_account(aws, &draft).await?;
     submit.admit(&draft, &management, context).await?;
     if submit.dry_run {
