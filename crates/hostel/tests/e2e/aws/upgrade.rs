@@ -30,20 +30,22 @@ fn what_the_last_release_made_is_isolated_in_place_and_destroyed_whole() {
             install(host, &program_under_test());
             host.up("--no-operator").await;
             super::start_operator(host, aws).await;
-            let roles_are_isolated = async |status: &str| eventually(&format!("AWSRolesIsolated={status}"), || async {
+            let shows = async |kind: &str, status: &str| eventually(&format!("{kind}={status}"), || async {
                 let all = management.api.get::<HostedCluster>("clusters", "demo").await.ok()??.status?.conditions;
-                (conditions::find(&all, "AWSRolesIsolated")?.status == status).then_some(())
+                (conditions::find(&all, kind)?.status == status).then_some(())
             }).await;
-            roles_are_isolated("False").await;
+            shows("AWSRolesIsolated", "False").await;
             hostel(host, aws, "create iam aws --infra-id demo").await.ok();
             // Or it would take ten minutes to be noticed.
             host.kill("operator").await;
-            roles_are_isolated("True").await;
+            shows("AWSRolesIsolated", "True").await;
+            shows("ValidOIDCConfiguration", "True").await;
             eventually("the instance to hide its metadata", || async {
                 live_instances(aws)[0].has("metadataOptions.httpPutResponseHopLimit", "1").then_some(())
             }).await;
             management.settled_pool("demo-us-east-1a", 1).await;
-            assert_eq!((aws.account().all("instance").count(), management.machines("demo").await), (1, machines));
+            assert_eq!(management.machines("demo").await, machines);
+            assert_eq!(aws.account().all("instance").count(), 1);
             eventually("the pod to be entered", || async { (guest.exec("survivor", "true").await.code == Some(0)).then_some(()) }).await;
             assert!(!aws.account().all("role-policy").any(|it| it.has("RoleName", "demo-worker-role")));
 
