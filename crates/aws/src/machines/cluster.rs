@@ -167,8 +167,9 @@ impl Reconciler<'_> {
                 platform.get_or_insert_default().aws.get_or_insert_default().issuer_key_ids.clone_from(ids);
             }
             if let Ok(Some(id)) = &subnet {
- platform.get_or_insert_default().aws.get_or_insert_default().cloud_controller_subnet_id = Some(id.clone()); }
-match &group {
+                platform.get_or_insert_default().aws.get_or_insert_default().cloud_controller_subnet_id = Some(id.clone());
+            }
+            match &group {
                 Ok(_) => conditions.set(VALID_IDENTITY, true, AS_EXPECTED, ""),
                 Err(error) => conditions.set(VALID_IDENTITY, false, "InvalidIdentityProvider", error.to_string()),
             }

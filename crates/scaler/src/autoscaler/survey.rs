@@ -138,7 +138,7 @@ impl<'a> PoolState<'a> {
                 is_ready(node)
                     && !shape.taints.iter().any(|it| it.key == NOT_READY_TAINT)
                     // A device plug-in reports its devices some time after the node is Ready.
-&& memory.lessons.devices(pool, born).is_none_or(|it| shape.free.covers(it))
+                    && memory.lessons.devices(pool, born).is_none_or(|it| shape.free.covers(it))
             });
             let is_lost = node.is_none()
                 && machine

@@ -243,9 +243,9 @@ impl State {
         sts::authorize(account, call)?;
         let answer = match call.service.as_str() {
             "ec2" if call.action == "DescribeRegions" => Ok(json!({"regionInfo": [{"regionName": REGION}, {"regionName": EMPTY_REGION}]})),
-"ec2" if call.region == EMPTY_REGION && call.action.starts_with("Describe") => Ok(json!({})),
-"ecr" => Ok(json!(json!({"authorizationData": [{"authorizationToken": BASE64_STANDARD.encode(format!("AWS:{ECR_PASSWORD}"))}]}).to_string())),
-"ec2" if call.region != REGION => {
+            "ec2" if call.region == EMPTY_REGION && call.action.starts_with("Describe") => Ok(json!({})),
+            "ecr" => Ok(json!(json!({"authorizationData": [{"authorizationToken": BASE64_STANDARD.encode(format!("AWS:{ECR_PASSWORD}"))}]}).to_string())),
+            "ec2" if call.region != REGION => {
                 Err(Fault::new("AuthFailure", "the region is not enabled"))
             }
             "ec2" => instances::handle(account, call).unwrap_or_else(|| ec2::handle(account, call)),

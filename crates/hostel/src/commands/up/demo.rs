@@ -271,11 +271,18 @@ fn ready_nodes(
         let renewed = leases
             .get("kube-node-lease", &node.name_any())
             .and_then(|lease| Some(lease.spec.as_ref()?.renew_time.as_ref()?.0));
+        // A new node's Lease comes up to ten seconds after its first status.
+        let posted = (node
+            .status
+            .iter()
+            .flat_map(|it| it.conditions.iter().flatten()))
+        .filter_map(|it| Some(it.last_heartbeat_time.as_ref()?.0))
+        .max();
         let cordoned = node
             .spec
             .as_ref()
             .is_some_and(|spec| spec.unschedulable == Some(true));
-        renewed >= since && !cordoned && node_is_ready(node)
+        renewed.max(posted) >= since && !cordoned && node_is_ready(node)
     };
     let ready: Vec<_> = (nodes.all().iter().filter(|node| is_ready(node)))
         .map(|node| {

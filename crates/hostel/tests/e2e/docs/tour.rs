@@ -82,9 +82,9 @@ fn with_the_operator() -> Vec<Step> {
             .except("hostel restore -f demo.tar.gz --replace", RESTORE)
             .then("tar -xzf demo.tar.gz; sha256sum -c SHA256SUMS"),
         on("docs/guides/workloads.md", "annotate hostedcluster"),
-on("docs/guides/access.md", "hostel logs").then("grep auditID printed"),
-on("docs/guides/access.md", "--user alice").except("hostel rotate", DoneBy("hostel/tests/e2e/team/mod.rs: a_team_gets_in_and_its_workloads_find_what_they_expect")).then("kubectl --kubeconfig alice.kubeconfig auth whoami | grep team-a"),
-on("docs/guides/production.md", "podman build")
+        on("docs/guides/access.md", "hostel logs").then("grep auditID printed"),
+        on("docs/guides/access.md", "--user alice").except("hostel rotate", DoneBy("hostel/tests/e2e/team/mod.rs: a_team_gets_in_and_its_workloads_find_what_they_expect")).then("kubectl --kubeconfig alice.kubeconfig auth whoami | grep team-a"),
+        on("docs/guides/production.md", "podman build")
             .except("podman", ENGINE)
             .then("kubectl --kubeconfig team-a.kubeconfig get namespace default; hostel destroy cluster --name team-a"),
     ]
@@ -135,9 +135,9 @@ fn elsewhere() -> Vec<Step> {
             "hostel/tests/e2e/scaling/mod.rs: simulated_gpus_serve_the_walk_through_and_instascales_examples",
         )),
         on("docs/guides/sleep.md", "hostel sleep").not_run(DoneBy("hostel/tests/e2e/policies/sleep.rs: a_cluster_sleeps_without_its_nodes_and_gets_them_back")),
-on("docs/guides/policies.md", "--take-over").not_run(DoneBy("hostel/tests/e2e/policies/backups.rs: a_fleet_comes_back_from_s3_with_its_nodes")),
-on("docs/guides/rotation.md", "hostel rotate").not_run(DoneBy("hostel/tests/e2e/team/rotation.rs: every_credential_is_rotated_while_the_operator_crashes")),
-on("docs/guides/aws.md", "hostel create bucket aws").not_run(AWS_CLUSTER),
+        on("docs/guides/policies.md", "--take-over").not_run(DoneBy("hostel/tests/e2e/policies/backups.rs: a_fleet_comes_back_from_s3_with_its_nodes")),
+        on("docs/guides/rotation.md", "hostel rotate").not_run(DoneBy("hostel/tests/e2e/team/rotation.rs: every_credential_is_rotated_while_the_operator_crashes")),
+        on("docs/guides/aws.md", "hostel create bucket aws").not_run(AWS_CLUSTER),
         on("docs/guides/aws.md", "\"Statement\"").not_run(DoneBy("aws/tests/it: the_documented_policy_is_exactly_what_is_called")),
         on("docs/guides/bring-your-own-nodes.md", "hostel node join").not_run(DoneBy(
             "hostel/tests/e2e/own_machine.rs: an_invited_machine_joins_runs_pods_and_goes_with_its_pool",
