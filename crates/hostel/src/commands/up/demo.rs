@@ -9,7 +9,7 @@ use hostel_api::{
     hosted_cluster::{HostedCluster, PlatformType},
     keys,
     node_pool::{LocalPlatform, NodePool},
-    reported::node_is_ready,
+    reported::{node_condition, node_is_ready},
     version::Release,
 };
 use hostel_control_plane::store;
@@ -272,12 +272,8 @@ fn ready_nodes(
             .get("kube-node-lease", &node.name_any())
             .and_then(|lease| Some(lease.spec.as_ref()?.renew_time.as_ref()?.0));
         // A new node's Lease comes up to ten seconds after its first status.
-        let posted = (node
-            .status
-            .iter()
-            .flat_map(|it| it.conditions.iter().flatten()))
-        .filter_map(|it| Some(it.last_heartbeat_time.as_ref()?.0))
-        .max();
+        let posted =
+            node_condition(node, "Ready").and_then(|it| Some(it.last_heartbeat_time.as_ref()?.0));
         let cordoned = node
             .spec
             .as_ref()
